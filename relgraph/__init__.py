@@ -1,0 +1,43 @@
+"""Scene graphs from photos, and graph layers that read them. Only ``__all__`` is public."""
+
+from typing import TYPE_CHECKING
+
+from relgraph.errors import InputError
+from relgraph.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from relgraph import nn
+    from relgraph.build import graph_from_boxes, graph_from_photo
+    from relgraph.drawing.figure import draw_graph
+    from relgraph.geometry import prune_edges
+    from relgraph.graph import EDGE
+    from relgraph.io.store import RegionStore
+    from relgraph.transforms import AddDirections, LabelEdges
+
+__all__ = [
+    "EDGE",
+    "AddDirections",
+    "InputError",
+    "LabelEdges",
+    "RegionStore",
+    "draw_graph",
+    "graph_from_boxes",
+    "graph_from_photo",
+    "nn",
+    "prune_edges",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "EDGE": "graph",
+        "AddDirections": "transforms",
+        "LabelEdges": "transforms",
+        "RegionStore": "io.store",
+        "draw_graph": "drawing.figure",
+        "graph_from_boxes": "build",
+        "graph_from_photo": "build",
+        "nn": "nn",
+        "prune_edges": "geometry",
+    },
+)

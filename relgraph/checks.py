@@ -1,0 +1,21 @@
+"""Range checks for config dataclasses."""
+
+import math
+
+from relgraph.errors import InputError
+
+
+def require_positive(config: object, *fields: str, or_zero: bool = False) -> None:
+    for field in fields:
+        value = getattr(config, field)
+        if not (0 < value < math.inf or (or_zero and value == 0)):
+            raise InputError(
+                f"{field} must be {'0 or more' if or_zero else 'above 0'}, not {value}"
+            )
+
+
+def require_share(config: object, *fields: str) -> None:
+    for field in fields:
+        value = getattr(config, field)
+        if not 0 <= value <= 1:
+            raise InputError(f"{field} must be between 0 and 1, not {value}")

@@ -1,0 +1,101 @@
+"""What both command lines share. Imports nothing heavy, so that ``--help`` is quick."""
+
+import argparse
+import json
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from relgraph.errors import InputError
+from relgraph.settings import describe, flag_names, unknown
+
+
+class CommandLine:
+    """A program whose command ``x`` is the function ``run_x`` in a module that is imported on use."""
+
+    def __init__(self, program: str, description: str) -> None:
+        self.parser = argparse.ArgumentParser(program, description=description)
+        self.subparsers = self.parser.add_subparsers(required=True, metavar="COMMAND")
+        self.parsers: dict[str, argparse.ArgumentParser] = {}
+
+    def add(
+        self,
+        name: str,
+        module: str,
+        summary: str,
+        settings: type | None = None,
+        section: str | None = None,
+    ) -> Callable[..., object]:
+        """Add a command, and return its ``add_argument``.
+
+        With ``settings``, the command's function also gets ``flags``: the ``--section.key VALUE`` pairs.
+        """
+        parser = self.subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=describe(settings, section) if settings else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        parser.set_defaults(command=name, module=module)
+        if settings:
+            parser.set_defaults(flags=[])
+            for flag in flag_names(settings, section):
+                parser.add_argument(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
+        self.parsers[name] = parser
+        return parser.add_argument
+
+    def run(self, argv: Sequence[str] | None) -> int:
+        arguments, extra = self.parser.parse_known_args(argv)
+        options = vars(arguments)
+        command, module = options.pop("command"), options.pop("module")
+        handler = logging.StreamHandler()
+        loggers = [logging.getLogger(name) for name in ("relgraph", self.parser.prog)]
+        for logger in loggers:
+            logger.setLevel(logging.INFO)
+            logger.handlers = [handler]
+        warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
+        try:
+            if extra:
+                known = re.findall(r"--[\w.-]+", self.parsers[command].format_help())
+                raise InputError(unknown("option", extra[0].split("=")[0], known))
+            getattr(import_module(f"{self.parser.prog}.commands.{module}"), f"run_{command}")(
+                **options
+            )
+        except InputError as error:
+            return self._fail(str(error))
+        except OSError as error:
+            return self._fail(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            )
+        except KeyboardInterrupt:
+            print("stopped", file=sys.stderr)
+            return 130
+        return 0
+
+    def _fail(self, message: str) -> int:
+        print(f"{self.parser.prog}: error: {message}", file=sys.stderr)
+        return 1
+
+
+class _Collect(argparse.Action):
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, value: object, flag: object = None
+    ) -> None:
+        namespace.flags = [*namespace.flags, f"{flag}={value}"]
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=1))
+
+
+def report_broken(broken: Sequence[str]) -> None:
+    """End a command that has done all the photos it could with one message on the others."""
+    if len(broken) == 1:
+        raise InputError(broken[0])
+    if broken:
+        raise InputError("\n  ".join([f"{len(broken)} photos were skipped:", *broken]))

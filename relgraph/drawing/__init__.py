@@ -1,0 +1,1 @@
+"""Showing a scene graph to people."""

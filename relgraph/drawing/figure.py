@@ -1,0 +1,170 @@
+"""The picture: a photo with its boxes, beside the node-link graph, in shared colours."""
+
+import math
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patheffects import withStroke
+from matplotlib.text import Text
+from matplotlib.transforms import Bbox
+from PIL import Image
+from torch_geometric.data import HeteroData
+
+from relgraph.drawing.layout import Array, layout
+from relgraph.drawing.summary import Summary, summarise
+from relgraph.errors import InputError
+from relgraph.io.photos import Photo, open_photo
+
+# Light enough for black text, and far enough apart to tell neighbours in the list from each other.
+COLOURS = (
+    "#ffb000", "#56b4e9", "#ff7f8e", "#4cd3a0", "#c39bff", "#f0e442",
+    "#ff8c42", "#7ee8e8", "#f5a9dd", "#a8d84e", "#9db0ff", "#d9b99b",
+)  # fmt: skip
+INK = "#23272f"
+PANEL = 5.0  # inches: the height of both halves
+MARGIN = 0.15
+DPI = 160
+
+
+def draw_graph(
+    graph: HeteroData,
+    photo: Photo,
+    path: str | Path | None = None,
+    *,
+    top: int = 6,
+    caption: str | None = None,
+) -> Figure:
+    """Draw a photo with its boxes beside its scene graph.
+
+    Args:
+        graph: One scene graph.
+        photo: A file or a Pillow image; it may be a resized copy of the graph's photo.
+        path: Where to save the picture; the suffix picks the format, such as PNG, SVG or PDF.
+        top: How many of the strongest relations to show.
+        caption: A line of text to put underneath.
+    """
+    summary, image = summarise(graph, top), open_photo(photo)
+    width, height = graph["image"].wh[0].tolist()
+    grow = max(1, math.sqrt((len(summary.names) + len(summary.triplets)) / 14))
+    photo_width = PANEL * grow * min(max(width / height, 0.4), 1.6)
+    canvas = np.array([1.15, 1]) * PANEL * grow
+    total = photo_width + canvas[0] + 4 * MARGIN
+    lines = textwrap.wrap(caption or "", int(total * 8))
+    foot = MARGIN + (0.1 + 0.3 * len(lines) if lines else 0)
+    size = np.array([total, foot + canvas[1] + MARGIN])
+
+    with rc_context({"text.parse_math": False, "text.usetex": False}):  # names stay plain text
+        figure = Figure(figsize=tuple(size), dpi=DPI, facecolor="white")
+        FigureCanvasAgg(figure)
+        left, right = (
+            figure.add_axes(tuple(np.array([x, foot, w, canvas[1]]) / np.tile(size, 2)))
+            for x, w in ((MARGIN, photo_width), (photo_width + 3 * MARGIN, canvas[0]))
+        )
+        _draw_photo(left, image, summary, width, height)
+        _draw_nodes(right, summary, np.array([width, height]), canvas)
+        if lines:
+            figure.text(0.5, foot / 2 / size[1], "\n".join(lines), **_style(15, style="italic"))
+    if path is not None:
+        _save(figure, Path(path))
+    return figure
+
+
+def _save(figure: Figure, path: Path) -> None:
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+
+
+def _draw_photo(
+    axes: Axes, image: Image.Image, summary: Summary, width: float, height: float
+) -> None:
+    image.thumbnail((2000, 2000))
+    axes.imshow(image, extent=(0, width, height, 0))
+    axes.set_axis_off()
+    axes.apply_aspect()
+    taken: list[Bbox] = []
+    for i, (name, (x1, y1, x2, y2)) in enumerate(zip(summary.names, summary.boxes, strict=True)):
+        outline = [withStroke(linewidth=3.6, foreground="black", alpha=0.35)]
+        box = Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=_colour(i), linewidth=2.2)
+        box.set(path_effects=outline, clip_on=False)
+        axes.add_artist(box)
+        plate = {"boxstyle": "square,pad=0.2", "color": _colour(i)}
+        tag = axes.text(0, 0, _wrap(name), bbox=plate, **_style(10, weight="bold"))
+        taken.append(_place_tag(axes, tag, axes.transData.transform([(x1, y2), (x2, y1)]), taken))
+
+
+def _place_tag(axes: Axes, tag: Text, corners: Array, taken: list[Bbox]) -> Bbox:
+    """Put a box's name at the first of its corners where it covers no other name."""
+    (left, bottom), (right, top) = corners
+    size = _size(tag) * DPI + 0.4 * float(tag.get_fontsize()) * DPI / 72
+    places = [
+        Bbox.from_bounds(*np.clip((x, y), axes.bbox.min, axes.bbox.max - size), *size)
+        for y in (top, top - size[1], bottom - size[1], bottom)
+        for x in (left, right - size[0])
+    ]
+    best = min(places, key=lambda place: place.count_overlaps(taken))
+    tag.set_position(tuple(axes.transData.inverted().transform(best.min + size / 2)))
+    return best
+
+
+def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) -> None:
+    axes.set(xlim=(0, canvas[0]), ylim=(canvas[1], 0))
+    axes.set_axis_off()
+    if not summary.names:
+        axes.text(*canvas / 2, "no objects found", **_style(13, style="italic"))
+        return
+    pill = {"boxstyle": "round,pad=0.45,rounding_size=0.7", "edgecolor": "none"}
+    nodes = [
+        axes.text(
+            0, 0, _wrap(name), bbox=pill | {"facecolor": _colour(i)}, **_style(13, weight="bold")
+        )
+        for i, name in enumerate(summary.names)
+    ]
+    plate = {"boxstyle": "round,pad=0.15", "color": "white"}
+    labels = [
+        axes.text(0, 0, _wrap(t.predicate), bbox=plate, **_style(12, style="italic"))
+        for t in summary.triplets
+    ]
+    edges = np.array([(t.subject, t.object) for t in summary.triplets], dtype=int).reshape(-1, 2)
+    node_sizes = np.array([_size(node) for node in nodes]) + 0.17
+    centres = layout(
+        np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / photo_size,
+        node_sizes,
+        edges,
+        np.array([_size(label) for label in labels]).reshape(-1, 2),
+        canvas,
+    )
+    for node, centre in zip(nodes, centres, strict=True):
+        node.set_position(tuple(centre))
+    for label, ends in zip(labels, edges, strict=True):
+        start, end = centres[ends]
+        inside = (node_sizes[ends] / 2 / (abs(end - start) + 1e-9)).min(-1)  # shares of the line
+        start, end = start + inside[0] * (end - start), end - inside[1] * (end - start)
+        label.set_position(tuple(centres[ends].mean(0)))
+        arrow = FancyArrowPatch(tuple(start), tuple(end), arrowstyle="-|>", mutation_scale=16)
+        arrow.set(color="#5b6270", linewidth=1.4)
+        axes.add_artist(arrow)
+
+
+def _colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def _style(size: int, **more: str) -> dict[str, Any]:
+    return {"fontsize": size, "color": INK, "ha": "center", "va": "center", **more}
+
+
+def _wrap(name: str) -> str:
+    return textwrap.fill(name, 18, max_lines=3, placeholder="…")
+
+
+def _size(text: Text) -> Array:
+    return text.get_window_extent().size / DPI

@@ -1,0 +1,75 @@
+"""The part of a scene graph that is worth showing."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_geometric.data import HeteroData
+
+from relgraph.errors import InputError
+from relgraph.io.export import graph_to_dict
+
+MIN_OBJECTS = 4  # with fewer in the relations, the most certain other boxes are shown too
+
+
+class Triplet(NamedTuple):
+    subject: int
+    predicate: str
+    object: int
+    score: float
+
+
+@dataclass
+class Summary:
+    names: list[str]
+    """Objects of one class are numbered from left to right: "person 1", "person 2"."""
+    boxes: list[list[float]]
+    triplets: list[Triplet]
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"{t.score:.2f}  {self.names[t.subject]} -- {t.predicate} -> {self.names[t.object]}"
+            for t in self.triplets
+        ]
+        return lines or [f"no relations; objects: {', '.join(self.names) or 'none'}"]
+
+
+def summarise(graph: HeteroData, top: int) -> Summary:
+    """Keep the ``top`` strongest relations, at most one for any two boxes.
+
+    Strength is the product of the scores of a relation and its two boxes. Each repeat of the same
+    classes and predicate halves it, so that a crowd does not push everything else out.
+    """
+    if top < 0:
+        raise InputError(f"top must be 0 or more, not {top}")
+    content = graph_to_dict(graph)
+    boxes, candidates = content["boxes"], [Triplet(**relation) for relation in content["relations"]]
+    repeats: Counter[tuple[str, ...]] = Counter()
+
+    def words(t: Triplet) -> tuple[str, ...]:
+        return boxes[t.subject]["label"], t.predicate, boxes[t.object]["label"]
+
+    def strength(t: Triplet) -> float:
+        return (
+            t.score * boxes[t.subject]["score"] * boxes[t.object]["score"] / 2 ** repeats[words(t)]
+        )
+
+    chosen: list[Triplet] = []
+    while candidates and len(chosen) < top:
+        chosen.append(best := max(candidates, key=strength))
+        repeats[words(best)] += 1
+        candidates = [t for t in candidates if {t.subject, t.object} != {best.subject, best.object}]
+
+    shown = {end for t in chosen for end in (t.subject, t.object)}
+    others = sorted(set(range(len(boxes))) - shown, key=lambda box: -boxes[box]["score"])
+    order = [*shown, *others[: max(MIN_OBJECTS - len(shown), 0)]]
+    order.sort(key=lambda box: sum(boxes[box]["xyxy"][::2]))
+    labels = [boxes[box]["label"] for box in order]
+    return Summary(
+        [
+            f"{label} {labels[: i + 1].count(label)}" if labels.count(label) > 1 else label
+            for i, label in enumerate(labels)
+        ],
+        [boxes[box]["xyxy"] for box in order],
+        [t._replace(subject=order.index(t.subject), object=order.index(t.object)) for t in chosen],
+    )

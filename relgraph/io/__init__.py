@@ -1,0 +1,1 @@
+"""The region store, readers of outside formats, and exports."""

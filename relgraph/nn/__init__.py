@@ -1,0 +1,8 @@
+"""Layers and losses: tensors in, tensors out."""
+
+from relgraph.nn.gated_gcn import GatedGCN
+from relgraph.nn.gated_gcn_conv import GatedGCNConv
+from relgraph.nn.losses import edge_contrastive_loss, laplacian_loss
+from relgraph.nn.motifs import Motifs
+
+__all__ = ["GatedGCN", "GatedGCNConv", "Motifs", "edge_contrastive_loss", "laplacian_loss"]

@@ -1,0 +1,55 @@
+"""Filling a region store from photos, in a way that can be stopped and taken up again."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from torch_geometric.data import HeteroData
+
+from relgraph.io.photos import content_hash, readable_photos
+from relgraph.io.store import add_shard, require_recipe, stored_hashes
+from relgraph.regions.config import RegionConfig
+from relgraph.regions.extractor import RegionExtractor
+from relgraph.runtime import chunks, progress
+
+log = logging.getLogger(__name__)
+
+BATCH_SIZE = 4
+SHARD_ROWS = 4096
+SHARD_SECONDS = 120  # the most work that a killed extraction loses
+
+
+def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> list[str]:
+    """Store the photos that are new or have changed, and return a message for each broken one."""
+    recipe = asdict(config)
+    require_recipe(store, recipe)
+    stored = stored_hashes(store)
+    hashes = {image_id: content_hash(path) for image_id, path in photos.items()}
+    missing = {key: path for key, path in photos.items() if stored.get(key) != hashes[key]}
+    if not missing:
+        return []
+
+    log.info("extracting %d of %d photos into %s", len(missing), len(photos), store)
+    store.mkdir(parents=True, exist_ok=True)
+    extractor = RegionExtractor(config)
+    broken: list[str] = []
+    pending: list[HeteroData] = []
+
+    def flush() -> None:
+        if pending:
+            add_shard(store, pending, [hashes[graph.image_id] for graph in pending], recipe)
+            pending.clear()
+
+    flushed_at = time.monotonic()
+    try:
+        opened = readable_photos(progress(missing.items(), "extracting", "photo"), broken)
+        for batch in chunks(opened, BATCH_SIZE):
+            pending += extractor(dict(batch))
+            if len(pending) >= SHARD_ROWS or time.monotonic() - flushed_at > SHARD_SECONDS:
+                flush()
+                flushed_at = time.monotonic()
+    finally:
+        flush()
+    return broken

@@ -1,0 +1,1 @@
+"""Training, evaluating and using a relation model."""

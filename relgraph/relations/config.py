@@ -1,0 +1,83 @@
+"""The config of a relation model."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from relgraph.checks import require_positive, require_share
+from relgraph.errors import InputError
+from relgraph.training.config import StageConfig
+
+
+@dataclass
+class RelationSet:
+    relations: str
+    """A relation file, or a folder with one for each split."""
+    val_share: float = 0.1
+    """The share of training images held out for validation, where a folder has no val file."""
+
+    def __post_init__(self) -> None:
+        require_share(self, "val_share")
+
+
+@dataclass
+class LabelConfig:
+    classes: dict[str, list[str]] | None = None
+    """Each class to keep, with the other names that mean it. Unset, all are kept as they are."""
+    predicates: dict[str, list[str]] | None = None
+    """The same for predicates."""
+
+
+@dataclass
+class MotifsConfig:
+    width: int = 128
+    """The width of every layer."""
+    dropout: float = 0.2
+    """The dropout rate."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width")
+        require_share(self, "dropout")
+        if self.width % 2:
+            raise InputError(f"width must be even, not {self.width}")
+
+
+@dataclass
+class PredictConfig:
+    threshold: float = 0.1
+    """A pair keeps its best predicate if that is at least this probable; 0 keeps every pair."""
+    balance: float = 0.0
+    """Divide each predicate's probability by its frequency to this power: "riding" over "on"."""
+
+    def __post_init__(self) -> None:
+        require_share(self, "threshold", "balance")
+
+
+@dataclass
+class RelationStageConfig(StageConfig):
+    epochs: int = 12
+    lr: float = 3e-3
+    weight_decay: float = 0.1
+    background_weight: float = 1.0
+    """The weight of telling related pairs from others, beside that of naming the predicate."""
+    unknown_rate: float = 0.03
+    """The share of boxes whose class is hidden, which teaches the class "unknown"."""
+    jitter: float = 0.05
+    """The standard deviation by which box sides move, as a share of the box."""
+    mirror_rate: float = 0.0
+    """The share of images that are mirrored, but never one with "left" or "right" in a predicate."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "background_weight", or_zero=True)
+        require_share(self, "unknown_rate", "jitter", "mirror_rate")
+
+
+@dataclass
+class RelationConfig:
+    task: Literal["relations"] = "relations"
+    seed: int = 0
+    data: list[RelationSet] = field(default_factory=list)
+    labels: LabelConfig = field(default_factory=LabelConfig)
+    model: MotifsConfig = field(default_factory=MotifsConfig)
+    predict: PredictConfig = field(default_factory=PredictConfig)
+    xe: RelationStageConfig = field(default_factory=RelationStageConfig)

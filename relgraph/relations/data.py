@@ -1,0 +1,83 @@
+"""Annotated images to graphs over one list of classes and predicates."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch_geometric.data import Data
+
+from relgraph.graph import UNKNOWN, Names
+from relgraph.io.relations import AnnotatedImage, plain_name, read_relations, split_file
+from relgraph.relations.config import LabelConfig, RelationSet
+from relgraph.splits import shuffled
+
+
+def read_train_and_val(source: RelationSet) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
+    path = Path(source.relations)
+    images = read_relations(path, "train")
+    if split_file(path, "val"):
+        return images, read_relations(path, "val")
+    ids = shuffled(image.image_id for image in images if image.triples)
+    held_out = set(ids[: math.ceil(source.val_share * len(ids))])
+    return (
+        [image for image in images if image.image_id not in held_out],
+        [image for image in images if image.image_id in held_out],
+    )
+
+
+def choose_names(images: Sequence[AnnotatedImage], config: LabelConfig) -> Names:
+    classes = config.classes or sorted({label for image in images for label in image.labels})
+    predicates = config.predicates or sorted({p for image in images for _, p, _ in image.triples})
+    return Names(tuple(classes), tuple(predicates))
+
+
+class LabelMap:
+    """Finds the number of a class or predicate by any of its names."""
+
+    def __init__(self, names: Names, config: LabelConfig) -> None:
+        self.classes = _numbers(names.classes, config.classes or {})
+        self.predicates = _numbers(names.predicates, config.predicates or {})
+        self.drop_other_classes = bool(config.classes)
+
+    def class_number(self, name: str) -> int:
+        return self.classes.get(plain_name(name), UNKNOWN)
+
+    def encode(self, images: Iterable[AnnotatedImage]) -> list[Data]:
+        """Return a graph for each image that is left with a relation."""
+        return [graph for graph in map(self._encode, images) if graph.num_edges]
+
+    def _encode(self, image: AnnotatedImage) -> Data:
+        labels = [self.class_number(label) for label in image.labels]
+        kept = [
+            i for i, label in enumerate(labels) if label != UNKNOWN or not self.drop_other_classes
+        ]
+        number = {old: new for new, old in enumerate(kept)}
+        triples = [
+            (number[subject], number[obj], self.predicates[predicate])
+            for subject, predicate, obj in image.triples
+            if subject in number and obj in number and predicate in self.predicates
+        ]
+        columns = torch.tensor(triples, dtype=torch.long).view(-1, 3).t()
+        return Data(
+            label=torch.tensor([labels[i] for i in kept], dtype=torch.long),
+            xyxy=torch.tensor([image.boxes[i] for i in kept]),
+            edge_index=columns[:2],
+            predicate=columns[2],
+            num_nodes=len(kept),
+        )
+
+
+def _numbers(names: Sequence[str], aliases: Mapping[str, list[str]]) -> dict[str, int]:
+    return {
+        plain_name(alias): number
+        for number, name in enumerate(names)
+        for alias in [name, *aliases.get(name, [])]
+    }
+
+
+def unrelated_pairs(graph: Data) -> torch.Tensor:
+    """Every ordered pair of different boxes that has no annotation: ``[2, E]``."""
+    unrelated = ~torch.eye(len(graph.label), dtype=torch.bool)
+    unrelated[graph.edge_index[0], graph.edge_index[1]] = False
+    return unrelated.nonzero().t()

@@ -1,0 +1,65 @@
+"""Giving graphs their edges: prune the pairs of boxes, then let MOTIFS name those that remain."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+import torch
+from torch_geometric.data import HeteroData
+
+from relgraph.geometry import prune_edges
+from relgraph.graph import set_edges
+from relgraph.io.shards import write_edges
+from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
+from relgraph.relations.model import RelationModel
+from relgraph.runtime import progress
+
+log = logging.getLogger(__name__)
+
+
+class MotifsLabeller:
+    """Each pair that survives pruning keeps its best predicate, if that passes the threshold.
+
+    Classes are matched to the model's by name; one that it never saw counts as "unknown".
+    """
+
+    def __init__(self, model: RelationModel) -> None:
+        self.model = model
+
+    @property
+    def name(self) -> str:
+        """Names a store's edge set, and changes with anything that could change an edge."""
+        model = self.model
+        settings = [
+            model.config.predict.threshold,
+            model.config.predict.balance,
+            model.label_map.classes,
+        ]
+        digest = hashlib.sha256(model.run.weights.read_bytes() + repr(settings).encode())
+        return f"motifs-{digest.hexdigest()[:12]}"
+
+    def __call__(self, graph: HeteroData) -> HeteroData:
+        """Set the graph's edges in place. Graphs go one by one, so no other can sway the result."""
+        boxes = graph["box"]
+        numbers = [
+            self.model.label_map.class_number(graph.names.of_class(n)) for n in boxes.label.tolist()
+        ]
+        pairs = prune_edges(boxes.xyxy.cpu())
+        predicate, score = self.model.predict(
+            torch.tensor(numbers, dtype=torch.long), boxes.xyxy, pairs
+        )
+        keep = score >= self.model.config.predict.threshold
+        return set_edges(
+            graph, pairs[:, keep], predicate[keep], self.model.names.predicates, score[keep]
+        )
+
+
+def label_store(store: Path, labeller: MotifsLabeller) -> RegionStore:
+    """Write the labeller's edges beside each shard that lacks them, and open the store with them."""
+    name = labeller.name
+    missing = [shard for shard in list_shards(store) if not edges_path(shard, name).exists()]
+    if missing:
+        log.info("labelling the edges of %s", store)
+    for shard in progress(missing, "labelling", "shard"):
+        write_edges(edges_path(shard, name), [labeller(graph) for graph in shard_graphs(shard)])
+    return RegionStore(store, name)

@@ -1,0 +1,61 @@
+"""The loss that trains MOTIFS."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.data import Batch
+
+from relgraph.geometry import sides
+from relgraph.graph import UNKNOWN
+from relgraph.nn import Motifs
+from relgraph.relations.config import RelationStageConfig
+from relgraph.training.loop import Term
+
+
+class RelationObjective(nn.Module):
+    """Cross-entropy over predicates and background, split in two so that each part has a weight.
+
+    The parts are which predicate an annotated pair has, and whether a pair is annotated at all.
+    """
+
+    def __init__(
+        self, network: Motifs, predicates: Sequence[str], config: RelationStageConfig
+    ) -> None:
+        super().__init__()
+        self.network, self.config = network, config
+        self.sided = nn.Buffer(
+            torch.tensor(["left" in name or "right" in name for name in predicates])
+        )
+
+    def forward(self, batch: Batch) -> dict[str, Term]:
+        hidden = torch.rand_like(batch.label, dtype=torch.float32) < self.config.unknown_rate
+        logits = self.network(
+            batch.label.masked_fill(hidden, UNKNOWN),
+            self._augment(batch),
+            torch.cat([batch.edge_index, batch.unrelated_index], dim=1),
+            batch.batch,
+        )
+        triples = len(batch.predicate)
+        predicate = F.cross_entropy(
+            logits[:triples, :-1],
+            batch.predicate,
+            reduction="sum",
+            label_smoothing=self.config.label_smoothing,
+        )
+        related = logits[:, :-1].logsumexp(-1) - logits[:, -1]  # log odds
+        background = F.softplus(-related[:triples]).sum() + F.softplus(related[triples:]).sum()
+        return {
+            "predicate": Term(predicate, triples),
+            "background": Term(background, len(logits), self.config.background_weight),
+        }
+
+    def _augment(self, batch: Batch) -> Tensor:
+        xyxy = batch.xyxy
+        noise = (self.config.jitter * torch.randn_like(xyxy)).clamp(-0.45, 0.45)
+        xyxy = xyxy + noise * sides(xyxy).tile(2)
+        mirror = torch.rand(batch.num_graphs, device=xyxy.device) < self.config.mirror_rate
+        mirror[batch.batch[batch.edge_index[0, self.sided[batch.predicate]]]] = False
+        x1, y1, x2, y2 = xyxy.unbind(-1)
+        return torch.where(mirror[batch.batch, None], torch.stack([-x2, y1, -x1, y2], dim=-1), xyxy)

@@ -1,0 +1,114 @@
+"""Turning YAML and ``--section.key VALUE`` flags into checked config dataclasses."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from relgraph.errors import InputError
+from relgraph.io.files import read_text
+
+T = TypeVar("T")
+
+
+def shipped_configs(package: str) -> dict[str, Path]:
+    folder = Path(__file__).parent.parent / package / "configs"
+    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str, package: str) -> Path:
+    """Resolve ``--config``: a file, or the name of a config that ``package`` ships."""
+    known = shipped_configs(package)
+    if Path(name).is_file():
+        return Path(name)
+    if name not in known:
+        raise InputError(f"{name}: no such file, and no shipped config ({', '.join(known)})")
+    return known[name]
+
+
+def load_config(cls: type[T], path: Path, flags: Sequence[str] = ()) -> T:
+    try:
+        values = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: a config is made of `key: value` lines")
+    try:
+        _check_keys(cls, values)
+        parser = _parser(cls)
+        config = cls(**vars(parser.instantiate(parser.parse_object(values))))
+    except (ArgumentError, ValueError) as error:
+        raise InputError(f"{path}: {_cause(error)}") from error
+    return override(config, flags)
+
+
+def override(config: T, flags: Sequence[str], section: str | None = None) -> T:
+    """Return ``config`` with flags applied. Given a ``section``, flags start with its name."""
+    if not flags:
+        return config
+    cls, values = type(config), as_dict(config)
+    parser = _parser(cls, section)
+    try:
+        start = parser.parse_object({section: values} if section else values)
+        parsed = parser.instantiate(parser.parse_args(list(flags), namespace=start))
+        return parsed[section] if section else cls(**vars(parsed))
+    except (ArgumentError, ValueError) as error:
+        raise InputError(_cause(error)) from error
+
+
+def flag_names(cls: type, section: str | None = None) -> list[str]:
+    return [f"--{key}" for key in flatten(as_dict(cls()), f"{section}." if section else "")]
+
+
+def describe(cls: type, section: str | None = None) -> str:
+    """List a config's flags and their defaults, for ``--help``."""
+    defaults = flatten(as_dict(cls()), f"{section}." if section else "")
+    lines = [f"  --{key} {'null' if value is None else value}" for key, value in defaults.items()]
+    return "\n".join(["settings, with their defaults (see docs/configuration.md):", *lines])
+
+
+def as_dict(config: Any) -> dict[str, Any]:
+    return dataclasses.asdict(config)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping) and value
+        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
+
+
+def _parser(cls: type, section: str | None = None) -> ArgumentParser:
+    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    parser.add_class_arguments(cls, section)
+    return parser
+
+
+def _check_keys(kind: Any, value: Any, prefix: str = "") -> None:
+    """Name an unknown key and suggest the right one, which the parser's own message does not."""
+    if typing.get_origin(kind) is list and isinstance(value, list):
+        for item in value:
+            _check_keys(typing.get_args(kind)[0], item, prefix)
+    elif dataclasses.is_dataclass(kind):
+        if not isinstance(value, dict):
+            raise InputError(f"{prefix[:-1]} must be made of `key: value` lines, not {value!r}")
+        fields = typing.get_type_hints(kind)
+        for key, item in value.items():
+            if key not in fields:
+                raise InputError(unknown("key", f"{prefix}{key}", [prefix + f for f in fields]))
+            _check_keys(fields[key], item, f"{prefix}{key}.")
+
+
+def unknown(what: str, name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"unknown {what} {name}" + (f"; did you mean {close[0]}?" if close else "")
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).replace("Parser key", "setting").split())

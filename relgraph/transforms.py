@@ -1,0 +1,53 @@
+"""PyG transforms of scene graphs."""
+
+from pathlib import Path
+
+import torch
+from torch_geometric.data import HeteroData
+from torch_geometric.transforms import BaseTransform
+
+from relgraph.graph import EDGE, Direction
+from relgraph.relations.labeller import MotifsLabeller
+from relgraph.relations.model import RelationModel
+
+
+class AddDirections(BaseTransform):
+    """Add a backward copy of each edge and a self-loop for each box, as the Gated GCN expects.
+
+    Works on one graph or on a batch, where it is cheaper; such a batch cannot be split up again.
+    Self-loops get predicate -1 and score 1. Applying it twice changes nothing more.
+    """
+
+    def forward(self, data: HeteroData) -> HeteroData:
+        edges = data[EDGE]
+        forward = edges.direction == Direction.FORWARD
+        pairs, predicate, score = (
+            edges.edge_index[:, forward],
+            edges.predicate[forward],
+            edges.score[forward],
+        )
+        boxes = torch.arange(data["box"].num_nodes, device=pairs.device)
+        edges.edge_index = torch.cat([pairs, pairs.flip(0), boxes.expand(2, -1)], dim=1)
+        edges.predicate = torch.cat([predicate, predicate, torch.full_like(boxes, -1)])
+        edges.score = torch.cat([score, score, score.new_ones(len(boxes))])
+        edges.direction = torch.cat(
+            [
+                torch.full_like(like, kind)
+                for like, kind in zip((predicate, predicate, boxes), Direction, strict=True)
+            ]
+        )
+        return data
+
+
+class LabelEdges(BaseTransform):
+    """Replace one graph's edges: prune its pairs of boxes (eq. 2), and label the rest with MOTIFS.
+
+    Args:
+        model: A run made by ``relgraph train``; by default, the starter model.
+    """
+
+    def __init__(self, model: str | Path | None = None) -> None:
+        self._labeller = MotifsLabeller(RelationModel.load(model))
+
+    def forward(self, data: HeteroData) -> HeteroData:
+        return self._labeller(data)
