@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from relgraph.console import CommandLine
+from relgraph.console import JSON_FLAG, CommandLine
 from relgraph.regions.config import DetectorConfig, RegionConfig
 from relgraph.relations.config import RelationConfig
-from relgraph.settings import shipped_configs
 
 MODEL_HELP = "a run made by `relgraph train` (default: the starter model)"
-JSON = {"dest": "as_json", "action": "store_true", "help": "print JSON instead of text"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="for JSON and PNG (default: graphs)",
     )
     add("--top", type=int, default=6, metavar="N", help="relations to print and draw (default: 6)")
-    add("--json", **JSON)
+    add("--json", **JSON_FLAG)
 
     add = line.add("extract", "photos", "store photos' boxes and features", RegionConfig, "regions")
     add("photos", nargs="+", metavar="PHOTOS")
@@ -38,11 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("store", type=Path, metavar="STORE")
     add("--model", metavar="RUN", help=MODEL_HELP)
 
-    add = line.add("train", "relations", "train a relation model, or resume it", RelationConfig)
-    names = ", ".join(shipped_configs("relgraph"))
-    add("--config", required=True, metavar="NAME|FILE", help=f"a YAML file, or one of: {names}")
+    add = line.add_train("relations", "train a relation model, or resume it", RelationConfig)
     add("--relations", nargs="+", action="extend", metavar="PATH", help="relation files or folders")
-    add("--out", type=Path, required=True, metavar="RUN", help="the folder to train into")
 
     add = line.add("eval", "relations", "score a relation model beside the frequency baseline")
     add("run", nargs="?", metavar="RUN", help=MODEL_HELP)
@@ -53,6 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="PATH",
         help="a file, or a folder's test split",
     )
-    add("--json", **JSON)
+    add("--json", **JSON_FLAG)
 
     return line.run(argv)

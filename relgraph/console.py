@@ -8,9 +8,12 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 
 from relgraph.errors import InputError
-from relgraph.settings import describe, flag_names, unknown
+from relgraph.settings import describe, flag_names, shipped_configs, unknown
+
+JSON_FLAG = {"dest": "as_json", "action": "store_true", "help": "print JSON instead of text"}
 
 
 class CommandLine:
@@ -48,6 +51,13 @@ class CommandLine:
                 parser.add_argument(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
         self.parsers[name] = parser
         return parser.add_argument
+
+    def add_train(self, module: str, summary: str, settings: type) -> Callable[..., object]:
+        add = self.add("train", module, summary, settings)
+        names = ", ".join(shipped_configs(self.parser.prog))
+        add("--config", required=True, metavar="NAME|FILE", help=f"a YAML file, or one of: {names}")
+        add("--out", type=Path, required=True, metavar="RUN", help="the folder to train into")
+        return add
 
     def run(self, argv: Sequence[str] | None) -> int:
         arguments, extra = self.parser.parse_known_args(argv)

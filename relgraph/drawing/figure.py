@@ -18,7 +18,7 @@ from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.drawing.layout import Array, layout
-from relgraph.drawing.summary import Summary, summarise
+from relgraph.drawing.summary import TOP, Summary, summarise
 from relgraph.errors import InputError
 from relgraph.io.photos import Photo, open_photo
 
@@ -38,7 +38,7 @@ def draw_graph(
     photo: Photo,
     path: str | Path | None = None,
     *,
-    top: int = 6,
+    top: int = TOP,
     caption: str | None = None,
 ) -> Figure:
     """Draw a photo with its boxes beside its scene graph.

@@ -9,6 +9,7 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError
 from relgraph.io.export import graph_to_dict
 
+TOP = 6
 MIN_OBJECTS = 4  # with fewer in the relations, the most certain other boxes are shown too
 
 

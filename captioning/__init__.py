@@ -1,0 +1,13 @@
+"""Image captioning on scene graphs. Only ``__all__`` is public."""
+
+from typing import TYPE_CHECKING
+
+from relgraph.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from captioning import nn
+    from captioning.captioner import Captioner
+
+__all__ = ["Captioner", "nn"]
+
+__getattr__ = lazy_exports(__name__, {"Captioner": "captioner", "nn": "nn"})

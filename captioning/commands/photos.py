@@ -1,0 +1,51 @@
+"""``captioning caption`` and ``demo``."""
+
+from pathlib import Path
+
+from tqdm import tqdm
+
+from captioning.captioner import Captioner
+from captioning.trained import TrainedModel
+from relgraph.build import graph_from_photo
+from relgraph.console import print_json, report_broken
+from relgraph.drawing.summary import TOP, summarise
+from relgraph.errors import InputError
+from relgraph.io.photos import find_photos, readable_photos
+from relgraph.runtime import progress
+from relgraph.settings import override
+
+DEMO_PHOTO = Path(__file__).parent.parent / "demo.jpg"
+
+
+def run_caption(
+    photos: list[str], store: Path | None, model: str | None, as_json: bool, flags: list[str]
+) -> None:
+    if bool(photos) == bool(store):
+        raise InputError("give either photos or --store")
+    found, broken = find_photos(photos), list[str]()
+    trained = TrainedModel.load(model)
+    trained.config.search = override(trained.config.search, flags, "search")
+    if store:
+        graphs = progress(trained.stored_graphs(store), "captioning", "image")
+    else:
+        graphs = trained.photo_graphs(
+            readable_photos(progress(found.items(), "captioning", "photo"), broken)
+        )
+    if as_json:
+        print_json(
+            [{"image_id": key, "caption": caption} for key, caption in trained.captions(graphs)]
+        )
+    else:
+        for image_id, caption in trained.captions(graphs):
+            tqdm.write(f"{image_id}\t{caption}")
+    report_broken(broken)
+
+
+def run_demo(out: Path) -> None:
+    from relgraph.drawing.figure import draw_graph  # `caption` need not wait for Matplotlib
+
+    graph, caption = graph_from_photo(DEMO_PHOTO), Captioner.load().caption(DEMO_PHOTO)
+    draw_graph(graph, DEMO_PHOTO, out / "demo.png", caption=caption)
+    print("\n  ".join(["Scene graph", *summarise(graph, TOP).lines()]))
+    print(f"Caption\n  {caption}\nPicture\n  {out / 'demo.png'}")
+    print("Now try your own: `captioning caption PHOTO` and `relgraph graph PHOTO`.")

@@ -1,0 +1,1 @@
+"""Captions as data: tokens, the vocabulary, readers and batches."""

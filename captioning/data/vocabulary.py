@@ -1,0 +1,34 @@
+"""Words and their numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from captioning.data.tokenizer import detokenize
+
+PAD, START, END, UNK = range(4)
+SPECIAL = ("<pad>", "<start>", "<end>", "<unk>")
+
+
+class Vocabulary:
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = list(words)
+        self._numbers = {word: number for number, word in enumerate(words, start=len(SPECIAL))}
+
+    @classmethod
+    def build(cls, captions: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
+        counts = Counter(word for caption in captions for word in caption)
+        kept = [
+            word for word, count in counts.items() if count >= min_count and word not in SPECIAL
+        ]
+        return cls(sorted(kept, key=lambda word: (-counts[word], word)))
+
+    def __len__(self) -> int:
+        return len(SPECIAL) + len(self.words)
+
+    def encode(self, words: Sequence[str], max_words: int) -> list[int]:
+        """The tokens to predict. A caption that is cut gets no end token, since it did not end."""
+        tokens = [self._numbers.get(word, UNK) for word in words[:max_words]]
+        return tokens if len(words) > max_words else [*tokens, END]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return detokenize(self.words[token - len(SPECIAL)] for token in tokens if token > UNK)

@@ -1,0 +1,21 @@
+"""All the metrics that need no Java."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from captioning.data.tokenizer import tokenize
+from captioning.metrics.bleu import bleu
+from captioning.metrics.cider import cider_d
+from captioning.metrics.rouge import rouge_l
+
+
+def score_captions(
+    captions: Sequence[str], references: Sequence[Sequence[str]]
+) -> dict[str, float]:
+    """Score one caption for each image, with pycocoevalcap's keys and scale."""
+    ours = [tokenize(caption) for caption in captions]
+    theirs = [[tokenize(text) for text in texts] for texts in references]
+    return {f"Bleu_{n}": score for n, score in enumerate(bleu(ours, theirs), start=1)} | {
+        "ROUGE_L": fmean(map(rouge_l, ours, theirs)),
+        "CIDEr": fmean(cider_d(ours, theirs)),
+    }

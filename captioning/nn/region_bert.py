@@ -1,0 +1,77 @@
+"""Region BERT, the implicit branch."""
+
+from torch import Tensor, nn
+
+from captioning.nn.attention import attend, feed_forward
+from captioning.nn.packing import Packing
+
+
+class RegionBERT(nn.Module):
+    r"""A bidirectional Transformer over an image's regions (VisRelNet, eq. 11-13).
+
+    .. math::
+        z_i = \mathrm{LayerNorm}(W_v v_i + W_p \phi(p_i))
+
+    followed by post-norm encoder blocks. To get the paper's global token, make the whole image's
+    feature one of the regions, with the position ``[0, 1, 0, 1, 1, 1]``.
+
+    Args:
+        in_channels: The size of each region's feature.
+        width: The size of each hidden and output row.
+        num_layers: The number of blocks.
+        heads: The number of attention heads.
+        feedforward: The blocks' hidden size; by default ``4 * width``.
+        dropout: The dropout rate.
+
+    Shapes:
+        - input: ``x`` [B, N, in_channels], ``pos`` [B, N, 6], ``mask`` [B, N] (True at real regions)
+        - output: [B, N, width]; rows at padding mean nothing
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        num_layers: int = 6,
+        heads: int = 8,
+        feedforward: int | None = None,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self.feature = nn.Linear(in_channels, width)
+        self.position = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width))
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(
+            _Block(width, heads, feedforward or 4 * width, dropout) for _ in range(num_layers)
+        )
+
+    def forward(self, x: Tensor, pos: Tensor, mask: Tensor | None = None) -> Tensor:
+        packing = Packing.full(x.shape[:2], x.device)
+        if mask is not None:
+            packing = Packing(mask, mask.flatten().nonzero()[:, 0])
+        return packing.pad(self._forward_packed(packing.pack(x), packing.pack(pos), packing))
+
+    def _forward_packed(self, x: Tensor, pos: Tensor, packing: Packing) -> Tensor:
+        z = self.dropout(self.norm(self.feature(x) + self.position(pos)))
+        for block in self.blocks:
+            z = block(z, packing)
+        return z
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, heads: int, feedforward: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.attention_norm = nn.LayerNorm(width)
+        self.feed_forward = feed_forward(width, feedforward)
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, z: Tensor, packing: Packing) -> Tensor:
+        query, key, value = packing.pad(self.qkv(z)).chunk(3, -1)
+        summary = packing.pack(attend(query, key, value, self.heads, packing.mask))
+        h = self.attention_norm(z + self.dropout(self.out(summary)))
+        return self.feed_forward_norm(h + self.dropout(self.feed_forward(h)))

@@ -1,0 +1,1 @@
+"""Searches over a step function, for any decoder."""
