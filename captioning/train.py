@@ -39,11 +39,8 @@ def train(config: CaptionConfig, out: Path) -> None:
     training, validation = (
         [e for e in examples if e.image.split == split] for split in ("train", "val")
     )
-    if not training or not validation:
-        raise InputError(
-            f"the data has {len(training)} training and {len(validation)} validation images; "
-            "each needs at least one"
-        )
+    if not training:
+        raise InputError("the data has no training images")
     words = [[tokenizer.tokenize(text) for text in e.image.captions] for e in training]
     vocabulary = Vocabulary.build((text for own in words for text in own), config.text.min_count)
     if not vocabulary.words:
@@ -76,7 +73,7 @@ def train(config: CaptionConfig, out: Path) -> None:
         objective=CrossEntropy(model.network, config.xe.label_smoothing),
         images=len(training),
         load_batch=load_batch,
-        validate=lambda: score_captions(*caption_examples(model, validation)),
+        validate=lambda: score_captions(*caption_examples(model, validation)) if validation else {},
         monitor="CIDEr",
     )
     fit(stage, run, config.seed)

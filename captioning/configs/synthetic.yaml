@@ -5,4 +5,4 @@ data:
 text: {min_count: 1}
 model: {width: 64, feedforward: 128, decoder_layers: 1, dropout: 0.0, feature_dropout: 0.0}
 search: {max_words: 8}
-xe: {epochs: 3, lr: 0.003}
+xe: {epochs: 5, lr: 0.003}

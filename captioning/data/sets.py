@@ -47,6 +47,9 @@ def resolved(source: CaptionSet) -> CaptionSet:
         raise InputError("a data set has no caption file: give --captions")
     elif not source.photos and not source.store:
         raise InputError(f"{source.captions}: needs its images too: give --photos or --store")
+    for path in (source.captions, source.photos):
+        if path and not Path(path).exists():
+            raise InputError(f"{path}: no such file or folder")
     captions, photos, store = (
         path and str(Path(path).resolve())
         for path in (source.captions, source.photos, source.store)

@@ -12,11 +12,6 @@ from relgraph.training.config import StageConfig
 class RelationSet:
     relations: str
     """A relation file, or a folder with one for each split."""
-    val_share: float = 0.1
-    """The share of training images held out for validation, where a folder has no val file."""
-
-    def __post_init__(self) -> None:
-        require_share(self, "val_share")
 
 
 @dataclass
@@ -77,7 +72,12 @@ class RelationConfig:
     task: Literal["relations"] = "relations"
     seed: int = 0
     data: list[RelationSet] = field(default_factory=list)
+    val_share: float = 0.1
+    """The share of images held out where a set has no val file. With 0, the last weights are kept."""
     labels: LabelConfig = field(default_factory=LabelConfig)
     model: MotifsConfig = field(default_factory=MotifsConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
     xe: RelationStageConfig = field(default_factory=RelationStageConfig)
+
+    def __post_init__(self) -> None:
+        require_share(self, "val_share")

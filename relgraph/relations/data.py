@@ -9,17 +9,18 @@ from torch_geometric.data import Data
 
 from relgraph.graph import UNKNOWN, Names
 from relgraph.io.relations import AnnotatedImage, plain_name, read_relations, split_file
-from relgraph.relations.config import LabelConfig, RelationSet
+from relgraph.relations.config import LabelConfig
 from relgraph.splits import shuffled
 
 
-def read_train_and_val(source: RelationSet) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
-    path = Path(source.relations)
+def read_train_and_val(
+    path: Path, val_share: float
+) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
     images = read_relations(path, "train")
     if split_file(path, "val"):
         return images, read_relations(path, "val")
     ids = shuffled(image.image_id for image in images if image.triples)
-    held_out = set(ids[: math.ceil(source.val_share * len(ids))])
+    held_out = set(ids[: math.ceil(val_share * len(ids))])
     return (
         [image for image in images if image.image_id not in held_out],
         [image for image in images if image.image_id in held_out],

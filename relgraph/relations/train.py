@@ -26,16 +26,14 @@ def train(config: RelationConfig, out: Path) -> None:
         raise InputError("no data: give --relations, or list data sets under `data` in the config")
     sources = [replace(s, relations=str(Path(s.relations).resolve())) for s in config.data]
     config = replace(config, data=sources)
-    splits = [read_train_and_val(source) for source in sources]
+    splits = [read_train_and_val(Path(s.relations), config.val_share) for s in sources]
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
     names = choose_names(train_images, config.labels)
     label_map = LabelMap(names, config.labels)
     train_graphs, val_graphs = label_map.encode(train_images), label_map.encode(val_images)
-    if not train_graphs or not val_graphs:
-        raise InputError(
-            f"{', '.join(s.relations for s in sources)}: {len(train_graphs)} training and "
-            f"{len(val_graphs)} validation images have a usable relation; each needs at least one"
-        )
+    if not train_graphs:
+        paths = ", ".join(s.relations for s in sources)
+        raise InputError(f"{paths}: no image with a usable relation is left to train on")
     for graph in train_graphs:
         graph.unrelated_index = unrelated_pairs(graph)
     frequencies = Frequencies.count(train_graphs, names)
@@ -57,7 +55,7 @@ def train(config: RelationConfig, out: Path) -> None:
         objective=RelationObjective(model.network, names.predicates, config.xe),
         images=len(train_graphs),
         load_batch=lambda images: Batch.from_data_list([train_graphs[i] for i in images]),
-        validate=lambda: predicate_detection(model, val_graphs)["motifs"],
+        validate=lambda: predicate_detection(model, val_graphs)["motifs"] if val_graphs else {},
         monitor="mean_recall" if config.predict.balance else "recall",
     )
     fit(stage, run, config.seed)

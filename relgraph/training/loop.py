@@ -45,6 +45,7 @@ class Stage:
     load_batch: Callable[[Sequence[int]], Any]
     """Maps image numbers to a batch that has a ``to(device)`` method."""
     validate: Callable[[], Mapping[str, float]]
+    """Returns scores; without validation data none, and then the last weights are kept."""
     monitor: str
     """The validation score whose highest value picks the weights to keep."""
 
@@ -74,23 +75,18 @@ def fit(stage: Stage, run: Run, seed: int) -> None:
         position.epoch += 1
         stage.model.eval()
         scores = stage.validate()
-        if scores[stage.monitor] >= position.best_score:
-            position.best_epoch, position.best_score = position.epoch, scores[stage.monitor]
+        score = scores[stage.monitor] if scores else -math.inf
+        if score >= position.best_score:
+            position.best_epoch, position.best_score = position.epoch, score
             save_tensors(run.weights, stage.model.state_dict())
         save_checkpoint(run.checkpoint, stage.model, optimizer, position)
         seconds = round(time.monotonic() - started, 1)
         entry = {"stage": stage.name, "epoch": position.epoch, "seconds": seconds}
         run.append_log(entry | {"loss": losses, "val": scores})
-        log.info(
-            "epoch %d/%d  %s  validation %s %.1f  (%.0f s)",
-            position.epoch,
-            stage.config.epochs,
-            _format(losses),
-            stage.monitor,
-            100 * scores[stage.monitor],
-            seconds,
-        )
-    log.info("%s holds the weights of epoch %d, the best", run.path, position.best_epoch)
+        verdict = f"validation {stage.monitor} {100 * score:.1f}" if scores else "no validation"
+        epochs = f"{position.epoch}/{stage.config.epochs}"
+        log.info("epoch %s  %s  %s  (%.0f s)", epochs, _format(losses), verdict, seconds)
+    log.info("%s holds the weights of epoch %d", run.path, position.best_epoch)
 
 
 def _train_epoch(

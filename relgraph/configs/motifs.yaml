@@ -1,0 +1,2 @@
+# MOTIFS with its defaults, for any relation file.
+task: relations

@@ -1,0 +1,79 @@
+import json
+import random
+import shutil
+
+import pytest
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+
+from captioning.metrics import official
+from captioning.metrics.scores import score_captions
+
+CAPTIONS = ["A dog runs\ron the grass.", "two cats\u2028sleep on a bed"]
+REFERENCES = [["a dog runs on the\x0bbeach", "a brown dog"], ["Two cats sleep on a sofa!"]]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_corpora_score_as_in_pycocoevalcap(seed):
+    rng = random.Random(seed)
+
+    def sentence(shortest):
+        return " ".join(
+            rng.choices(["a", "dog", "on", "grass", "red"], k=rng.randint(shortest, 12))
+        )
+
+    captions = {i: [sentence(0)] for i in range(25)}
+    references = {i: [sentence(1) for _ in range(rng.randint(1, 6))] for i in range(25)}
+    bleu, rouge, cider = (m().compute_score(references, captions)[0] for m in (Bleu, Rouge, Cider))
+    ours = score_captions([text for [text] in captions.values()], list(references.values()))
+    assert list(ours.values()) == pytest.approx([*bleu, rouge, cider], abs=1e-6)
+
+
+def test_empty_captions_score_nothing():
+    assert set(score_captions(["", "."], REFERENCES).values()) == {0}
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("name", ["results_fakecap.json", "results_karpathy_test.json"])
+def test_real_results(cli, data, name):
+    folder = data / "metrics"
+    printed = cli(
+        "captioning", "score", folder / name, "--references", folder / "references.json", "--json"
+    )
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    assert json.loads(printed.out) == pytest.approx(expected, abs=0.0005)
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="pycocoevalcap needs Java")
+def test_official_scores_survive_line_breaks_and_a_failing_metric(monkeypatch):
+    run = official._run  # SPICE would download 384 MB, so the worker is given a job that fails
+    monkeypatch.setattr(
+        official, "_run", lambda job, texts: run(job.replace("SPICE", "nope"), texts)
+    )
+    scores, missing = official.official_scores(CAPTIONS, REFERENCES)
+    assert 0.2 < scores.pop("METEOR") < 1
+    assert scores == pytest.approx(score_captions(CAPTIONS, REFERENCES), abs=1e-6)
+    assert missing == {"SPICE": "KeyError: 'nope'"}
+
+
+@pytest.mark.parametrize(
+    ("java", "reason"), [(None, "Java is not installed"), ("exit 1", "Java failed")]
+)
+def test_official_scores_without_a_working_java(cli, tmp_path, monkeypatch, java, reason):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if java:
+        (tmp_path / "java").write_text(f"#!/bin/sh\n{java}\n")
+        (tmp_path / "java").chmod(0o755)
+    (tmp_path / "references.txt").write_text("a.jpg#0\ta dog\nb.jpg#0\ta cat")
+    (tmp_path / "results.json").write_text('[{"image_id": "a.jpg", "caption": "a dog"}]')
+    command = [
+        "score",
+        tmp_path / "results.json",
+        "--references",
+        tmp_path / "references.txt",
+        "--official",
+    ]
+    assert cli("captioning", *command).out.count(f"missing: {reason}") == 2
+    scores = json.loads(cli("captioning", *command, "--json").out)
+    assert (scores["ROUGE_L"], scores["METEOR"], scores["SPICE"]) == (1, None, None)

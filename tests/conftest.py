@@ -1,0 +1,164 @@
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import captioning.cli
+import relgraph.cli
+from relgraph.graph import make_graph, set_edges
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_data") and not DATA.is_dir():
+        pytest.skip("the public data in ../shared/data is absent")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def data():
+    return DATA
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command, check its exit status, and return what it printed."""
+
+    def run(program, *arguments, status=0):
+        capsys.readouterr()
+        main = {"relgraph": relgraph.cli.main, "captioning": captioning.cli.main}[program]
+        code = main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert code == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def random_graph():
+    def make(boxes, edges=0, cells=0, channels=8, image_id="image"):
+        corner, size = 50 * torch.rand(2, boxes + cells, 2)
+        xyxy = torch.cat([corner, corner + size + 1], dim=-1)
+        graph = make_graph(
+            image_id,
+            (120, 101),
+            xyxy[:boxes],
+            torch.randint(3, (boxes,)),
+            ("person", "horse", "dog"),
+            score=torch.rand(boxes),
+            cells=xyxy[boxes:],
+            features=torch.randn(1 + boxes + cells, channels).half(),
+        )
+        pairs = (~torch.eye(boxes, dtype=torch.bool)).nonzero()
+        pairs = pairs[torch.randperm(len(pairs))[:edges]].t()
+        names = ("on", "riding", "near", "under")
+        return set_edges(graph, pairs, torch.randint(4, (edges,)), names, torch.rand(edges))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """Folders with an untrained detector and two untrained backbones, so nothing is downloaded."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("models")
+    small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    small |= {"image_size": 32, "patch_size": 8}
+    square = {"height": 32, "width": 32}
+    resnet = hf.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"]
+    )
+    detr = hf.DetrConfig(
+        backbone_config=resnet,
+        d_model=32,
+        encoder_layers=1,
+        decoder_layers=1,
+        encoder_ffn_dim=16,
+        decoder_ffn_dim=16,
+        num_queries=12,
+        init_std=0.2,
+        id2label={0: "person", 1: "horse", 2: "gizmo"},
+    )
+    parts = {
+        "detector": (hf.DetrForObjectDetection(detr), hf.DetrImageProcessor()),
+        "siglip": (
+            hf.SiglipVisionModel(hf.SiglipVisionConfig(intermediate_size=16, **small)),
+            hf.SiglipImageProcessor(size=square),
+        ),
+        "dino": (hf.Dinov2Model(hf.Dinov2Config(**small)), hf.BitImageProcessor(crop_size=square)),
+    }
+    parts["detector"][0].model.query_position_embeddings.weight.data.normal_(std=3)
+    for name, pair in parts.items():
+        for part in pair:
+            part.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def detector_flags(tiny_models):
+    detector = str(tiny_models / "detector")
+    return ["--regions.detector", detector, "--regions.size", "32", "--regions.min_score", "0"]
+
+
+@pytest.fixture(scope="session")
+def region_flags(tiny_models, detector_flags):
+    return [*detector_flags, "--regions.backbone", str(tiny_models / "siglip")]
+
+
+@pytest.fixture(scope="session")
+def write_photos():
+    def write(folder, count):
+        """Noisy photos that are red, green and blue in turn."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = np.random.default_rng(number).integers(90, size=(30, 40 + number, 3))
+            pixels[..., number % 3] += 160
+            Image.fromarray(pixels.astype("uint8")).save(folder / f"{number:02d}.png")
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def relation_file(tmp_path_factory):
+    """A person rides a horse that is below them and leads one beside them: only geometry tells."""
+    rng = random.Random(0)
+    content = {
+        "images": [{"id": number} for number in range(120)],
+        "categories": [{"id": 1, "name": "Person"}, {"id": 7, "name": "horse"}],
+        "rel_categories": [{"id": 1, "name": "riding"}, {"id": 2, "name": "leading"}],
+        "annotations": [],
+        "rel_annotations": [],
+    }
+    for number in range(120):
+        x, y, leading = rng.uniform(0, 50), rng.uniform(0, 50), rng.random() < 0.5
+        horse = [x + 30, y, 40, 40] if leading else [x - 10, y + 25, 40, 40]
+        for offset, category, box in ((0, 1, [x, y, 20, 40]), (1, 7, horse)):
+            row = {"id": 2 * number + offset, "image_id": number}
+            content["annotations"].append(row | {"category_id": category, "bbox": box})
+        ends = {"subject_id": 2 * number, "object_id": 2 * number + 1}
+        content["rel_annotations"].append({"image_id": number, "predicate_id": 1 + leading} | ends)
+    path = tmp_path_factory.mktemp("relations") / "horses.json"
+    path.write_text(json.dumps(content))
+    return path
+
+
+@pytest.fixture(scope="session")
+def relation_run(tmp_path_factory, relation_file):
+    run = tmp_path_factory.mktemp("runs") / "horses"
+    arguments = ["train", "--config", "motifs", "--relations", relation_file, "--out", run]
+    small = ["--model.width", 32, "--xe.epochs", 8, "--xe.batch_size", 8, "--xe.lr", 0.01]
+    assert relgraph.cli.main(list(map(str, arguments + small))) == 0
+    return run

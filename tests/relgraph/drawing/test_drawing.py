@@ -1,0 +1,56 @@
+import itertools
+from xml.etree import ElementTree
+
+import matplotlib as mpl
+import pytest
+import torch
+from PIL import Image
+
+from relgraph import InputError, draw_graph
+from relgraph.drawing.summary import summarise
+from relgraph.graph import Names, make_graph, set_edges
+
+PHOTO = Image.new("RGB", (120, 101), "grey")
+
+
+def test_summary_keeps_the_strongest_and_tells_people_apart():
+    boxes = torch.tensor([[50.0, 0, 60, 9], [0, 0, 9, 9], [20, 0, 40, 9]])
+    graph = make_graph("a", (60, 9), boxes, torch.tensor([0, 0, 1]), ("person", "horse"))
+    pairs, scores = torch.tensor([[1, 0, 2, 0], [2, 2, 0, 1]]), torch.tensor([0.5, 0.9, 0.8, 0.1])
+    set_edges(graph, pairs, torch.tensor([1, 0, 1, 1]), ("riding", "near"), scores)
+    assert summarise(graph, 2).lines() == [
+        "0.90  person 2 -- riding -> horse",
+        "0.50  person 1 -- near -> horse",
+    ]
+
+
+@pytest.mark.parametrize(("boxes", "edges"), [(0, 0), (1, 0), (3, 6), (5, 20), (12, 40)])
+def test_no_text_covers_other_text_in_the_graph(random_graph, boxes, edges):
+    figure = draw_graph(random_graph(boxes, edges), PHOTO)
+    photo, graph = figure.axes
+    extents = [text.get_window_extent() for text in graph.texts]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(extents, 2))
+    assert all(figure.bbox.contains(*corner) for box in extents for corner in box.corners())
+
+    def colours(texts):
+        return {
+            text.get_text(): text.get_bbox_patch().get_facecolor()
+            for text in texts[: len(photo.texts)]
+        }
+
+    assert colours(photo.texts) == colours(graph.texts)
+
+
+def test_names_stay_text(random_graph, tmp_path):
+    graph, name = random_graph(2, 1), r"<b>$\oops$ & co"
+    graph.names = Names((name,) * 3, (name,) * 4)
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        draw_graph(graph, PHOTO, tmp_path / "a.svg", caption=name)
+    texts = [element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()]
+    assert texts.count(name) == 2
+    assert texts.count(f"{name} 1") == 2
+
+
+def test_unknown_picture_type(random_graph, tmp_path):
+    with pytest.raises(InputError, match=r"use \.png"):
+        draw_graph(random_graph(1), PHOTO, tmp_path / "a.doc")

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from relgraph import InputError
+from relgraph.io.relations import AnnotatedImage, read_relations
+
+
+def test_vrd_boxes_are_reordered_and_merged(tmp_path):
+    person, hat = {"category": 0, "bbox": [1, 9, 2, 5]}, {"category": 1, "bbox": [0, 2, 3, 4]}
+    triples = [(person, 0, hat), (hat, 1, person), (person, 1, person)]
+    rows = [{"subject": s, "predicate": p, "object": o} for s, p, o in triples]
+    files = {
+        "annotations_test": {"a.jpg": rows},
+        "objects": ["person", "hat"],
+        "predicates": ["wear", "on"],
+    }
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content), encoding="utf-8-sig")
+    expected = AnnotatedImage(
+        "a.jpg",
+        [(2, 1, 5, 9), (3, 0, 4, 2)],
+        ["person", "hat"],
+        [(0, "wear", 1), (1, "on", 0), (0, "on", 0)],
+    )
+    assert read_relations(tmp_path, "test") == [expected]
+    with pytest.raises(InputError, match=r"no train\.json"):
+        read_relations(tmp_path, "train")
+
+
+def test_coco_style_ends_are_annotation_ids(relation_file):
+    x, y, w, h = json.loads(relation_file.read_text())["annotations"][7]["bbox"]
+    image = read_relations(relation_file, "train")[3]
+    assert (image.labels, image.boxes[1]) == (["person", "horse"], (x, y, x + w, y + h))
+    assert image.triples[0][::2] == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda c: c.pop("rel_categories"), "'rel_categories' is missing"),
+        (lambda c: c["rel_annotations"][0].update(object_id=5), "not an annotation of that image"),
+        (lambda c: c["rel_annotations"][0].update(predicate_id=9), "predicate_id"),
+        (lambda c: c["annotations"][0].update(bbox=[0, 0, -5, 5]), "inverted"),
+        (lambda c: c["annotations"][1].update(id=0), "two annotations"),
+    ],
+)
+def test_faults_name_the_file_and_cause(tmp_path, relation_file, spoil, message):
+    spoil(content := json.loads(relation_file.read_text()))
+    (tmp_path / "bad.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match=rf"bad\.json.*{message}"):
+        read_relations(tmp_path / "bad.json", "train")
+
+
+@pytest.mark.real_data
+def test_vrd_is_read_whole(data):
+    images = read_relations(data / "relations/vrd", "test")
+    assert sum(len(image.triples) for image in images) == 7638

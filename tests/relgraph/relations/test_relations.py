@@ -1,0 +1,93 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_geometric.data import Batch
+
+from relgraph.graph import Names
+from relgraph.io.relations import AnnotatedImage, read_relations
+from relgraph.nn import Motifs
+from relgraph.relations.config import LabelConfig, RelationStageConfig
+from relgraph.relations.data import LabelMap, choose_names, unrelated_pairs
+from relgraph.relations.evaluate import PredicateRecall
+from relgraph.relations.frequency import Frequencies
+from relgraph.relations.model import RelationModel
+from relgraph.relations.objective import RelationObjective
+
+IMAGE = AnnotatedImage(
+    "a",
+    [(0, 0, 4, 9), (1, 2, 3, 5), (2, 5, 9, 12)],
+    ["man", "shirt", "horse"],
+    [(0, "wear", 1), (0, "rid", 2), (0, "on", 2), (0, "rid", 2)],
+)
+
+
+def encode(images, config=None):
+    config = config or LabelConfig()
+    names = choose_names(images, config)
+    graphs = LabelMap(names, config).encode(images)
+    for graph in graphs:
+        graph.unrelated_index = unrelated_pairs(graph)
+    return names, graphs
+
+
+def test_aliases_merge_and_the_rest_is_dropped():
+    names, [graph] = encode(
+        [IMAGE], LabelConfig({"horse": [], "person": ["Man"]}, {"riding": ["rid"]})
+    )
+    assert names == Names(("horse", "person"), ("riding",))
+    assert graph.label.tolist() == [1, 0]
+    assert graph.xyxy[1].tolist() == [2, 5, 9, 12]
+    assert graph.edge_index.t().tolist() == [[0, 1], [0, 1]]
+
+
+def test_recall():
+    recall = PredicateRecall(4)
+    recall.update(torch.tensor([0, 0, 3]), torch.tensor([0, 0, 0]))
+    recall.update(torch.tensor([0, 1, 0]), torch.tensor([0, 1, 2]))
+    assert recall.result() == pytest.approx({"recall": 4 / 6, "mean_recall": (3 / 4 + 1 + 0) / 3})
+
+
+def test_frequency_baseline():
+    names, [graph] = encode([IMAGE])
+    best = Frequencies.count([graph], names).best_predicate(
+        graph.label, torch.tensor([[0, 0, 2], [1, 2, 1]])
+    )
+    assert [names.predicates[p] for p in best] == ["wear", "rid", "rid"]
+
+
+def test_the_two_terms_add_up_to_cross_entropy_with_a_background_class():
+    names, graphs = encode([IMAGE])
+    batch, network = Batch.from_data_list(graphs), Motifs(3, 3, 8).eval()
+    config = RelationStageConfig(unknown_rate=0, jitter=0, mirror_rate=0)
+    terms = RelationObjective(network, names.predicates, config)(batch)
+    pairs = torch.cat([batch.edge_index, torch.tensor([[1, 1, 2, 2], [0, 2, 0, 1]])], dim=1)
+    targets = torch.cat([batch.predicate, torch.full((4,), 3)])
+    plain = F.cross_entropy(network(batch.label, batch.xyxy, pairs), targets, reduction="sum")
+    torch.testing.assert_close(terms["predicate"].total + terms["background"].total, plain)
+
+
+def test_images_that_speak_of_left_or_right_are_never_mirrored():
+    sided = AnnotatedImage("b", IMAGE.boxes, IMAGE.labels, [(0, "left of", 2)])
+    names, graphs = encode([IMAGE, sided])
+    config = RelationStageConfig(jitter=0, mirror_rate=1)
+    boxes = RelationObjective(None, names.predicates, config)._augment(Batch.from_data_list(graphs))
+    assert boxes[::3].tolist() == [[-4, 0, 0, 9], [0, 0, 4, 9]]
+
+
+def test_balance_favours_the_rare_predicate(relation_run):
+    model, [graph] = RelationModel.load(relation_run), encode([IMAGE])[1]
+    model.frequencies.prior = torch.tensor([1e-30, 1])
+    arguments = (graph.label % 2, graph.xyxy, graph.edge_index)
+    assert model.predict(*arguments)[0].any()
+    model.config.predict.balance = 1
+    assert not model.predict(*arguments)[0].any()
+
+
+@pytest.mark.real_data
+def test_frequency_baseline_on_vrd(data):
+    names, graphs = encode(read_relations(data / "relations/vrd", "train"))
+    test = Batch.from_data_list(
+        LabelMap(names, LabelConfig()).encode(read_relations(data / "relations/vrd", "test"))
+    )
+    best = Frequencies.count(graphs, names).best_predicate(test.label, test.edge_index)
+    assert (best == test.predicate).float().mean() == pytest.approx(0.522, abs=0.005)

@@ -1,0 +1,86 @@
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from relgraph import RegionStore
+
+
+def test_motifs_learns_what_the_frequency_baseline_cannot(cli, relation_run, relation_file):
+    result = json.loads(
+        cli("relgraph", "eval", relation_run, "--relations", relation_file, "--json").out
+    )
+    scores = result["predicate_detection"]
+    assert (result["triples"], result["skipped"]) == (120, 0)
+    assert scores["motifs"]["recall"] > 0.95
+    assert scores["frequency"]["mean_recall"] == 0.5
+    assert "frequency" in cli("relgraph", "eval", relation_run, "--relations", relation_file).out
+
+
+def test_graph_does_the_good_photos_and_names_the_broken_one(
+    cli, tmp_path, write_photos, detector_flags
+):
+    write_photos(tmp_path / "inner", 1)
+    (tmp_path / "broken.jpg").write_text("no")
+    out = tmp_path / "out"
+    for _ in range(2):  # the second call must not take the first one's pictures for photos
+        printed = cli(
+            "relgraph", "graph", tmp_path, "--out", out, "--json", *detector_flags, status=1
+        )
+        [graph] = json.loads(printed.out)
+    assert "broken.jpg: not a photo" in printed.err
+    assert list(graph) == ["image_id", "width", "height", "boxes", "relations"]
+    assert list(graph.values())[:3] == ["inner/00.png", 40, 30]
+    assert list(graph["boxes"][0]) == ["label", "score", "xyxy"]
+    assert json.loads((out / "inner/00.png.json").read_text()) == {"version": 1} | graph
+    assert Image.open(out / "inner/00.png.png").width > 1000
+
+
+def test_relabelling_leaves_features_and_older_edges_alone(
+    cli, tmp_path, write_photos, region_flags, relation_run
+):
+    store = tmp_path / "store"
+    cli("relgraph", "extract", write_photos(tmp_path / "photos", 3), "--out", store, *region_flags)
+    cli("relgraph", "label", store, "--model", relation_run)
+    before = {path: path.read_bytes() for path in store.rglob("*.h5")}
+    [first] = RegionStore(store).edge_sets
+    cli("relgraph", "label", store)
+    assert len(RegionStore(store).edge_sets) == 2
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert RegionStore(store, first)[0].names.predicates == ("leading", "riding")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("graph nothing.jpg", "nothing.jpg: no such file"),
+        ("graph . --regions.sise 3", "did you mean --regions.size"),
+        ("label .", "not a region store"),
+        ("label . --model .", "not a run folder"),
+        ("eval --relations nothing.json", "nothing.json: No such file"),
+        ("train --config nothing --out run", "no shipped config (motifs"),
+        ("train --config motifs --out run", "give --relations"),
+        ("train --config motifs --out run --xe.lr fast", "xe.lr"),
+    ],
+)
+def test_mistakes_get_one_line(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    [line] = cli("relgraph", *arguments.split(), status=1).err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("run.json", '{"version": 99}', "version 99"),
+        ("run.json", '{"version": 1, "task": "captioning"}', "holds a captioning model"),
+        ("weights.safetensors", "cut", "is damaged"),
+        ("config.yaml", "model: {width: 8}", "does not fit"),
+    ],
+)
+def test_unusable_runs(cli, tmp_path, relation_run, relation_file, name, content, message):
+    run = shutil.copytree(relation_run, tmp_path / "run")
+    (run / name).write_text(content)
+    assert message in cli("relgraph", "eval", run, "--relations", relation_file, status=1).err
