@@ -8,6 +8,8 @@ from relgraph.errors import InputError
 from relgraph.regions.config import RegionConfig
 from relgraph.training.config import StageConfig
 
+Split = Literal["train", "val", "test"]
+
 
 @dataclass
 class CaptionSet:
@@ -17,8 +19,8 @@ class CaptionSet:
     """The folder of photos. Those that the store lacks are extracted."""
     store: str | None = None
     """The region store. Unset, one is made inside the run."""
-    split: Literal["train", "val", "test"] | None = None
-    """Put every image in this split. Unset, use the file's own splits, or else a fixed random one."""
+    split: Split | None = None
+    """Put every image in this split. Unset, use the file's splits, or else a fixed random one."""
     synthetic: int | None = None
     """Instead of the above, generate this many synthetic scenes."""
 

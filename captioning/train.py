@@ -10,13 +10,16 @@ import torch
 from captioning.config import CaptionConfig
 from captioning.data import synthetic, tokenizer
 from captioning.data.batch import CaptionBatch, collate_captions, collate_scenes
-from captioning.data.sets import Example, own_store, real_examples, resolved, synthetic_examples
+from captioning.data.sets import Example, real_examples, resolved, synthetic_examples, with_stores
 from captioning.data.vocabulary import Vocabulary
 from captioning.evaluate import caption_examples
 from captioning.metrics.scores import score_captions
 from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.trained import TrainedModel
 from relgraph.errors import InputError
+from relgraph.io.files import expecting
+from relgraph.io.store import RegionStore, list_shards
+from relgraph.regions.config import RegionConfig
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
 from relgraph.splits import fingerprint
@@ -34,6 +37,7 @@ def train(config: CaptionConfig, out: Path) -> None:
             "no data: give --captions with --photos or --store, or list `data` in the config"
         )
     config = replace(config, data=[resolved(source) for source in config.data])
+    config.regions = _regions(config)
     run = Run.begin(out, config)
     examples = _prepare(run, config)
     training, validation = (
@@ -79,26 +83,35 @@ def train(config: CaptionConfig, out: Path) -> None:
     fit(stage, run, config.seed)
 
 
+def _regions(config: CaptionConfig) -> RegionConfig:
+    """Where no ``regions`` setting is changed, take those that the first store was made with."""
+    first = config.data[0]
+    if (
+        config.regions == RegionConfig()
+        and first.captions
+        and first.store
+        and list_shards(Path(first.store))
+    ):
+        with expecting(Path(first.store), "a store made from photos"):
+            return RegionConfig(**RegionStore(first.store).recipe)
+    return config.regions
+
+
 def _prepare(run: Run, config: CaptionConfig) -> list[Example]:
     """Store and label the training and validation images, and record how that was done."""
-    sources = [(source, own_store(source, run.path, i)) for i, source in enumerate(config.data)]
+    sources = with_stores(config.data, run.path)
     splits = ("train", "val")
     if all(source.synthetic for source in config.data):
         origin = synthetic.NAME
-        sets = [synthetic_examples(source, store, splits) for source, store in sources]
+        sets = [synthetic_examples(source, splits) for source in sources]
     elif any(source.synthetic for source in config.data):
         raise InputError("synthetic scenes and photos cannot be mixed in one run")
     else:
         origin = "photos"
-        if (
-            not run.has_trained
-        ):  # from then on the run uses its own copy, whatever becomes of this one
+        if not run.has_trained:  # after that, the run's own copy is the one that counts
             RelationModel.load(config.graph.labeller).run.copy_model(run.path / "labeller")
         labeller = MotifsLabeller(RelationModel.load(run.path / "labeller"))
-        sets = [
-            real_examples(source, store, splits, config.regions, labeller)
-            for source, store in sources
-        ]
+        sets = [real_examples(source, splits, config.regions, labeller) for source in sources]
     examples = [example for found in sets for example in found]
     if examples:
         graph = examples[0].graph()

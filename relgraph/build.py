@@ -27,8 +27,8 @@ def graph_from_photo(
     Args:
         photo: A file or a Pillow image.
         model: A run made by ``relgraph train``; by default, the starter model.
-        features: Give the graph that a model reads, as ``relgraph extract`` makes it: with features,
-            grid cells and less certain boxes. Without, it is the one that ``relgraph graph`` shows.
+        features: Give the graph that a model reads, as ``relgraph extract`` makes it: with
+            features, grid cells and less certain boxes. Otherwise it is ``relgraph graph``'s.
     """
     image, label_edges = open_photo(photo), LabelEdges(model)
     [graph] = (_WITH_FEATURES if features else _BOXES_ONLY)({photo_name(photo): image})

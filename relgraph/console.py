@@ -17,7 +17,7 @@ JSON_FLAG = {"dest": "as_json", "action": "store_true", "help": "print JSON inst
 
 
 class CommandLine:
-    """A program whose command ``x`` is the function ``run_x`` in a module that is imported on use."""
+    """A program whose command ``x`` is the function ``run_x`` in a module imported on use."""
 
     def __init__(self, program: str, description: str) -> None:
         self.parser = argparse.ArgumentParser(program, description=description)
@@ -34,7 +34,7 @@ class CommandLine:
     ) -> Callable[..., object]:
         """Add a command, and return its ``add_argument``.
 
-        With ``settings``, the command's function also gets ``flags``: the ``--section.key VALUE`` pairs.
+        With ``settings``, the function also gets ``flags``: the ``--section.key VALUE`` pairs.
         """
         parser = self.subparsers.add_parser(
             name,

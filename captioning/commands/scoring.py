@@ -45,7 +45,7 @@ def report(
     official: bool,
     as_json: bool,
 ) -> None:
-    """Score and print. In JSON a metric that could not run is null, and its reason goes to stderr."""
+    """Score and print. In JSON a missing metric is null, and the reason goes to stderr."""
     scores, missing = (
         official_scores(captions, references)
         if official

@@ -1,18 +1,21 @@
 """``captioning train`` and ``eval``."""
 
+import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from captioning.commands.scoring import report
-from captioning.config import CaptionConfig, CaptionSet
+from captioning.config import CaptionConfig, CaptionSet, Split
 from captioning.data.readers import read_captions
-from captioning.data.sets import Example, own_store, real_examples, resolved, synthetic_examples
+from captioning.data.sets import Example, real_examples, resolved, synthetic_examples, with_stores
 from captioning.evaluate import caption_examples, synthetic_scores
 from captioning.train import train
 from captioning.trained import TrainedModel
 from relgraph.errors import InputError
 from relgraph.settings import find_config, load_config, override
+
+log = logging.getLogger(__name__)
 
 
 def run_train(
@@ -25,27 +28,13 @@ def run_train(
 ) -> None:
     settings = load_config(CaptionConfig, find_config(config, "captioning"), flags)
     if captions or photos or store:
-        settings.data = [_with_paths(settings.data, captions, photos, store)]
+        settings.data = [_with_paths(settings.data, CaptionSet(captions, photos, store))]
     train(settings, out)
-
-
-def _with_paths(
-    data: list[CaptionSet], captions: str | None, photos: str | None, store: str | None
-) -> CaptionSet:
-    """``--captions`` names a new data set; ``--photos`` or ``--store`` alone completes the config's."""
-    if captions and not any(source.synthetic for source in data):
-        return CaptionSet(captions, photos, store)
-    if len(data) > 1:
-        raise InputError(
-            f"there are {len(data)} data sets; say with --captions which one these images belong to"
-        )
-    source = data[0] if data else CaptionSet()
-    return replace(source, captions=captions or source.captions, photos=photos, store=store)
 
 
 def run_eval(
     run: str | None,
-    split: str,
+    split: Split,
     captions: str | None,
     photos: str | None,
     store: str | None,
@@ -55,27 +44,16 @@ def run_eval(
 ) -> None:
     model = TrainedModel.load(run)
     model.config.search = override(model.config.search, flags, "search")
-    data = model.config.data
+    sources = with_stores(model.config.data, model.run.path)
+    if captions or photos or store:
+        sources = [_to_score(sources, CaptionSet(captions, photos, store), split)]
+    if not sources:
+        raise InputError("this model names no data: give --captions with --photos or --store")
     with tempfile.TemporaryDirectory() as scratch:
-        sources = [(source, own_store(source, model.run.path, i)) for i, source in enumerate(data)]
-        own = [
-            pair
-            for pair in sources
-            if captions and pair[0].captions == str(Path(captions).resolve())
-        ]
-        if photos or store or (captions and not own):
-            source = resolved(_with_paths(data, captions, photos, store))
-            if (
-                own
-            ):  # keep the run's own split, so that training images are not scored as test images
-                source.split = own[0][0].split
-            elif captions and not any(image.split for image in read_captions(Path(captions))):
-                source.split = split
-            own = [(source, Path(source.store or scratch))]
-        if not (sources := own or sources):
-            raise InputError("this model names no data: give --captions with --photos or --store")
         examples = [
-            e for source, folder in sources for e in _examples(model, source, folder, split)
+            example
+            for source in with_stores(sources, Path(scratch))
+            for example in _examples(model, source, split)
         ]
         if not examples:
             raise InputError(f"{captions or model.run.path}: has no {split} images")
@@ -84,7 +62,30 @@ def run_eval(
         report(title, *caption_examples(model, examples), extra, official, as_json)
 
 
-def _examples(model: TrainedModel, source: CaptionSet, store: Path, split: str) -> list[Example]:
+def _with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:
+    """Complete the one data set in ``data`` with the paths given, or replace several with them."""
+    if len(data) != 1:
+        return given
+    paths = {"captions": given.captions or data[0].captions}
+    if given.photos or given.store:
+        paths |= {"photos": given.photos, "store": given.store}
+    return CaptionSet(**vars(data[0]) | paths)
+
+
+def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> CaptionSet:
+    """A caption file that the run knows keeps its splits: no training image counts as test."""
+    if not given.captions:
+        return resolved(_with_paths(trained_on, given))
+    path = Path(given.captions).resolve()
+    if known := [source for source in trained_on if source.captions == str(path)]:
+        return resolved(_with_paths(known[:1], given))
+    if any(image.split for image in read_captions(path)):
+        return resolved(given)
+    log.info("%s has no splits, so all its images are scored", given.captions)
+    return resolved(replace(given, split=split))
+
+
+def _examples(model: TrainedModel, source: CaptionSet, split: Split) -> list[Example]:
     if source.synthetic:
-        return synthetic_examples(source, store, [split])
-    return real_examples(source, store, [split], model.config.regions, model.labeller)
+        return synthetic_examples(source, [split])
+    return real_examples(source, [split], model.config.regions, model.labeller)

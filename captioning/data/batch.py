@@ -24,8 +24,8 @@ class _Movable:
 class SceneBatch(_Movable):
     """Scene graphs as one list of nodes, image by image: the whole image, its boxes, its cells.
 
-    The whole image and the cells are nodes without neighbours. Every image thus has a node, even one
-    without boxes.
+    The whole image and the cells are nodes without neighbours. Every image thus has a node, even
+    one without boxes.
     """
 
     x: Tensor  # [nodes, D], fp16 until it reaches the device

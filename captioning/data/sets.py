@@ -57,19 +57,21 @@ def resolved(source: CaptionSet) -> CaptionSet:
     return replace(source, captions=captions, photos=photos, store=store)
 
 
-def own_store(source: CaptionSet, run: Path, number: int) -> Path:
-    """Where the run's data set with this number keeps its regions."""
-    return Path(source.store) if source.store else run / "stores" / str(number)
+def with_stores(data: Sequence[CaptionSet], run: Path) -> list[CaptionSet]:
+    """Give each data set that names no store one inside the run."""
+    return [
+        replace(source, store=source.store or str(run / "stores" / str(number)))
+        for number, source in enumerate(data)
+    ]
 
 
-def synthetic_examples(source: CaptionSet, store: Path, splits: Sequence[str]) -> list[Example]:
-    scenes, images = synthetic_set(source.synthetic or 0, store)
+def synthetic_examples(source: CaptionSet, splits: Sequence[str]) -> list[Example]:
+    scenes, images = synthetic_set(source.synthetic or 0, Path(str(source.store)))
     return _join(_select(images, source.split, splits), scenes, "synthetic scenes")
 
 
 def real_examples(
     source: CaptionSet,
-    store: Path,
     splits: Sequence[str],
     regions: RegionConfig,
     labeller: MotifsLabeller,
@@ -78,12 +80,14 @@ def real_examples(
     images = _select(read_captions(Path(str(source.captions))), source.split, splits)
     if not images:
         return []
+    store = Path(str(source.store))
     if source.photos:
         photos = find_photos([source.photos])
         wanted = {key: photos[key] for key in _match(images, photos) if key is not None}
         if not wanted:
             raise InputError(
-                f"{source.photos}: has none of the photos in {source.captions}, such as {images[0].file_name}"
+                f"{source.photos}: has none of the photos in {source.captions}, "
+                f"such as {images[0].file_name}"
             )
         for message in extract(wanted, store, regions):
             log.warning("skipping %s", message)
@@ -108,7 +112,7 @@ def _select(
 
 
 def _match(images: Sequence[CaptionedImage], ids: Iterable[str]) -> list[str | None]:
-    """Each image's id among ``ids``: its file name, or the only one with that name in a subfolder."""
+    """Each image's id among ``ids``: its file name, or the only such name in a subfolder."""
     names = {key: PurePosixPath(key).name for key in ids}
     counts = Counter(names.values())
     known = {name: key for key, name in names.items() if counts[name] == 1} | {

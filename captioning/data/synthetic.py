@@ -1,7 +1,7 @@
 """Synthetic scenes, in which a caption's verb depends on one edge's label and on nothing else.
 
-A scene has an actor, a thing, and up to two bystanders without edges to the actor. Features tell only
-each box's class, and boxes lie at random. A model can thus get the verb right only through the graph.
+A scene has an actor, a thing, and up to two bystanders without edges. Features tell only each box's
+class, and boxes lie at random, so a model can get the verb right only through the graph.
 """
 
 import random

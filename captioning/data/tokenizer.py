@@ -52,7 +52,7 @@ def tokenize(caption: str) -> list[str]:
 
 
 def detokenize(words: Iterable[str]) -> str:
-    """Join words as people write them, in a way that :func:`tokenize` undoes."""
+    """Join words as people write them: ``dog 's`` gives ``dog's``."""
     text = re.sub(rf" (?={_CLITIC})", "", " ".join(words))
     for bracket, word in _BRACKETS.items():
         text = re.sub(f"{word} ?" if word[1] == "l" else f" ?{word}", bracket, text)

@@ -8,7 +8,7 @@ from captioning.metrics.ngrams import ORDERS, Words, ngrams
 
 
 def bleu(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> list[float]:
-    """Corpus-level BLEU-1 to BLEU-4, against the closest reference length; ties go to the shorter."""
+    """Corpus BLEU-1 to BLEU-4, against the closest reference length; ties go to the shorter."""
     matched, proposed = Counter[int](), Counter[int]()
     reference_length = 0
     for candidate, texts in zip(candidates, references, strict=True):

@@ -31,7 +31,7 @@ def official_scores(
         )
     except UnavailableError as error:
         return score_captions(captions, references), dict.fromkeys(_NEED_JAVA, str(error))
-    scores, missing = {}, {}
+    scores, missing = dict[str, float](), dict[str, str]()
     for metric in ("Bleu", "ROUGE_L", "CIDEr", *_NEED_JAVA):
         try:
             score = _run(metric, tokenized)

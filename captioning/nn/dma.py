@@ -31,8 +31,8 @@ class DynamicMixtureAttention(nn.Module):
         heads: The number of attention heads.
 
     Shapes:
-        - input: ``query`` [B, T, width], ``explicit`` and ``implicit`` [B, N, width], ``mask`` [B, N]
-          (True at real regions)
+        - input: ``query`` [B, T, width], ``explicit`` and ``implicit`` [B, N, width],
+          ``mask`` [B, N] (True at real regions)
         - output: [B, T, width]
     """
 

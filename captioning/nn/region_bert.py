@@ -24,7 +24,7 @@ class RegionBERT(nn.Module):
         dropout: The dropout rate.
 
     Shapes:
-        - input: ``x`` [B, N, in_channels], ``pos`` [B, N, 6], ``mask`` [B, N] (True at real regions)
+        - input: ``x`` [B, N, in_channels], ``pos`` [B, N, 6], ``mask`` [B, N] (True where real)
         - output: [B, N, width]; rows at padding mean nothing
     """
 

@@ -29,8 +29,8 @@ class TransformerState:
 class TransformerDecoder(nn.Module):
     """Pre-norm blocks, sinusoidal positions, and output weights tied to the word embedding.
 
-    ``forward`` is the teacher-forced pass, and ``start`` and ``step`` go a word at a time. Both give
-    hidden states, which ``logits`` turns into word scores.
+    ``forward`` is the teacher-forced pass, and ``start`` and ``step`` go a word at a time. Both
+    give hidden states, which ``logits`` turns into word scores.
     """
 
     def __init__(

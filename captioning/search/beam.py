@@ -32,7 +32,7 @@ def beam_search(
     """Find each image's best caption by log-probability over :func:`length_divisor` (eq. 31).
 
     At each step the best ``beam_size`` continuations are kept, and those that end leave the beam. A
-    caption has at least one word, never the unknown one, and pays for its end token even at the limit.
+    caption has at least one word, never ``<unk>``, and pays for its end token even at the limit.
 
     Args:
         step: Maps the last tokens [images, beams] and a state to log-probabilities

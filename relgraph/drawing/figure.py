@@ -119,7 +119,7 @@ def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) 
     axes.set(xlim=(0, canvas[0]), ylim=(canvas[1], 0))
     axes.set_axis_off()
     if not summary.names:
-        axes.text(*canvas / 2, "no objects found", **_style(13, style="italic"))
+        axes.text(canvas[0] / 2, canvas[1] / 2, "no objects found", **_style(13, style="italic"))
         return
     pill = {"boxstyle": "round,pad=0.45,rounding_size=0.7", "edgecolor": "none"}
     nodes = [
@@ -167,4 +167,4 @@ def _wrap(name: str) -> str:
 
 
 def _size(text: Text) -> Array:
-    return text.get_window_extent().size / DPI
+    return np.array(text.get_window_extent().size) / DPI

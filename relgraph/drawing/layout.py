@@ -37,7 +37,7 @@ def layout(
         node = step % len(centres)
         tries = np.repeat(centres[None], CANDIDATES, axis=0)  # the first stays as it is
         tries[1:, node] += rng.normal(size=(CANDIDATES - 1, 2)) * canvas * (0.02 + 0.4 * heat)
-        other = rng.integers(len(centres))
+        other = int(rng.integers(len(centres)))
         tries[1, [node, other]] = centres[[other, node]]
         tries = np.clip(tries, low, high)
         centres = tries[np.argmin(cost(tries) - 0.5 * heat * rng.gumbel(size=CANDIDATES))]

@@ -14,7 +14,7 @@ Box = tuple[float, float, float, float]
 
 @dataclass
 class AnnotatedImage:
-    """An image's labelled boxes, and its (subject, predicate, object) triples over their numbers."""
+    """An image's labelled boxes, and its (subject, predicate, object) triples by box number."""
 
     image_id: str
     boxes: list[Box] = field(default_factory=list)

@@ -11,7 +11,7 @@ class GatedGCN(nn.Module):
     r"""Gated GCN layers with residuals, normalisation and dropout (VisRelNet, eq. 7-8).
 
     .. math::
-        v^{(\ell)} = \mathrm{Dropout}(\mathrm{LayerNorm}(v^{(\ell-1)} + \mathrm{conv}(v^{(\ell-1)})))
+        v \leftarrow \mathrm{Dropout}(\mathrm{LayerNorm}(v + \mathrm{conv}(v)))
 
     The input is first projected to ``hidden_channels``, so that the residual fits.
 

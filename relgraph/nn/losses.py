@@ -22,7 +22,7 @@ def edge_contrastive_loss(
 
     We take the mean over edges where the paper has a sum, so that the loss's weight does not depend
     on the batch size. A subject's negatives are drawn without replacement from all nodes of the
-    batch that are neither itself nor its neighbours, in either direction. The loss is 0 without edges.
+    batch that are neither itself nor its neighbours, in either direction. No edges give 0.
 
     Args:
         x: Node features, ``[N, d]``.

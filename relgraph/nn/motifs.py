@@ -23,7 +23,8 @@ class Motifs(nn.Module):
         dropout: The dropout rate.
 
     Shapes:
-        - input: ``label`` [k], ``xyxy`` [k, 4], ``edge_index`` [2, E] (subject, object), ``batch`` [k]
+        - input: ``label`` [k], ``xyxy`` [k, 4], ``edge_index`` [2, E] (subject, object),
+          ``batch`` [k]
         - output: logits [E, num_predicates + 1]; the last column is the background, "no relation"
     """
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class RegionExtractor:
     """Finds boxes and, given a :class:`RegionConfig`, describes them with the backbone.
 
-    The models, and ``transformers`` with them, take seconds to load, so they wait for the first photo.
+    The models and ``transformers`` take seconds to load, so they wait for the first photo.
     """
 
     def __init__(self, config: DetectorConfig) -> None:

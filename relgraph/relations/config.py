@@ -59,7 +59,7 @@ class RelationStageConfig(StageConfig):
     jitter: float = 0.05
     """The standard deviation by which box sides move, as a share of the box."""
     mirror_rate: float = 0.0
-    """The share of images that are mirrored, but never one with "left" or "right" in a predicate."""
+    """The share of images mirrored, but never one with "left" or "right" in a predicate."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,7 +73,7 @@ class RelationConfig:
     seed: int = 0
     data: list[RelationSet] = field(default_factory=list)
     val_share: float = 0.1
-    """The share of images held out where a set has no val file. With 0, the last weights are kept."""
+    """The share of images held out where a set has no val file; 0 keeps the last weights."""
     labels: LabelConfig = field(default_factory=LabelConfig)
     model: MotifsConfig = field(default_factory=MotifsConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)

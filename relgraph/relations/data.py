@@ -62,7 +62,7 @@ class LabelMap:
         columns = torch.tensor(triples, dtype=torch.long).view(-1, 3).t()
         return Data(
             label=torch.tensor([labels[i] for i in kept], dtype=torch.long),
-            xyxy=torch.tensor([image.boxes[i] for i in kept]),
+            xyxy=torch.tensor([image.boxes[i] for i in kept], dtype=torch.float32),
             edge_index=columns[:2],
             predicate=columns[2],
             num_nodes=len(kept),

@@ -1,4 +1,4 @@
-"""Predicate detection, VRD's protocol: the annotated pairs are given, and each gets one predicate."""
+"""Predicate detection, VRD's protocol: each annotated pair is given, and gets one predicate."""
 
 from collections.abc import Iterable
 from typing import Any

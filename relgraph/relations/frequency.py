@@ -15,7 +15,7 @@ MAX_ENTRIES = 100_000_000
 class Frequencies:
     """Counts ``[subject class, object class, predicate]``.
 
-    As in :class:`~relgraph.nn.Motifs`, the last class is "unknown" and the last predicate the background.
+    As in MOTIFS, the last class is "unknown" and the last predicate the background.
     """
 
     def __init__(self, names: Names, rows: list[list[int]]) -> None:

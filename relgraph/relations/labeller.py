@@ -55,7 +55,7 @@ class MotifsLabeller:
 
 
 def label_store(store: Path, labeller: MotifsLabeller) -> RegionStore:
-    """Write the labeller's edges beside each shard that lacks them, and open the store with them."""
+    """Write edges beside each shard that lacks this labeller's, and open the store with them."""
     name = labeller.name
     missing = [shard for shard in list_shards(store) if not edges_path(shard, name).exists()]
     if missing:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 REPORT_EVERY = 20  # steps; reading a loss makes the host wait for the device
 
 
-class Term(NamedTuple):
+@dataclass
+class Term:
     """One part of a loss. It adds ``weight * total / count``."""
 
     total: Tensor

@@ -127,6 +127,14 @@ def test_features_of_another_recipe_are_refused(cli, project, tmp_path, region_f
         Captioner.load(root / "run").caption(random_graph(2))
 
 
+def test_training_on_a_store_takes_over_its_recipe(cli, project, tmp_path):
+    root, _ = project
+    data = ["--captions", root / "coco.json", "--store", root / "run/stores/1"]
+    small = ["--model.width", 8, "--xe.epochs", 1, "--text.min_count", 1]
+    cli("captioning", "train", "--config", "small", *data, *small, "--out", tmp_path)
+    assert Captioner.load(tmp_path).graph(root / "coco/00.png")["box"].x.size(1) == 16
+
+
 def test_synthetic_verbs_come_from_edge_labels(cli, tmp_path, write_photos):
     run = tmp_path / "run"
     assert (

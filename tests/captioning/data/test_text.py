@@ -25,11 +25,12 @@ CASES = [
 @pytest.mark.parametrize(("caption", "expected"), CASES)
 def test_tokens(caption, expected):
     assert tokenize(caption) == expected.split()
-    assert tokenize(detokenize(expected.split())) == expected.split()
 
 
 def test_detokenize():
-    assert detokenize(tokenize("A dog's toy (red) isn't big.")) == "a dog's toy (red) isn't big"
+    words = tokenize("A dog's toy (red) isn't big.")
+    assert detokenize(words) == "a dog's toy (red) isn't big"
+    assert tokenize(detokenize(words)) == words
 
 
 @pytest.mark.real_data

@@ -19,9 +19,7 @@ def test_random_corpora_score_as_in_pycocoevalcap(seed):
     rng = random.Random(seed)
 
     def sentence(shortest):
-        return " ".join(
-            rng.choices(["a", "dog", "on", "grass", "red"], k=rng.randint(shortest, 12))
-        )
+        return " ".join(rng.choices(["a", "dog", "runs"], k=rng.randint(shortest, 12)))
 
     captions = {i: [sentence(0)] for i in range(25)}
     references = {i: [sentence(1) for _ in range(rng.randint(1, 6))] for i in range(25)}

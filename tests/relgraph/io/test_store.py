@@ -28,8 +28,9 @@ def test_round_trip_with_empty_graphs(tmp_path, random_graph):
     for stored, graph in zip(store, graphs, strict=True):
         assert_same(stored, graph)
     assert store[1:3].ids == ["1/é.jpg", "2/é.jpg"]
-    assert next(iter(DataLoader(store, batch_size=6)))[EDGE].num_edges == 11
-    assert RegionStore(tmp_path)[1][EDGE].num_edges == 0
+    [batch] = DataLoader(store, batch_size=6)
+    assert batch[EDGE].num_edges == 11
+    assert RegionStore(tmp_path)[1][EDGE].edge_index.shape == (2, 0)
 
 
 def test_the_newest_row_wins(tmp_path, random_graph):

@@ -13,7 +13,7 @@ from relgraph.regions.extractor import RegionExtractor
 @pytest.fixture
 def config(tiny_models):
     folders = {"detector": str(tiny_models / "detector"), "backbone": str(tiny_models / "siglip")}
-    return RegionConfig(size=32, min_score=0, max_boxes=3, grid=2, **folders)
+    return RegionConfig(size=32, min_score=0, max_boxes=3, max_overlap=0.8, grid=2, **folders)
 
 
 @pytest.fixture

@@ -1,0 +1,39 @@
+"""Make a finished run the starter model of its package: ``python tools/ship_starter.py RUN``.
+
+Ship the relation model first, since a captioner carries a copy of the one it was trained with.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from captioning import trained
+from captioning.config import CaptionConfig, GraphConfig
+from relgraph.io.files import read_json
+from relgraph.relations import model
+from relgraph.relations.config import RelationConfig
+from relgraph.settings import load_config
+from relgraph.training.run import Run, load_tensors, save_tensors
+
+
+def ship(path: Path) -> None:
+    """Copy the model with fp16 weights, and without the paths of the machine that made it."""
+    task = read_json(path / "run.json")["task"]
+    run = Run(path, task)
+    config: RelationConfig | CaptionConfig
+    if task == "relations":
+        target, config = model.STARTER, load_config(RelationConfig, run.config)
+    else:
+        target = trained.STARTER
+        config = replace(load_config(CaptionConfig, run.config), graph=GraphConfig())
+    run.copy_model(target)
+    starter = Run(target, task)
+    config.data.clear()
+    starter.save_config(config)
+    save_tensors(starter.weights, {key: t.half() for key, t in load_tensors(run.weights).items()})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    ship(parser.parse_args().run)
