@@ -1,9 +1,9 @@
 # The starter relation model: VRD, Visual Genome and V-COCO in the default detector's 80 classes.
-# Boxes of other classes, and predicates that are not listed, are left out.
+# Boxes of other classes, and predicates that are not listed, are left out. A few classes stand in
+# for their nearest kin ("plate" for bowl, "desk" for dining table), which have the same relations.
 task: relations
-model: {width: 128, dropout: 0.2}
 predict: {threshold: 0.1, balance: 0.4}
-xe: {epochs: 10, batch_size: 64, mirror_rate: 0.5}
+xe: {epochs: 14, batch_size: 64, mirror_rate: 0.5}
 labels:
   predicates:
     "on": [on a, be on, on top of, on the top of, rest on, park on, drive on]

@@ -1,11 +1,15 @@
 """MOTIFS, the relation classifier."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch_geometric.utils import scatter, to_dense_batch
 
 from relgraph.geometry import PAIR_GEOMETRY_SIZE, centres, pair_geometry, position_code
+
+CONTEXT_SCALE = 0.25
+CONTEXT_DROPOUT = 0.5
 
 
 class Motifs(nn.Module):
@@ -15,6 +19,9 @@ class Motifs(nn.Module):
     result for edge context. The pair head joins the two ends with their geometry, and adds a
     trainable frequency bias for the pair of classes. Positions are taken within the extent of an
     image's boxes, so no image size is needed and stretching an image changes nothing.
+
+    On a few thousand images the BiLSTMs learn the scenes by heart. So their output is scaled down,
+    and in training it is dropped both by channel and for whole images.
 
     Args:
         num_classes: The number of object classes. Label -1, "unknown", is always allowed.
@@ -54,6 +61,7 @@ class Motifs(nn.Module):
         )
         self.frequency_bias = nn.Embedding((num_classes + 1) ** 2, num_predicates + 1)
         self.dropout = nn.Dropout(dropout)
+        nn.init.normal_(self.embedding.weight, std=0.15)
         nn.init.zeros_(self.frequency_bias.weight)
 
     def forward(
@@ -87,4 +95,7 @@ class Motifs(nn.Module):
         lengths = mask.sum(1).clamp(min=1).cpu()  # an image without boxes reads one row of padding
         packed = pack_padded_sequence(dense, lengths, batch_first=True, enforce_sorted=False)
         states, _ = pad_packed_sequence(lstm(packed)[0], batch_first=True)
-        return self.dropout(states[mask][order.argsort()])
+        scale = F.dropout(
+            states.new_full((len(states), 1, 1), CONTEXT_SCALE), CONTEXT_DROPOUT, self.training
+        )
+        return F.dropout((scale * states)[mask][order.argsort()], CONTEXT_DROPOUT, self.training)

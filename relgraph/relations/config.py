@@ -49,14 +49,14 @@ class PredictConfig:
 
 @dataclass
 class RelationStageConfig(StageConfig):
-    epochs: int = 12
+    epochs: int = 20
     lr: float = 3e-3
-    weight_decay: float = 0.1
+    weight_decay: float = 0.3
     background_weight: float = 1.0
     """The weight of telling related pairs from others, beside that of naming the predicate."""
-    unknown_rate: float = 0.03
+    unknown_rate: float = 0.08
     """The share of boxes whose class is hidden, which teaches the class "unknown"."""
-    jitter: float = 0.05
+    jitter: float = 0.03
     """The standard deviation by which box sides move, as a share of the box."""
     mirror_rate: float = 0.0
     """The share of images mirrored, but never one with "left" or "right" in a predicate."""

@@ -20,6 +20,8 @@ from relgraph.training.run import Run
 
 log = logging.getLogger(__name__)
 
+PRIOR_SHARE = 0.25  # the frequency bias starts from a weakened prior, since the full one overfits
+
 
 def train(config: RelationConfig, out: Path) -> None:
     if not config.data:
@@ -47,7 +49,7 @@ def train(config: RelationConfig, out: Path) -> None:
     run.record("labels", vars(names) | {"counts": frequencies.rows})
     torch.manual_seed(config.seed)
     model = RelationModel(run, config)
-    model.network.frequency_bias.weight.data.copy_(frequencies.log_ratio())
+    model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
     stage = Stage(
         name="xe",
         config=config.xe,

@@ -1,0 +1,4 @@
+# MOTIFS on VRD. The settings were chosen with `--val_share 0.2`; this trains on all 4,000 images.
+task: relations
+val_share: 0
+xe: {batch_size: 64, mirror_rate: 0.5}
