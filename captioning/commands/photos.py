@@ -14,6 +14,7 @@ from relgraph.io.photos import find_photos, readable_photos
 from relgraph.runtime import progress
 from relgraph.settings import override
 
+# "Coffee cup" by Rachel Michetti, courtesy of Pikolo Espresso Bar; CC0, as shipped by scikit-image.
 DEMO_PHOTO = Path(__file__).parent.parent / "demo.jpg"
 
 

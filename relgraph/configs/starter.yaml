@@ -2,7 +2,7 @@
 # Boxes of other classes, and predicates that are not listed, are left out. A few classes stand in
 # for their nearest kin ("plate" for bowl, "desk" for dining table), which have the same relations.
 task: relations
-predict: {threshold: 0.1, balance: 0.4}
+predict: {threshold: 0.05, balance: 0.4}
 xe: {epochs: 14, batch_size: 64, mirror_rate: 0.5}
 labels:
   predicates:

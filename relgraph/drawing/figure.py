@@ -31,6 +31,7 @@ INK = "#23272f"
 PANEL = 5.0  # inches: the height of both halves
 MARGIN = 0.15
 DPI = 160
+MAX_ZOOM = 1.35  # a small graph is enlarged to fill its half
 
 
 def draw_graph(
@@ -97,7 +98,7 @@ def _draw_photo(
         box.set(path_effects=outline, clip_on=False)
         axes.add_artist(box)
         plate = {"boxstyle": "square,pad=0.2", "color": _colour(i)}
-        tag = axes.text(0, 0, _wrap(name), bbox=plate, **_style(10, weight="bold"))
+        tag = axes.text(0, 0, _wrap(name), bbox=plate, **_style(11, weight="bold"))
         taken.append(_place_tag(axes, tag, axes.transData.transform([(x1, y2), (x2, y1)]), taken))
 
 
@@ -142,6 +143,10 @@ def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) 
         np.array([_size(label) for label in labels]).reshape(-1, 2),
         canvas,
     )
+    zoom = min(MAX_ZOOM, *canvas / (2 * abs(centres - canvas / 2) + node_sizes).max(0))
+    centres, node_sizes = canvas / 2 + zoom * (centres - canvas / 2), zoom * node_sizes
+    for text in nodes + labels:
+        text.set_fontsize(zoom * float(text.get_fontsize()))
     for node, centre in zip(nodes, centres, strict=True):
         node.set_position(tuple(centre))
     for label, ends in zip(labels, edges, strict=True):
@@ -149,8 +154,10 @@ def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) 
         inside = (node_sizes[ends] / 2 / (abs(end - start) + 1e-9)).min(-1)  # shares of the line
         start, end = start + inside[0] * (end - start), end - inside[1] * (end - start)
         label.set_position(tuple(centres[ends].mean(0)))
-        arrow = FancyArrowPatch(tuple(start), tuple(end), arrowstyle="-|>", mutation_scale=16)
-        arrow.set(color="#5b6270", linewidth=1.4)
+        arrow = FancyArrowPatch(
+            tuple(start), tuple(end), arrowstyle="-|>", mutation_scale=16 * zoom
+        )
+        arrow.set(color="#5b6270", linewidth=1.4 * zoom)
         axes.add_artist(arrow)
 
 

@@ -10,7 +10,8 @@ from relgraph.errors import InputError
 from relgraph.io.export import graph_to_dict
 
 TOP = 6
-MIN_OBJECTS = 4  # with fewer in the relations, the most certain other boxes are shown too
+SIZE_POWER = 0.2
+MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are shown too
 
 
 class Triplet(NamedTuple):
@@ -38,22 +39,22 @@ class Summary:
 def summarise(graph: HeteroData, top: int) -> Summary:
     """Keep the ``top`` strongest relations, at most one for any two boxes.
 
-    Strength is the product of the scores of a relation and its two boxes. Each repeat of the same
-    classes and predicate halves it, so that a crowd does not push everything else out.
+    Strength is a relation's score times its boxes' weights, which grow with their score and size.
+    Each repeat of the same classes and predicate halves it, so a crowd does not push out the rest.
     """
     if top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
     content = graph_to_dict(graph)
     boxes, candidates = content["boxes"], [Triplet(**relation) for relation in content["relations"]]
+    areas = graph["box"].pos[:, 4:].prod(-1)
+    weights = (graph["box"].score * areas**SIZE_POWER).tolist()
     repeats: Counter[tuple[str, ...]] = Counter()
 
     def words(t: Triplet) -> tuple[str, ...]:
         return boxes[t.subject]["label"], t.predicate, boxes[t.object]["label"]
 
     def strength(t: Triplet) -> float:
-        return (
-            t.score * boxes[t.subject]["score"] * boxes[t.object]["score"] / 2 ** repeats[words(t)]
-        )
+        return t.score * weights[t.subject] * weights[t.object] / 2 ** repeats[words(t)]
 
     chosen: list[Triplet] = []
     while candidates and len(chosen) < top:
@@ -61,8 +62,9 @@ def summarise(graph: HeteroData, top: int) -> Summary:
         repeats[words(best)] += 1
         candidates = [t for t in candidates if {t.subject, t.object} != {best.subject, best.object}]
 
+    chosen.sort(key=lambda t: -t.score)
     shown = {end for t in chosen for end in (t.subject, t.object)}
-    others = sorted(set(range(len(boxes))) - shown, key=lambda box: -boxes[box]["score"])
+    others = sorted(set(range(len(boxes))) - shown, key=lambda box: -weights[box])
     order = [*shown, *others[: max(MIN_OBJECTS - len(shown), 0)]]
     order.sort(key=lambda box: sum(boxes[box]["xyxy"][::2]))
     labels = [boxes[box]["label"] for box in order]
