@@ -37,5 +37,8 @@ class Captioner:
         """Caption each in turn, searching in batches."""
         if isinstance(photos, str):
             raise TypeError("caption_many takes a list of photos; for one photo, use caption")
-        graphs = (photo if isinstance(photo, HeteroData) else self.graph(photo) for photo in photos)
+        graphs = (
+            self._model.checked(photo) if isinstance(photo, HeteroData) else self.graph(photo)
+            for photo in photos
+        )
         return [caption for _, caption in self._model.captions(graphs)]

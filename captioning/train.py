@@ -22,7 +22,6 @@ from relgraph.io.store import RegionStore, list_shards
 from relgraph.regions.config import RegionConfig
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
-from relgraph.splits import fingerprint
 from relgraph.training.loop import Stage, fit
 from relgraph.training.run import Run
 
@@ -50,7 +49,11 @@ def train(config: CaptionConfig, out: Path) -> None:
     if not vocabulary.words:
         raise InputError(f"no word is used {config.text.min_count} times; lower --text.min_count")
     targets = [[vocabulary.encode(text, config.text.max_words) for text in own] for own in words]
-    run.record("data", {"fingerprint": fingerprint([example.image for example in examples])})
+    seen = {
+        "train": [e.fingerprint() for e in training],
+        "val": [e.fingerprint() for e in validation],
+    }
+    run.record("data", seen)
     run.record("vocabulary", {"tokenizer": tokenizer.NAME, "words": vocabulary.words})
 
     torch.manual_seed(config.seed)
@@ -93,7 +96,12 @@ def _regions(config: CaptionConfig) -> RegionConfig:
         and list_shards(Path(first.store))
     ):
         with expecting(Path(first.store), "a store made from photos"):
-            return RegionConfig(**RegionStore(first.store).recipe)
+            stored = RegionConfig(**RegionStore(first.store, edges=None).recipe)
+        if stored != config.regions:
+            log.warning(
+                "using the `regions` settings that %s was made with: %s", first.store, stored
+            )
+        return stored
     return config.regions
 
 

@@ -1,5 +1,6 @@
 """A run's model, with all that it needs to go from a photo to a sentence."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -19,7 +20,7 @@ from captioning.nn.visrelnet import build_model
 from captioning.search.beam import beam_search
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
-from relgraph.io.store import RegionStore, require_recipe
+from relgraph.io.store import RegionStore, check_recipe, require_recipe
 from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.relations.labeller import MotifsLabeller
@@ -46,6 +47,7 @@ class TrainedModel:
         self.network = build_model(
             config.model, self.channels, len(self.predicates), len(self.vocabulary)
         )
+        self.recipe = {"source": SYNTHETIC} if self.synthetic else asdict(config.regions)
         self.extractor = RegionExtractor(config.regions)
 
     @classmethod
@@ -71,14 +73,19 @@ class TrainedModel:
 
     def stored_graphs(self, path: Path) -> Iterator[HeteroData]:
         """A store's graphs with this run's edges. Nothing is written, so it may be read-only."""
-        store = RegionStore(path)
-        require_recipe(
-            path, {"source": SYNTHETIC} if self.synthetic else asdict(self.config.regions)
-        )
+        store = RegionStore(path, edges=None)
+        require_recipe(path, self.recipe)
         edges = SYNTHETIC if self.synthetic else self.labeller.name
         if self.synthetic or edges in store.edge_sets:
             return iter(RegionStore(path, edges))
         return map(self.labeller, store)
+
+    def checked(self, graph: HeteroData) -> HeteroData:
+        """Refuse a user's graph unless it was made as this model's training graphs were."""
+        check_recipe(graph.image_id, json.loads(graph.recipe), self.recipe)
+        if graph.names.predicates != self.predicates:
+            raise InputError(f"{graph.image_id}: lacks this model's edges; use Captioner.graph")
+        return graph
 
     def captions(self, graphs: Iterable[HeteroData]) -> Iterator[tuple[str, str]]:
         """Yield each graph's image id and caption."""
@@ -87,12 +94,6 @@ class TrainedModel:
 
     @torch.no_grad()
     def _search(self, graphs: Sequence[HeteroData]) -> list[str]:
-        for graph in graphs:
-            if graph["box"].x.size(1) != self.channels or graph.names.predicates != self.predicates:
-                raise InputError(
-                    f"{graph.image_id}: its features or predicates are not those that "
-                    f"{self.run.path} was trained on; make the graph with Captioner.graph"
-                )
         decoder, search = self.network.decoder, self.config.search
         device = decoder.bias.device
 

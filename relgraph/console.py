@@ -1,12 +1,13 @@
 """What both command lines share. Imports nothing heavy, so that ``--help`` is quick."""
 
 import argparse
+import io
 import json
 import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
@@ -67,7 +68,9 @@ class CommandLine:
         loggers = [logging.getLogger(name) for name in ("relgraph", self.parser.prog)]
         for logger in loggers:
             logger.setLevel(logging.INFO)
-            logger.handlers = [handler]
+            logger.addHandler(handler)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
         try:
             if extra:
@@ -85,6 +88,9 @@ class CommandLine:
         except KeyboardInterrupt:
             print("stopped", file=sys.stderr)
             return 130
+        finally:
+            for logger in loggers:
+                logger.removeHandler(handler)
         return 0
 
     def _fail(self, message: str) -> int:
@@ -103,9 +109,9 @@ def print_json(content: object) -> None:
     print(json.dumps(content, indent=1))
 
 
-def report_broken(broken: Sequence[str]) -> None:
+def report_broken(broken: Mapping[str, str]) -> None:
     """End a command that has done all the photos it could with one message on the others."""
     if len(broken) == 1:
-        raise InputError(broken[0])
+        raise InputError(*broken.values())
     if broken:
-        raise InputError("\n  ".join([f"{len(broken)} photos were skipped:", *broken]))
+        raise InputError("\n  ".join([f"{len(broken)} photos were skipped:", *broken.values()]))

@@ -7,12 +7,15 @@
 ``graph[EDGE]``     ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``
 ``graph.image_id``  the image's name
 ``graph.names``     what ``label`` and ``predicate`` stand for
+``graph.recipe``    how the boxes and features were made, as JSON
 ==================  ===============================================================
 
 Every attribute is always there, if need be empty: when PyG batches graphs, it silently drops an
 attribute that the first one lacks, and misplaces edges after one that lacks the edge type.
 """
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -55,6 +58,7 @@ def make_graph(
     score: Tensor | None = None,
     cells: Tensor | None = None,
     features: Tensor | None = None,
+    recipe: Mapping[str, object] | None = None,
 ) -> HeteroData:
     """Build a graph that has no edges yet.
 
@@ -66,7 +70,7 @@ def make_graph(
     features = torch.empty(sum(counts), 0) if features is None else features
     image_x, box_x, cell_x = features.split(counts)
 
-    graph = HeteroData(image_id=image_id, names=Names(classes))
+    graph = HeteroData(image_id=image_id, names=Names(classes), recipe=json.dumps(recipe or {}))
     graph["image"].update({"x": image_x, "wh": wh[None]})
     graph["box"].update({"x": box_x, "xyxy": xyxy, "pos": position_code(xyxy, wh), "label": label})
     graph["box"].score = torch.ones(len(xyxy)) if score is None else score

@@ -91,7 +91,9 @@ def _parser(cls: type, section: str | None = None) -> ArgumentParser:
 
 
 def _check_keys(kind: Any, value: Any, prefix: str = "") -> None:
-    """Name an unknown key and suggest the right one, which the parser's own message does not."""
+    """Do what the parser does not: suggest the key that was meant, and refuse an empty value."""
+    if value is None and type(None) not in typing.get_args(kind):
+        raise InputError(f"{prefix[:-1]} has no value")
     if typing.get_origin(kind) is list and isinstance(value, list):
         for item in value:
             _check_keys(typing.get_args(kind)[0], item, prefix)

@@ -23,7 +23,7 @@ def run_caption(
 ) -> None:
     if bool(photos) == bool(store):
         raise InputError("give either photos or --store")
-    found, broken = find_photos(photos), list[str]()
+    found, broken = find_photos(photos), dict[str, str]()
     trained = TrainedModel.load(model)
     trained.config.search = override(trained.config.search, flags, "search")
     if store:

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from captioning.commands.scoring import report
 from captioning.config import CaptionConfig, CaptionSet, Split
@@ -55,8 +56,10 @@ def run_eval(
             for source in with_stores(sources, Path(scratch))
             for example in _examples(model, source, split)
         ]
+        if split != "train":
+            examples = _unseen(model, examples)
         if not examples:
-            raise InputError(f"{captions or model.run.path}: has no {split} images")
+            raise InputError(f"{captions or model.run.path}: has no {split} images to score")
         extra = synthetic_scores(model, examples) if model.synthetic else {}
         title = f"{len(examples)} {split} {'scenes (synthetic)' if model.synthetic else 'images'}"
         report(title, *caption_examples(model, examples), extra, official, as_json)
@@ -66,14 +69,19 @@ def _with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:
     """Complete the one data set in ``data`` with the paths given, or replace several with them."""
     if len(data) != 1:
         return given
-    paths = {"captions": given.captions or data[0].captions}
-    if given.photos or given.store:
+    paths: dict[str, Any] = {"captions": given.captions or data[0].captions}
+    same_photos = (
+        given.photos
+        and data[0].photos
+        and Path(given.photos).resolve() == Path(data[0].photos).resolve()
+    )
+    if given.store or (given.photos and not same_photos):  # a store goes with its own photos
         paths |= {"photos": given.photos, "store": given.store}
-    return CaptionSet(**vars(data[0]) | paths)
+    return replace(data[0], **paths)
 
 
 def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> CaptionSet:
-    """A caption file that the run knows keeps its splits: no training image counts as test."""
+    """A caption file that the run knows keeps its splits; another without any is scored whole."""
     if not given.captions:
         return resolved(_with_paths(trained_on, given))
     path = Path(given.captions).resolve()
@@ -83,6 +91,17 @@ def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> 
         return resolved(given)
     log.info("%s has no splits, so all its images are scored", given.captions)
     return resolved(replace(given, split=split))
+
+
+def _unseen(model: TrainedModel, examples: list[Example]) -> list[Example]:
+    """A caption file that was moved or added to can put training images in another split."""
+    seen = set(model.run.read("data")["train"])
+    unseen = [example for example in examples if example.fingerprint() not in seen]
+    if len(unseen) < len(examples):
+        log.warning(
+            "leaving out %d images that the model was trained on", len(examples) - len(unseen)
+        )
+    return unseen
 
 
 def _examples(model: TrainedModel, source: CaptionSet, split: Split) -> list[Example]:

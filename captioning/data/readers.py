@@ -1,5 +1,6 @@
 """Readers of caption files: Flickr token files, COCO captions and COCO results."""
 
+import logging
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any
 from relgraph.errors import InputError
 from relgraph.io.files import expecting, read_json, read_text
 
-_FLICKR_LINE = re.compile(r"(?P<name>.+?)#\d+\s+(?P<caption>.*)|(?P<bare>.+?)#\d+")
+log = logging.getLogger(__name__)
+
+_FLICKR_ID = re.compile(r"\S#\d")
+_FLICKR_LINE = re.compile(r'"?(?P<name>[^\t]+?)#\d+"?(\s+(?P<caption>[^\t]*))?')
 _FLICKR_SPLITS = {"train": "train", "dev": "val", "test": "test"}
 
 
@@ -65,15 +69,19 @@ def _caption(row: dict[str, Any]) -> str:
 
 def _read_flickr(path: Path) -> list[CaptionedImage]:
     images: dict[str, CaptionedImage] = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        if not (match := _FLICKR_LINE.fullmatch(line.strip())):
+    lines = [
+        (n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()
+    ]
+    title = next((i for i, (_, line) in enumerate(lines) if _FLICKR_ID.search(line)), 0)
+    if title:
+        log.warning("%s: skipping what comes before line %d as a title", path, lines[title][0])
+    for number, line in lines[title:]:
+        if not (match := _FLICKR_LINE.fullmatch(line)):
             raise InputError(
-                f"{path}, line {number}: expected a Flickr token line (`name.jpg#0`, a tab, a "
-                f"caption), not {line[:60]!r}; a COCO caption file must end in .json"
+                f"{path}, line {number}: expected the two columns of a Flickr token file "
+                f"(`name.jpg#0`, a tab, a caption), not {line[:60]!r}; COCO files end in .json"
             )
-        name = match["name"] or match["bare"]
+        name = match["name"]
         images.setdefault(name, CaptionedImage(name, name)).captions.append(match["caption"] or "")
     for stem, split in _FLICKR_SPLITS.items():
         for file in path.parent.glob(f"[!.]*.{stem}Images.txt"):

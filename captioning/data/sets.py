@@ -18,7 +18,7 @@ from relgraph.io.store import RegionStore, require_recipe
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extraction import extract
 from relgraph.relations.labeller import MotifsLabeller, label_store
-from relgraph.splits import shuffled
+from relgraph.splits import fingerprint, shuffled
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,10 @@ class Example:
 
     def graph(self) -> HeteroData:
         return self.store.get(self.row)
+
+    def fingerprint(self) -> str:
+        """Recognises this image and its captions, in whatever file they turn up."""
+        return fingerprint([PurePosixPath(self.image.file_name).name, sorted(self.image.captions)])
 
 
 def resolved(source: CaptionSet) -> CaptionSet:
@@ -81,6 +85,7 @@ def real_examples(
     if not images:
         return []
     store = Path(str(source.store))
+    usable = None
     if source.photos:
         photos = find_photos([source.photos])
         wanted = {key: photos[key] for key in _match(images, photos) if key is not None}
@@ -89,10 +94,14 @@ def real_examples(
                 f"{source.photos}: has none of the photos in {source.captions}, "
                 f"such as {images[0].file_name}"
             )
-        for message in extract(wanted, store, regions):
+        broken = extract(wanted, store, regions)
+        for message in broken.values():
             log.warning("skipping %s", message)
+        usable = (
+            wanted.keys() - broken.keys()
+        )  # never an older row of a photo that is gone or broken
     require_recipe(store, asdict(regions))
-    return _join(images, label_store(store, labeller), str(source.captions))
+    return _join(images, label_store(store, labeller), str(source.captions), usable)
 
 
 def _select(
@@ -108,6 +117,10 @@ def _select(
         held_out = dict.fromkeys(ids[:held], "val") | dict.fromkeys(ids[held : 2 * held], "test")
         for image in images:
             image.split = held_out.get(image.image_id, "train")
+    if unlisted := [image.file_name for image in images if not image.split]:
+        log.warning(
+            "%d captioned images, such as %s, are in no split list", len(unlisted), unlisted[0]
+        )
     return [image for image in images if image.split in splits]
 
 
@@ -121,8 +134,14 @@ def _match(images: Sequence[CaptionedImage], ids: Iterable[str]) -> list[str | N
     return [known.get(image.file_name) for image in images]
 
 
-def _join(images: Sequence[CaptionedImage], store: RegionStore, name: str) -> list[Example]:
-    rows = {image_id: row for row, image_id in enumerate(store.ids)}
+def _join(
+    images: Sequence[CaptionedImage], store: RegionStore, name: str, usable: set[str] | None = None
+) -> list[Example]:
+    rows = {
+        image_id: row
+        for row, image_id in enumerate(store.ids)
+        if usable is None or image_id in usable
+    }
     keys = _match(images, rows)
     missing = [image.file_name for image, key in zip(images, keys, strict=True) if key is None]
     if missing and len(missing) == len(images):

@@ -61,7 +61,7 @@ def _run(job: str, groups: list[list[str]]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "data.json"
         file.write_text(json.dumps(groups))
-        command = [sys.executable, "-m", "captioning.metrics.official_worker", job, str(file)]
+        command = [sys.executable, "-P", "-m", "captioning.metrics.official_worker", job, str(file)]
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", check=False
         )

@@ -14,7 +14,7 @@ def attend(
 ) -> Tensor:
     """Multi-head attention of ``[B, T, d]`` over ``[B, N, d]``; ``mask`` [B, N] marks real keys."""
     query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value))
-    mask = None if mask is None else mask[:, None, None]
+    mask = None if mask is None else mask[:, None, None].bool()
     summary = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
     return summary.transpose(1, 2).flatten(2)
 

@@ -23,12 +23,13 @@ log = logging.getLogger(__name__)
 def run_graph(
     photos: list[str], model: str | None, out: Path, top: int, as_json: bool, flags: list[str]
 ) -> None:
+    config = override(DetectorConfig(), flags, "regions")
     found = find_photos(photos)
     pictures = {(out / f"{image_id}.png").resolve() for image_id in found}  # from an earlier call
     found = {image_id: path for image_id, path in found.items() if path.resolve() not in pictures}
     labeller = MotifsLabeller(RelationModel.load(model))
-    extractor = RegionExtractor(override(DetectorConfig(), flags, "regions"))
-    results, broken = [], list[str]()
+    extractor = RegionExtractor(config)
+    results, broken = [], dict[str, str]()
     bar = progress(found.items(), "graphs", "photo")
     for image_id, photo in readable_photos(bar, broken):
         graph = labeller(extractor({image_id: photo})[0])

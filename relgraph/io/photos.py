@@ -59,14 +59,16 @@ def open_photo(photo: Photo) -> Image.Image:
 
 
 def readable_photos(
-    photos: Iterable[tuple[str, Path]], broken: list[str]
+    photos: Iterable[tuple[str, Path]], broken: dict[str, str]
 ) -> Iterator[tuple[str, Image.Image]]:
-    """Open each photo in turn; for one that is broken, add a message to ``broken`` and go on."""
+    """Open each photo in turn; for one that is broken, put a message in ``broken`` and go on."""
     for image_id, path in photos:
         try:
+            if image_id != image_id.encode(errors="replace").decode():
+                raise InputError(f"{str(path)!a}: its name is not valid Unicode; rename it")
             yield image_id, open_photo(path)
         except InputError as error:
-            broken.append(str(error))
+            broken[image_id] = str(error)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -31,6 +31,8 @@ class AnnotatedImage:
 
 def plain_name(name: str) -> str:
     """Names of classes and predicates match whatever their case and spacing."""
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"{name!r} is not a name for a class or predicate")
     return " ".join(name.lower().split())
 
 

@@ -86,6 +86,7 @@ class Shard:
             score=self._read("scores", boxes),
             cells=self._read("cells", cells),
             features=self._read("features", features),
+            recipe=self.about["recipe"],
         )
 
     def read_edges(self, row: int, graph: HeteroData) -> HeteroData:

@@ -16,14 +16,15 @@ class RegionStore(Dataset):
 
     Args:
         path: A folder made by ``relgraph extract``.
-        edges: Which labeller's edges to read: one of :attr:`edge_sets`, or ``None`` for no edges.
+        edges: Which labeller's edges to read: one of :attr:`edge_sets`, ``None`` for no edges, or
+            ``"auto"`` for the only set there is, if any.
         transform: Applied to each graph as it is read.
     """
 
     def __init__(
         self,
         path: str | Path,
-        edges: str | None = None,
+        edges: str | None = "auto",
         transform: Callable[[HeteroData], HeteroData] | None = None,
     ) -> None:
         super().__init__(transform=transform)
@@ -31,12 +32,6 @@ class RegionStore(Dataset):
         self._shards = list_shards(self.path)
         if not self._shards:
             raise InputError(f"{path}: not a region store; make one with `relgraph extract`")
-        self._edges = edges
-        if edges is not None and edges not in self.edge_sets:
-            raise InputError(
-                f"{path}: has no complete set of edges called {edges!r} "
-                f"(it has: {', '.join(self.edge_sets) or 'none'}); run `relgraph label`"
-            )
         newest = {
             image_id: (shard, row)
             for shard in self._shards
@@ -44,6 +39,19 @@ class RegionStore(Dataset):
         }
         self._ids = sorted(newest)
         self._rows = [newest[image_id] for image_id in self._ids]
+        if edges == "auto":
+            names = sorted(folder.name for folder in self.path.glob("edges/*/"))
+            if len(names) > 1:
+                raise InputError(
+                    f"{path}: has several sets of edges; name one of {', '.join(names)}"
+                )
+            edges = names[0] if names else None
+        self._edges = edges
+        if edges is not None and edges not in self.edge_sets:
+            raise InputError(
+                f"{path}: has no complete set of edges called {edges!r} "
+                f"(it has: {', '.join(self.edge_sets) or 'none'}); run `relgraph label`"
+            )
 
     @property
     def ids(self) -> list[str]:
@@ -110,16 +118,18 @@ def add_shard(
 
 
 def require_recipe(store: Path, wanted: Mapping[str, Any]) -> None:
-    """Refuse a store whose regions were made in another way, and name what differs."""
     for shard in list_shards(store):
-        found = open_shard(shard).about["recipe"]
-        differences = [
-            f"{key} is {found.get(key)!r}, not {value!r}"
-            for key, value in wanted.items()
-            if found.get(key) != value
-        ]
-        if differences:
-            raise InputError(
-                f"{store}: its regions were made with other settings ({'; '.join(differences)}); "
-                "extract to another store"
-            )
+        check_recipe(str(store), open_shard(shard).about["recipe"], wanted)
+
+
+def check_recipe(name: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuse regions that were made in another way, and name what differs."""
+    differences = [
+        f"{key} is {found.get(key)!r}, not {value!r}"
+        for key, value in wanted.items()
+        if found.get(key) != value
+    ]
+    if differences:
+        raise InputError(
+            f"{name}: its regions were made with other settings ({'; '.join(differences)})"
+        )

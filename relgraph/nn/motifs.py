@@ -70,7 +70,7 @@ class Motifs(nn.Module):
         if len(label) == 0:
             return self.frequency_bias.weight[:0]
         batch = torch.zeros_like(label) if batch is None else batch
-        label = label % (self.num_classes + 1)  # unknown becomes the last row
+        label = label.masked_fill(label < 0, self.num_classes)  # unknown is the last row
         low = scatter(xyxy[:, :2], batch, reduce="min")[batch]
         extent = (scatter(xyxy[:, 2:], batch, reduce="max")[batch] - low).clamp(min=1e-6)
         word = self.dropout(self.embedding(label))

@@ -1,6 +1,7 @@
 """The settings that decide which regions a photo gets. Stores and runs record them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from relgraph.checks import require_positive, require_share
 
@@ -25,6 +26,7 @@ class DetectorConfig:
     def __post_init__(self) -> None:
         require_positive(self, "size", "max_boxes")
         require_share(self, "min_score", "max_overlap")
+        self.detector = _located(self.detector)
 
 
 @dataclass
@@ -46,3 +48,9 @@ class RegionConfig(DetectorConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "grid", or_zero=True)
+        self.backbone = _located(self.backbone)
+
+
+def _located(model: str) -> str:
+    """A folder is recorded in one spelling, which works from any directory."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model

@@ -21,7 +21,7 @@ SHARD_ROWS = 4096
 SHARD_SECONDS = 120  # the most work that a killed extraction loses
 
 
-def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> list[str]:
+def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> dict[str, str]:
     """Store the photos that are new or have changed, and return a message for each broken one."""
     recipe = asdict(config)
     require_recipe(store, recipe)
@@ -29,12 +29,18 @@ def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> li
     hashes = {image_id: content_hash(path) for image_id, path in photos.items()}
     missing = {key: path for key, path in photos.items() if stored.get(key) != hashes[key]}
     if not missing:
-        return []
+        return {}
 
     log.info("extracting %d of %d photos into %s", len(missing), len(photos), store)
+    if changed := [image_id for image_id in missing if image_id in stored]:
+        log.warning(
+            "%d of them, such as %s, replace other photos stored under the same name",
+            len(changed),
+            changed[0],
+        )
     store.mkdir(parents=True, exist_ok=True)
     extractor = RegionExtractor(config)
-    broken: list[str] = []
+    broken: dict[str, str] = {}
     pending: list[HeteroData] = []
 
     def flush() -> None:

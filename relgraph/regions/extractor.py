@@ -64,6 +64,7 @@ class RegionExtractor:
                 score=found[i].score,
                 cells=cells[i],
                 features=features[i] if features else None,
+                recipe=vars(self.config),
             )
             for i, (image_id, photo) in enumerate(photos_by_id.items())
         ]

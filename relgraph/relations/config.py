@@ -1,10 +1,12 @@
 """The config of a relation model."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 from relgraph.checks import require_positive, require_share
 from relgraph.errors import InputError
+from relgraph.io.relations import plain_name
 from relgraph.training.config import StageConfig
 
 
@@ -20,6 +22,16 @@ class LabelConfig:
     """Each class to keep, with the other names that mean it. Unset, all are kept as they are."""
     predicates: dict[str, list[str]] | None = None
     """The same for predicates."""
+
+    def __post_init__(self) -> None:
+        for aliases in (self.classes or {}, self.predicates or {}):
+            if not all(isinstance(name, str) for name in aliases):
+                raise InputError('under `labels`, put quotes around "on", "off" and numbers')
+            counts = Counter(
+                n for name, others in aliases.items() for n in set(map(plain_name, [name, *others]))
+            )
+            if repeated := [name for name, count in counts.items() if count > 1]:
+                raise InputError(f"under `labels`, {repeated[0]!r} is given two meanings")
 
 
 @dataclass

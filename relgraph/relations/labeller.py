@@ -8,7 +8,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from relgraph.geometry import prune_edges
-from relgraph.graph import set_edges
+from relgraph.graph import UNKNOWN, set_edges
 from relgraph.io.shards import write_edges
 from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
 from relgraph.relations.model import RelationModel
@@ -25,6 +25,7 @@ class MotifsLabeller:
 
     def __init__(self, model: RelationModel) -> None:
         self.model = model
+        self._known_unknown = {"unknown"}
 
     @property
     def name(self) -> str:
@@ -41,9 +42,7 @@ class MotifsLabeller:
     def __call__(self, graph: HeteroData) -> HeteroData:
         """Set the graph's edges in place. Graphs go one by one, so no other can sway the result."""
         boxes = graph["box"]
-        numbers = [
-            self.model.label_map.class_number(graph.names.of_class(n)) for n in boxes.label.tolist()
-        ]
+        numbers = [self._class_number(graph.names.of_class(n)) for n in boxes.label.tolist()]
         pairs = prune_edges(boxes.xyxy.cpu())
         predicate, score = self.model.predict(
             torch.tensor(numbers, dtype=torch.long), boxes.xyxy, pairs
@@ -52,6 +51,15 @@ class MotifsLabeller:
         return set_edges(
             graph, pairs[:, keep], predicate[keep], self.model.names.predicates, score[keep]
         )
+
+    def _class_number(self, name: str) -> int:
+        number = self.model.label_map.class_number(name)
+        if number == UNKNOWN and name not in self._known_unknown:
+            self._known_unknown.add(name)
+            log.warning(
+                "the relation model has no class %r, and goes by such boxes' places alone", name
+            )
+        return number
 
 
 def label_store(store: Path, labeller: MotifsLabeller) -> RegionStore:

@@ -6,7 +6,7 @@ from PIL import Image
 
 import captioning.cli
 from captioning import Captioner
-from relgraph import InputError
+from relgraph import InputError, RegionStore
 
 COLOURS = ("red", "green", "blue")
 
@@ -86,12 +86,36 @@ def test_eval(cli, project, tmp_path):
     root, _ = project
     assert json.loads(cli("captioning", "eval", root / "run", "--json").out)["Bleu_3"] == 1
     assert "21 train images" in cli("captioning", "eval", root / "run", "--split", "train").out
-    other = ["--captions", shutil.copy(root / "coco.json", tmp_path), "--photos", root / "coco"]
-    assert "6 test images" in cli("captioning", "eval", root / "run", *other).out
-    trained_on = ["--captions", root / "coco.json", "--photos", root / "coco"]
+    # A copy has no split lists beside it, and the run does not know its path.
+    copy = [
+        "--captions",
+        shutil.copy(root / "flickr.token.txt", tmp_path),
+        "--photos",
+        root / "flickr",
+    ]
+    printed = cli("captioning", "eval", root / "run", *copy)
+    assert "leaving out 15 images that the model was trained on" in printed.err
+    assert "9 test images" in printed.out
+    trained_on = ["--captions", root / "coco.json"]
     assert (
         "has no test images" in cli("captioning", "eval", root / "run", *trained_on, status=1).err
     )
+
+
+def test_a_photo_that_broke_is_not_served_from_its_old_row(cli, project, tmp_path):
+    root, _ = project
+    photos = shutil.copytree(root / "flickr", tmp_path / "photos")
+    data = [
+        "--captions",
+        root / "flickr.token.txt",
+        "--photos",
+        photos,
+        "--store",
+        tmp_path / "store",
+    ]
+    assert "3 test images" in cli("captioning", "eval", root / "run", *data).out
+    (photos / "22.png").write_text("broken")
+    assert "2 test images" in cli("captioning", "eval", root / "run", *data).out
 
 
 def test_the_same_command_resumes_and_changed_data_is_refused(cli, project):
@@ -118,13 +142,13 @@ def test_search_flags_and_a_broken_photo(cli, project, tmp_path):
     assert "broken.png: not a photo" in printed.err
 
 
-def test_features_of_another_recipe_are_refused(cli, project, tmp_path, region_flags, random_graph):
+def test_features_of_another_recipe_are_refused(cli, project, tmp_path, region_flags):
     root, _ = project
     cli("relgraph", "extract", root / "coco", "--out", tmp_path, *region_flags, "--regions.grid", 1)
     printed = cli("captioning", "caption", "--store", tmp_path, "--model", root / "run", status=1)
     assert "grid is 1, not 3" in printed.err
-    with pytest.raises(InputError, match="not those that"):
-        Captioner.load(root / "run").caption(random_graph(2))
+    with pytest.raises(InputError, match="grid is 1, not 3"):
+        Captioner.load(root / "run").caption(RegionStore(tmp_path)[0])
 
 
 def test_training_on_a_store_takes_over_its_recipe(cli, project, tmp_path):

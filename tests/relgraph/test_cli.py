@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from relgraph import RegionStore
+from relgraph import InputError, RegionStore
 
 
 def test_motifs_learns_what_the_frequency_baseline_cannot(cli, relation_run, relation_file):
@@ -46,7 +46,8 @@ def test_relabelling_leaves_features_and_older_edges_alone(
     before = {path: path.read_bytes() for path in store.rglob("*.h5")}
     [first] = RegionStore(store).edge_sets
     cli("relgraph", "label", store)
-    assert len(RegionStore(store).edge_sets) == 2
+    with pytest.raises(InputError, match=f"several sets of edges.*{first}"):
+        RegionStore(store)
     assert all(path.read_bytes() == content for path, content in before.items())
     assert RegionStore(store, first)[0].names.predicates == ("leading", "riding")
 
@@ -56,6 +57,7 @@ def test_relabelling_leaves_features_and_older_edges_alone(
     [
         ("graph nothing.jpg", "nothing.jpg: no such file"),
         ("graph . --regions.sise 3", "did you mean --regions.size"),
+        ("graph . --regions.size null", "regions.size"),
         ("label .", "not a region store"),
         ("label . --model .", "not a run folder"),
         ("eval --relations nothing.json", "nothing.json: No such file"),

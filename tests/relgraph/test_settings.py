@@ -29,6 +29,7 @@ def test_flags_win_over_the_file_and_the_file_over_defaults(tmp_path):
         ("model: big", "model must be made of"),
         ("model: {class_path: os.system}", r"unknown key model\.class_path"),
         ("task: relations", "task"),
+        ("xe:\n  epochs:", r"xe\.epochs has no value"),
         ("xe: [", "not valid YAML"),
         ("just words", "key: value"),
     ],

@@ -26,6 +26,11 @@ def test_flickr(tmp_path, start, gap, end):
     ]
 
 
+def test_flickr_saved_from_a_spreadsheet(tmp_path):
+    (tmp_path / "a.txt").write_text('My captions\t\n\t\nimage\tcaption\n"a.jpg#0"\tA dog\t\n')
+    assert read_captions(tmp_path / "a.txt") == [CaptionedImage("a.jpg", "a.jpg", ["A dog"])]
+
+
 def test_coco(tmp_path):
     images = [{"id": 42, "file_name": "a.jpg"}, {"id": 7, "file_name": "none.jpg"}]
     annotations = [{"image_id": 42, "caption": " A\ndog. "}, {"image_id": "42", "caption": "b"}]
@@ -37,6 +42,9 @@ def test_coco(tmp_path):
     ("read", "name", "content", "message"),
     [
         (read_captions, "a.txt", b"a.jpg#0\tfine\nimage,caption", "line 2"),
+        (read_captions, "a.txt", b"a.jpg#0\ta dog\tchecked", "two columns"),
+        (read_captions, "a.txt", b"a dog\ta.jpg#0", "two columns"),
+        (read_captions, "a.txt", b"image,caption\na.jpg,a dog", "line 1"),
         (read_captions, "a.txt", b"", "no captions"),
         (read_captions, "a.txt", "a.jpg#0\tcafé".encode("cp1252"), "UTF-8"),
         (read_captions, "a.json", b'{"images": [', "not valid JSON"),

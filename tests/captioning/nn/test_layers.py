@@ -21,6 +21,7 @@ def test_dma_equals_the_equations():
     dma = DynamicMixtureAttention(8, heads=2)
     h, explicit, implicit = torch.randn(2, 3, 8), torch.randn(2, 4, 8), torch.randn(2, 4, 8)
     output = dma(h, explicit, implicit, MASK)
+    torch.testing.assert_close(dma(h, explicit, implicit, MASK.float()), output)
     for b in range(2):
         for t in range(3):
             for_x, for_m = dma.queries(h[b, t]).chunk(2)

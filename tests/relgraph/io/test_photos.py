@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from relgraph import InputError
-from relgraph.io.photos import find_photos, open_photo
+from relgraph.io.photos import find_photos, open_photo, readable_photos
 
 
 def test_ids_are_paths_inside_the_folder(tmp_path):
@@ -15,6 +15,14 @@ def test_ids_are_paths_inside_the_folder(tmp_path):
         find_photos([tmp_path / "x", tmp_path / "y"])
     with pytest.raises(InputError, match="no photos"):
         find_photos([tmp_path / "__MACOSX"])
+
+
+def test_a_name_that_cannot_be_stored_is_reported(tmp_path, write_photos):
+    path, broken = write_photos(tmp_path, 1) / "00.png", {}
+    assert [name for name, _ in readable_photos([("caf\udce9", path), ("ok", path)], broken)] == [
+        "ok"
+    ]
+    assert "not valid Unicode" in broken["caf\udce9"]
 
 
 def test_exif_rotation(tmp_path):

@@ -42,6 +42,7 @@ def test_coco_style_ends_are_annotation_ids(relation_file):
         (lambda c: c["rel_annotations"][0].update(object_id=5), "not an annotation of that image"),
         (lambda c: c["rel_annotations"][0].update(predicate_id=9), "predicate_id"),
         (lambda c: c["annotations"][0].update(bbox=[0, 0, -5, 5]), "inverted"),
+        (lambda c: c["categories"][0].update(name=None), "None is not a name"),
         (lambda c: c["annotations"][1].update(id=0), "two annotations"),
     ],
 )

@@ -24,13 +24,13 @@ def test_round_trip_with_empty_graphs(tmp_path, random_graph):
     graphs = [random_graph(*size, image_id=f"{i}/é.jpg") for i, size in enumerate(sizes)]
     add(tmp_path, graphs[:1])
     add(tmp_path, graphs[1:])
-    store = RegionStore(tmp_path, "mine")
+    store = RegionStore(tmp_path)
     for stored, graph in zip(store, graphs, strict=True):
         assert_same(stored, graph)
     assert store[1:3].ids == ["1/é.jpg", "2/é.jpg"]
     [batch] = DataLoader(store, batch_size=6)
     assert batch[EDGE].num_edges == 11
-    assert RegionStore(tmp_path)[1][EDGE].edge_index.shape == (2, 0)
+    assert RegionStore(tmp_path, edges=None)[1][EDGE].edge_index.shape == (2, 0)
 
 
 def test_the_newest_row_wins(tmp_path, random_graph):

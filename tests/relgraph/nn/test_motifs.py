@@ -43,3 +43,10 @@ def test_a_third_box_is_context_even_if_unknown(model, random_graph):
     before = logits(model, graph)
     graph["box"].label[2] = -1
     assert not torch.allclose(logits(model, graph), before)
+
+
+def test_a_label_past_the_last_class_is_an_error(model, random_graph):
+    graph = random_graph(2, 1)
+    graph["box"].label[0] = 7
+    with pytest.raises(IndexError):
+        logits(model, graph)

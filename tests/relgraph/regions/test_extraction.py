@@ -42,6 +42,11 @@ def test_a_photo_and_its_squashed_copy_get_the_same_regions(config, tmp_path, wr
         torch.testing.assert_close(a["box"][key], b["box"][key], atol=5e-3, rtol=0)
 
 
+def test_model_folders_are_recorded_in_full(tiny_models, monkeypatch):
+    monkeypatch.chdir(tiny_models)
+    assert RegionConfig(backbone="./siglip").backbone == str(tiny_models.resolve() / "siglip")
+
+
 def test_no_boxes(config, tmp_path, write_photos):
     config.min_score = 1
     extraction.extract(find_photos([write_photos(tmp_path / "p", 2)]), tmp_path / "s", config)

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.data import Batch
 
+from relgraph import InputError
 from relgraph.graph import Names
 from relgraph.io.relations import AnnotatedImage, read_relations
 from relgraph.nn import Motifs
@@ -38,6 +39,14 @@ def test_aliases_merge_and_the_rest_is_dropped():
     assert graph.label.tolist() == [1, 0]
     assert graph.xyxy[1].tolist() == [2, 5, 9, 12]
     assert graph.edge_index.t().tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [({True: []}, "quotes"), ({"a": ["X"], "b": ["x"]}, "two meanings")]
+)
+def test_unusable_label_lists(names, message):
+    with pytest.raises(InputError, match=message):
+        LabelConfig(predicates=names)
 
 
 def test_recall():
