@@ -1,2 +1,3 @@
-# A small VisRelNet, for a few thousand photos and a CPU.
+# A small VisRelNet, for a few thousand photos and a CPU. It is the defaults, which
+# `captioning train --help` lists.
 task: captioning
