@@ -88,21 +88,14 @@ def train(config: CaptionConfig, out: Path) -> None:
 
 def _regions(config: CaptionConfig) -> RegionConfig:
     """Where no ``regions`` setting is changed, take those that the first store was made with."""
-    first = config.data[0]
-    if (
-        config.regions == RegionConfig()
-        and first.captions
-        and first.store
-        and list_shards(Path(first.store))
-    ):
-        with expecting(Path(first.store), "a store made from photos"):
-            stored = RegionConfig(**RegionStore(first.store, edges=None).recipe)
-        if stored != config.regions:
-            log.warning(
-                "using the `regions` settings that %s was made with: %s", first.store, stored
-            )
-        return stored
-    return config.regions
+    store = config.data[0].captions and config.data[0].store
+    if config.regions != RegionConfig() or not store or not list_shards(Path(store)):
+        return config.regions
+    with expecting(Path(store), "a store made from photos"):
+        stored = RegionConfig(**RegionStore(store, edges=None).recipe)
+    if stored != config.regions:
+        log.warning("using the `regions` settings that %s was made with: %s", store, stored)
+    return stored
 
 
 def _prepare(run: Run, config: CaptionConfig) -> list[Example]:

@@ -97,9 +97,8 @@ def real_examples(
         broken = extract(wanted, store, regions)
         for message in broken.values():
             log.warning("skipping %s", message)
-        usable = (
-            wanted.keys() - broken.keys()
-        )  # never an older row of a photo that is gone or broken
+        # The store may hold older rows of photos that are now gone or broken.
+        usable = wanted.keys() - broken.keys()
     require_recipe(store, asdict(regions))
     return _join(images, label_store(store, labeller), str(source.captions), usable)
 
@@ -128,9 +127,8 @@ def _match(images: Sequence[CaptionedImage], ids: Iterable[str]) -> list[str | N
     """Each image's id among ``ids``: its file name, or the only such name in a subfolder."""
     names = {key: PurePosixPath(key).name for key in ids}
     counts = Counter(names.values())
-    known = {name: key for key, name in names.items() if counts[name] == 1} | {
-        key: key for key in names
-    }
+    known = {name: key for key, name in names.items() if counts[name] == 1}
+    known |= {key: key for key in names}
     return [known.get(image.file_name) for image in images]
 
 

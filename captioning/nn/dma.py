@@ -58,16 +58,13 @@ class DynamicMixtureAttention(nn.Module):
         )
 
     def _mix(self, h: Tensor, packing: Packing, projected: Memory) -> Tensor:
-        queries = (
-            packing.pad(self.queries(h)).flatten(1, -2).chunk(2, -1)
-        )  # all of an image's in one row
-        x, m = (
-            packing.pack(attend(query, key, value, self.heads, projected.mask))
-            for query, (key, value) in zip(
-                queries,
-                (projected.explicit.chunk(2, -1), projected.implicit.chunk(2, -1)),
-                strict=True,
-            )
-        )
+        # All of an image's captions and steps make one row of queries, so its keys are not copied.
+        for_x, for_m = packing.pad(self.queries(h)).flatten(1, -2).chunk(2, -1)
+        x = packing.pack(self._attend(for_x, projected.explicit, projected.mask))
+        m = packing.pack(self._attend(for_m, projected.implicit, projected.mask))
         gate = self.gate(torch.cat([x, m, h], dim=-1)).sigmoid()
         return m + gate * (x - m)
+
+    def _attend(self, query: Tensor, key_value: Tensor, mask: Tensor | None) -> Tensor:
+        key, value = key_value.chunk(2, -1)
+        return attend(query, key, value, self.heads, mask)

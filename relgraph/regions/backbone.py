@@ -47,10 +47,8 @@ class Backbone:
         ]
 
     def _pool(self, tokens: Tensor, unit_boxes: Tensor) -> Tensor:
-        covered = intersection(
-            unit_boxes.to(tokens.device)[:, None], self.patches
-        )  # [boxes, patches]
-        share = (covered * len(self.patches)).clamp(min=1e-12)
+        covered = intersection(unit_boxes.to(tokens.device)[:, None], self.patches)
+        share = (covered * len(self.patches)).clamp(min=1e-12)  # [boxes, patches]
         if self.head is None:
             return share @ tokens / share.sum(-1, keepdim=True)
         probes = self.head.probe.expand(1, len(share), -1)

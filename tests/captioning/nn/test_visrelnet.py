@@ -83,3 +83,11 @@ def test_cross_entropy_equals_a_plain_loop_and_reaches_every_parameter(model, gr
     assert [
         name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()
     ] == []
+
+
+def test_a_step_runs_on_another_device_without_reading_values(model, graphs):
+    """Meta tensors have no values, and most operations refuse to mix them with CPU ones."""
+    meta = torch.device("meta")
+    batch = collate_captions(collate_scenes(graphs, True), CAPTIONS).to(meta)
+    CrossEntropy(model.to(meta).train(), 0.1)(batch)["xe"].total.backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
