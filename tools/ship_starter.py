@@ -16,16 +16,16 @@ from relgraph.settings import load_config
 from relgraph.training.run import Run, load_tensors, save_tensors
 
 
-def ship(path: Path) -> None:
+def ship(path: Path, flags: list[str]) -> None:
     """Copy the model with fp16 weights, and without the paths of the machine that made it."""
     task = read_json(path / "run.json")["task"]
     run = Run(path, task)
     config: RelationConfig | CaptionConfig
     if task == "relations":
-        target, config = model.STARTER, load_config(RelationConfig, run.config)
+        target, config = model.STARTER, load_config(RelationConfig, run.config, flags)
     else:
         target = trained.STARTER
-        config = replace(load_config(CaptionConfig, run.config), graph=GraphConfig())
+        config = replace(load_config(CaptionConfig, run.config, flags), graph=GraphConfig())
     run.copy_model(target)
     starter = Run(target, task)
     config.data.clear()
@@ -36,4 +36,6 @@ def ship(path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    ship(parser.parse_args().run)
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="such as --search.beam_size 5")
+    arguments = parser.parse_args()
+    ship(arguments.run, arguments.flags)
