@@ -17,9 +17,11 @@ def caption_examples(
     return captions, [example.image.captions for example in examples]
 
 
-def synthetic_scores(model: TrainedModel, examples: Sequence[Example]) -> dict[str, float]:
-    """The share of verbs that are right, with the true edge labels and with shuffled ones."""
-    captions, references = caption_examples(model, examples)
+def synthetic_scores(
+    model: TrainedModel, examples: Sequence[Example], captions: Sequence[str]
+) -> dict[str, float]:
+    """The share of verbs that are right, in ``captions`` and with the edge labels shuffled."""
+    references = [example.image.captions for example in examples]
     graphs = [example.graph() for example in examples]
     shuffle_edge_labels(graphs)
     blind = [caption for _, caption in model.captions(graphs)]

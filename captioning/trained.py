@@ -43,9 +43,9 @@ class TrainedModel:
             self.vocabulary = Vocabulary(run.read("vocabulary")["words"])
             recipe = run.read("recipe")
             self.synthetic = recipe["source"] == SYNTHETIC
-            self.channels, self.predicates = recipe["channels"], tuple(recipe["predicates"])
+            channels, self.predicates = recipe["channels"], tuple(recipe["predicates"])
         self.network = build_model(
-            config.model, self.channels, len(self.predicates), len(self.vocabulary)
+            config.model, channels, len(self.predicates), len(self.vocabulary)
         )
         self.recipe = {"source": SYNTHETIC} if self.synthetic else asdict(config.regions)
         self.extractor = RegionExtractor(config.regions)

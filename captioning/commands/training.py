@@ -60,9 +60,10 @@ def run_eval(
             examples = _unseen(model, examples)
         if not examples:
             raise InputError(f"{captions or model.run.path}: has no {split} images to score")
-        extra = synthetic_scores(model, examples) if model.synthetic else {}
+        results, references = caption_examples(model, examples)
+        extra = synthetic_scores(model, examples, results) if model.synthetic else {}
         title = f"{len(examples)} {split} {'scenes (synthetic)' if model.synthetic else 'images'}"
-        report(title, *caption_examples(model, examples), extra, official, as_json)
+        report(title, results, references, extra, official, as_json)
 
 
 def _with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:

@@ -40,7 +40,7 @@ class RegionStore(Dataset):
         self._ids = sorted(newest)
         self._rows = [newest[image_id] for image_id in self._ids]
         if edges == "auto":
-            names = sorted(folder.name for folder in self.path.glob("edges/*/"))
+            names = self._labellers()
             if len(names) > 1:
                 raise InputError(
                     f"{path}: has several sets of edges; name one of {', '.join(names)}"
@@ -66,12 +66,16 @@ class RegionStore(Dataset):
     @property
     def edge_sets(self) -> list[str]:
         """The labellers that have labelled every image here."""
-        names = sorted(folder.name for folder in self.path.glob("edges/*/"))
+        names = self._labellers()
         return [
             name
             for name in names
             if all(edges_path(shard, name).exists() for shard in self._shards)
         ]
+
+    def _labellers(self) -> list[str]:
+        """Every labeller that has written edges here, if only for some images."""
+        return sorted(folder.name for folder in self.path.glob("edges/*/"))
 
     def len(self) -> int:
         return len(self._rows)
