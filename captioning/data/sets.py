@@ -15,9 +15,10 @@ from captioning.data.synthetic import synthetic_set
 from relgraph.errors import InputError
 from relgraph.io.photos import find_photos
 from relgraph.io.store import RegionStore, require_recipe
+from relgraph.labelling.stores import label_store
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extraction import extract
-from relgraph.relations.labeller import MotifsLabeller, label_store
+from relgraph.relations.labeller import MotifsLabeller
 from relgraph.splits import fingerprint, shuffled
 
 log = logging.getLogger(__name__)

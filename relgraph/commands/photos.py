@@ -1,4 +1,4 @@
-"""``relgraph graph``, ``extract`` and ``label``."""
+"""``relgraph graph`` and ``extract``."""
 
 import logging
 from pathlib import Path
@@ -12,7 +12,7 @@ from relgraph.io.photos import find_photos, readable_photos
 from relgraph.regions.config import DetectorConfig, RegionConfig
 from relgraph.regions.extraction import extract
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.relations.labeller import MotifsLabeller, label_store
+from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import progress
 from relgraph.settings import override
@@ -50,8 +50,3 @@ def run_extract(photos: list[str], out: Path, flags: list[str]) -> None:
     broken = extract(found, out, override(RegionConfig(), flags, "regions"))
     log.info("%s holds %d of these %d photos", out, len(found) - len(broken), len(found))
     report_broken(broken)
-
-
-def run_label(store: Path, model: str | None) -> None:
-    labeller = MotifsLabeller(RelationModel.load(model))
-    log.info("%d images have the edge set %s", len(label_store(store, labeller)), labeller.name)

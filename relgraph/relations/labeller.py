@@ -2,17 +2,13 @@
 
 import hashlib
 import logging
-from pathlib import Path
 
 import torch
 from torch_geometric.data import HeteroData
 
 from relgraph.geometry import prune_edges
 from relgraph.graph import UNKNOWN, set_edges
-from relgraph.io.shards import write_edges
-from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
 from relgraph.relations.model import RelationModel
-from relgraph.runtime import progress
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +56,3 @@ class MotifsLabeller:
                 "the relation model has no class %r, and goes by such boxes' places alone", name
             )
         return number
-
-
-def label_store(store: Path, labeller: MotifsLabeller) -> RegionStore:
-    """Write edges beside each shard that lacks this labeller's, and open the store with them."""
-    name = labeller.name
-    missing = [shard for shard in list_shards(store) if not edges_path(shard, name).exists()]
-    if missing:
-        log.info("labelling the edges of %s", store)
-    for shard in progress(missing, "labelling", "shard"):
-        write_edges(edges_path(shard, name), [labeller(graph) for graph in shard_graphs(shard)])
-    return RegionStore(store, name)

@@ -1,0 +1,1 @@
+"""Giving stored graphs their edges."""
