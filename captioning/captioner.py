@@ -1,12 +1,14 @@
 """The public way to caption photos from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 
 from torch_geometric.data import HeteroData
 
 from captioning.trained import TrainedModel
 from relgraph.io.photos import Photo, open_photo, photo_name
+from relgraph.settings import as_flags, override
 
 
 class Captioner:
@@ -20,9 +22,23 @@ class Captioner:
         self._model = _model
 
     @classmethod
-    def load(cls, path: str | Path | None = None) -> "Captioner":
-        """Load a run made by ``captioning train``; by default, the starter model."""
-        return cls(TrainedModel.load(path))
+    def load(
+        cls,
+        path: str | Path | Sequence[str | Path] | None = None,
+        *,
+        search: Mapping[str, object] | None = None,
+    ) -> "Captioner":
+        """Load a run made by ``captioning train``; by default, the starter model.
+
+        Args:
+            path: A run, or several, which make an ensemble.
+            search: Values that replace the run's ``search`` settings, such as ``{"n_best": 3}``.
+        """
+        model = TrainedModel.load_to_caption(
+            [path] if isinstance(path, str | PathLike) else path or []
+        )
+        model.config.search = override(model.config.search, as_flags(search or {}))
+        return cls(model)
 
     def graph(self, photo: Photo) -> HeteroData:
         """Return the scene graph that this captioner reads for a file or a Pillow image."""
@@ -37,8 +53,12 @@ class Captioner:
         """Caption each in turn, searching in batches."""
         if isinstance(photos, str):
             raise TypeError("caption_many takes a list of photos; for one photo, use caption")
-        graphs = (
-            self._model.checked(photo) if isinstance(photo, HeteroData) else self.graph(photo)
-            for photo in photos
-        )
-        return [caption for _, caption in self._model.captions(graphs)]
+        return [found[0].caption for _, found in self._model.captions(map(self._graph, photos))]
+
+    def candidates(self, photo: Photo | HeteroData) -> list[tuple[str, float]]:
+        """Return the ``n_best`` captions with their scores, the best first."""
+        [(_, found)] = self._model.captions([self._graph(photo)])
+        return [(caption, score) for caption, score in found]
+
+    def _graph(self, photo: Photo | HeteroData) -> HeteroData:
+        return self._model.checked(photo) if isinstance(photo, HeteroData) else self.graph(photo)

@@ -6,7 +6,7 @@ from pathlib import Path
 from captioning.config import CaptionConfig, SearchConfig
 from relgraph.console import JSON_FLAG, CommandLine
 
-MODEL_HELP = "a run made by `captioning train` (default: the starter model)"
+MODEL_HELP = "a run made by `captioning train` (default: the starter); several make an ensemble"
 OFFICIAL_FLAG = {
     "action": "store_true",
     "help": "run pycocoevalcap, with METEOR and SPICE (needs Java)",
@@ -22,19 +22,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = line.add("caption", "photos", "caption photos, or a region store", SearchConfig, "search")
     add("photos", nargs="*", metavar="PHOTO|DIR")
     add("--store", type=Path, metavar="STORE", help="caption this store instead of photos")
-    add("--model", metavar="RUN", help=MODEL_HELP)
+    add("--model", action="append", default=[], metavar="RUN", help=MODEL_HELP)
     add("--json", **JSON_FLAG)
 
     train = line.add_train("training", "train a captioner, or resume it", CaptionConfig)
 
     evaluate = line.add("eval", "training", "score a captioner on a split", SearchConfig, "search")
-    evaluate("run", nargs="?", metavar="RUN", help=MODEL_HELP)
+    evaluate("run", nargs="*", metavar="RUN", help=MODEL_HELP)
     evaluate("--split", choices=["train", "val", "test"], default="test", help="(default: test)")
+    evaluate("--results", type=Path, metavar="FILE", help="also write COCO results JSON")
     evaluate("--official", **OFFICIAL_FLAG)
     evaluate("--json", **JSON_FLAG)
 
     for add in (train, evaluate):
-        add("--captions", metavar="PATH", help="a Flickr token file or a COCO caption file")
+        add("--captions", metavar="PATH", help="a caption file")
         add("--photos", metavar="DIR", help="their photos; those not stored yet are extracted")
         add("--store", metavar="STORE", help="their region store")
 

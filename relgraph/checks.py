@@ -1,4 +1,4 @@
-"""Range checks for config dataclasses."""
+"""Range checks for config dataclasses. An optional setting that is unset passes."""
 
 import math
 
@@ -8,7 +8,7 @@ from relgraph.errors import InputError
 def require_positive(config: object, *fields: str, or_zero: bool = False) -> None:
     for field in fields:
         value = getattr(config, field)
-        if not (0 < value < math.inf or (or_zero and value == 0)):
+        if value is not None and not (0 < value < math.inf or (or_zero and value == 0)):
             raise InputError(
                 f"{field} must be {'0 or more' if or_zero else 'above 0'}, not {value}"
             )
@@ -17,5 +17,5 @@ def require_positive(config: object, *fields: str, or_zero: bool = False) -> Non
 def require_share(config: object, *fields: str) -> None:
     for field in fields:
         value = getattr(config, field)
-        if not 0 <= value <= 1:
+        if value is not None and not 0 <= value <= 1:
             raise InputError(f"{field} must be between 0 and 1, not {value}")

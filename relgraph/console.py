@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import logging
+import os
 import re
 import sys
 import warnings
@@ -56,7 +57,8 @@ class CommandLine:
     def add_train(self, module: str, summary: str, settings: type) -> Callable[..., object]:
         add = self.add("train", module, summary, settings)
         names = ", ".join(shipped_configs(self.parser.prog))
-        add("--config", required=True, metavar="NAME|FILE", help=f"a YAML file, or one of: {names}")
+        choices = f"a YAML file, a run, or one of: {names}"
+        add("--config", required=True, metavar="NAME|FILE", help=choices)
         add("--out", type=Path, required=True, metavar="RUN", help="the folder to train into")
         return add
 
@@ -67,7 +69,7 @@ class CommandLine:
         handler = logging.StreamHandler()
         loggers = [logging.getLogger(name) for name in ("relgraph", self.parser.prog)]
         for logger in loggers:
-            logger.setLevel(logging.INFO)
+            logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
             logger.addHandler(handler)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

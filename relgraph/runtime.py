@@ -1,11 +1,16 @@
 """Small things that every long job needs: a device, batches and a progress bar."""
 
-from collections.abc import Iterable, Iterator
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
+
+from relgraph.precision import Precision, choose_dtype
 
 T = TypeVar("T")
 
@@ -14,12 +19,39 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    """Mixed precision for a model that is trained here. A CPU uses it only when told to."""
+    wanted = precision == "bf16" or device.type == "cuda"
+    enabled = wanted and choose_dtype(precision, device) == torch.bfloat16
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)
+
+
+class Movable:
+    """A batch, or a part of one, whose tensors can be pinned and sent to a device."""
+
+    def to(self, device: torch.device) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def pin_memory(self) -> Self:
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Movable):
+                setattr(changed, name, value._map(change))
+            elif isinstance(value, Tensor):
+                setattr(changed, name, change(value))
+        return changed
+
+
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
 
 
-def progress(items: Iterable[T], title: str, unit: str) -> tqdm:
+def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> tqdm:
     """A bar on stderr that shows only on a terminal, and only once the job has taken a second."""
-    return tqdm(items, desc=title, unit=unit, delay=1, disable=None, leave=False)
+    disable = None if os.environ.get("RANK", "0") == "0" else True
+    return tqdm(items, desc=title, unit=unit, delay=1, disable=disable, leave=False, **options)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,29 +23,63 @@ def shipped_configs(package: str) -> dict[str, Path]:
 
 
 def find_config(name: str, package: str) -> Path:
-    """Resolve ``--config``: a file, or the name of a config that ``package`` ships."""
+    """Resolve ``--config``: a file, the name of a config that ``package`` ships, or a run."""
     known = shipped_configs(package)
-    if Path(name).is_file():
-        return Path(name)
-    if name not in known:
-        raise InputError(f"{name}: no such file, and no shipped config ({', '.join(known)})")
-    return known[name]
+    for path in (Path(name), known.get(name), Path(name) / "config.yaml"):
+        if path and path.is_file():
+            return path
+    close = difflib.get_close_matches(name, known, n=3) or known
+    raise InputError(f"{name}: no such file, and no shipped config ({', '.join(close)})")
 
 
 def load_config(cls: type[T], path: Path, flags: Sequence[str] = ()) -> T:
+    values = _read_with_bases(cls, path, ())
+    try:
+        parser = _parser(cls)
+        config = cls(**vars(parser.instantiate(parser.parse_object(values))))
+    except (ArgumentError, ValueError) as error:
+        raise InputError(f"{path}: {_cause(error)}") from error
+    return override(config, flags)
+
+
+def _read_with_bases(cls: type, path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
+    """A config's ``base`` names others, beside it or shipped; it overrides them, key by key."""
     try:
         values = yaml.safe_load(read_text(path)) or {}
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
         raise InputError(f"{path}: a config is made of `key: value` lines")
+    bases, merged = values.pop("base", []), dict[str, Any]()
     try:
         _check_keys(cls, values)
-        parser = _parser(cls)
-        config = cls(**vars(parser.instantiate(parser.parse_object(values))))
-    except (ArgumentError, ValueError) as error:
-        raise InputError(f"{path}: {_cause(error)}") from error
-    return override(config, flags)
+        if path.resolve() in readers:
+            raise InputError("is its own base")
+        files = [
+            beside
+            if (beside := path.parent / str(base)).is_file()
+            else find_config(str(base), cls.__module__.split(".")[0])
+            for base in (bases if isinstance(bases, list) else [bases])
+        ]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    for file in files:
+        merged = _merge(merged, _read_with_bases(cls, file, (*readers, path.resolve())))
+    return _merge(merged, values)
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
+
+
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """Settings from Python, by dotted key or in nested mappings, as flags."""
+    return [
+        f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
+        for key, value in flatten(settings).items()
+    ]
 
 
 def override(config: T, flags: Sequence[str], section: str | None = None) -> T:

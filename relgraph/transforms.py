@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch_geometric.data import HeteroData
 from torch_geometric.transforms import BaseTransform
 
@@ -21,22 +22,23 @@ class AddDirections(BaseTransform):
     def forward(self, data: HeteroData) -> HeteroData:
         edges = data[EDGE]
         forward = edges.direction == Direction.FORWARD
-        pairs, predicate, score = (
-            edges.edge_index[:, forward],
-            edges.predicate[forward],
-            edges.score[forward],
+        score, boxes = edges.score[forward], data["box"].num_nodes
+        edges.edge_index, edges.predicate, edges.direction = with_directions(
+            edges.edge_index[:, forward], edges.predicate[forward], boxes
         )
-        boxes = torch.arange(data["box"].num_nodes, device=pairs.device)
-        edges.edge_index = torch.cat([pairs, pairs.flip(0), boxes.expand(2, -1)], dim=1)
-        edges.predicate = torch.cat([predicate, predicate, torch.full_like(boxes, -1)])
-        edges.score = torch.cat([score, score, score.new_ones(len(boxes))])
-        edges.direction = torch.cat(
-            [
-                torch.full_like(like, kind)
-                for like, kind in zip((predicate, predicate, boxes), Direction, strict=True)
-            ]
-        )
+        edges.score = torch.cat([score, score, score.new_ones(boxes)])
         return data
+
+
+def with_directions(pairs: Tensor, predicate: Tensor, nodes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Forward edges to the ``edge_index``, ``predicate`` and ``direction`` of all three kinds."""
+    loops = torch.arange(nodes, device=pairs.device)
+    kinds = zip((predicate, predicate, loops), Direction, strict=True)
+    return (
+        torch.cat([pairs, pairs.flip(0), loops.expand(2, -1)], dim=1),
+        torch.cat([predicate, predicate, torch.full_like(loops, -1)]),
+        torch.cat([torch.full_like(like, kind) for like, kind in kinds]),
+    )
 
 
 class LabelEdges(BaseTransform):

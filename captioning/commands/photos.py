@@ -1,11 +1,12 @@
 """``captioning caption`` and ``demo``."""
 
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from captioning.captioner import Captioner
-from captioning.trained import TrainedModel
+from captioning.trained import Candidate, TrainedModel
 from relgraph.build import graph_from_photo
 from relgraph.console import print_json, report_broken
 from relgraph.drawing.summary import TOP, summarise
@@ -19,12 +20,12 @@ DEMO_PHOTO = Path(__file__).parent.parent / "demo.jpg"
 
 
 def run_caption(
-    photos: list[str], store: Path | None, model: str | None, as_json: bool, flags: list[str]
+    photos: list[str], store: Path | None, model: list[str], as_json: bool, flags: list[str]
 ) -> None:
     if bool(photos) == bool(store):
         raise InputError("give either photos or --store")
     found, broken = find_photos(photos), dict[str, str]()
-    trained = TrainedModel.load(model)
+    trained = TrainedModel.load_to_caption(model)
     trained.config.search = override(trained.config.search, flags, "search")
     if store:
         graphs = progress(trained.stored_graphs(store), "captioning", "image")
@@ -32,14 +33,21 @@ def run_caption(
         graphs = trained.photo_graphs(
             readable_photos(progress(found.items(), "captioning", "photo"), broken)
         )
+    several = trained.config.search.n_best > 1
+    results = (_result(image_id, found, several) for image_id, found in trained.captions(graphs))
     if as_json:
-        print_json(
-            [{"image_id": key, "caption": caption} for key, caption in trained.captions(graphs)]
-        )
+        print_json(list(results))
     else:
-        for image_id, caption in trained.captions(graphs):
-            tqdm.write(f"{image_id}\t{caption}")
+        for result in results:
+            for row in result.get("candidates", [result]):
+                score = f"\t{row['score']:.3f}" if "score" in row else ""
+                tqdm.write(f"{result['image_id']}\t{row['caption']}{score}")
     report_broken(broken)
+
+
+def _result(image_id: str | int, found: list[Candidate], several: bool) -> dict[str, Any]:
+    result: dict[str, Any] = {"image_id": image_id, "caption": found[0].caption}
+    return result | {"candidates": [one._asdict() for one in found]} if several else result
 
 
 def run_demo(out: Path) -> None:

@@ -15,6 +15,10 @@ log = logging.getLogger(__name__)
 TITLES = {
     "CIDEr": "CIDEr-D",
     "ROUGE_L": "ROUGE-L",
+    "distinct_1": "distinct words, %",
+    "distinct_2": "distinct word pairs, %",
+    "mean_length": "mean length in words",
+    "bad_endings": "bad endings, %",
     "synthetic_verbs": "verbs right (synthetic)",
     "synthetic_verbs_shuffled": "  with edge labels shuffled",
 } | {f"Bleu_{n}": f"BLEU-{n}" for n in range(1, 5)}
@@ -59,7 +63,10 @@ def report(
             log.warning("%s is missing: %s", metric, reason)
         print_json(scores | dict.fromkeys(missing))
         return
-    rows = {key: f"{100 * score:6.1f}" for key, score in scores.items()}
+    rows = {
+        key: f"{score if key == 'mean_length' else 100 * score:6.1f}"
+        for key, score in scores.items()
+    }
     rows |= {key: f"missing: {reason}" for key, reason in missing.items()}
     width = max(len(TITLES.get(key, key)) for key in rows)
     print(

@@ -1,5 +1,6 @@
 """``captioning train`` and ``eval``."""
 
+import json
 import logging
 import tempfile
 from dataclasses import replace
@@ -11,10 +12,13 @@ from captioning.config import CaptionConfig, CaptionSet, Split
 from captioning.data.readers import read_captions
 from captioning.data.sets import Example, real_examples, resolved, synthetic_examples, with_stores
 from captioning.evaluate import caption_examples, synthetic_scores
+from captioning.metrics.style import describe_captions
 from captioning.train import train
 from captioning.trained import TrainedModel
 from relgraph.errors import InputError
+from relgraph.io.files import atomic
 from relgraph.settings import find_config, load_config, override
+from relgraph.training.cluster import processes
 
 log = logging.getLogger(__name__)
 
@@ -34,18 +38,19 @@ def run_train(
 
 
 def run_eval(
-    run: str | None,
+    run: list[str],
     split: Split,
     captions: str | None,
     photos: str | None,
     store: str | None,
+    results: Path | None,
     official: bool,
     as_json: bool,
     flags: list[str],
 ) -> None:
-    model = TrainedModel.load(run)
+    model = TrainedModel.load_to_caption(run)
     model.config.search = override(model.config.search, flags, "search")
-    sources = with_stores(model.config.data, model.run.path)
+    sources = [s for s in with_stores(model.config.data, model.home) if s.captions or s.synthetic]
     if captions or photos or store:
         sources = [_to_score(sources, CaptionSet(captions, photos, store), split)]
     if not sources:
@@ -56,14 +61,25 @@ def run_eval(
             for source in with_stores(sources, Path(scratch))
             for example in _examples(model, source, split)
         ]
-        if split != "train":
-            examples = _unseen(model, examples)
+        for member in (model, *model.partners) if split != "train" else ():
+            examples = _unseen(member, examples)
         if not examples:
             raise InputError(f"{captions or model.run.path}: has no {split} images to score")
-        results, references = caption_examples(model, examples)
-        extra = synthetic_scores(model, examples, results) if model.synthetic else {}
+        found, references = caption_examples(model, examples)
+        extra = describe_captions(found)
+        if model.synthetic:
+            extra |= synthetic_scores(model, examples, found)
+        if not processes().is_main_process:
+            return
+        if results:
+            ids = (
+                int(e.image.image_id) if e.image.numbered else e.image.image_id for e in examples
+            )
+            rows = [{"image_id": i, "caption": text} for i, text in zip(ids, found, strict=True)]
+            with atomic(results) as temporary:  # in ASCII, which pycocotools reads in any locale
+                temporary.write_text(json.dumps(rows, indent=1))
         title = f"{len(examples)} {split} {'scenes (synthetic)' if model.synthetic else 'images'}"
-        report(title, results, references, extra, official, as_json)
+        report(title, found, references, extra, official, as_json)
 
 
 def _with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:

@@ -1,27 +1,24 @@
 """Batches. Every size and index is worked out here, on the host, so the model never has to ask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import Batch, HeteroData
+from torch_geometric.data import HeteroData
 
-from captioning.data.vocabulary import START
-from captioning.nn.packing import Packing
+from captioning.data.vocabulary import PAD, START
+from captioning.nn.packing import Packing, Sequences, length_mask
 from relgraph.graph import EDGE, Direction
-from relgraph.transforms import AddDirections
+from relgraph.runtime import Movable
+from relgraph.transforms import with_directions
 
-
-class _Movable:
-    def to(self, device: torch.device) -> Self:
-        parts = {f.name: getattr(self, f.name).to(device) for f in fields(self)}  # type: ignore[arg-type]
-        return replace(self, **parts)  # type: ignore[type-var]
+WHOLE_IMAGE = torch.tensor([[0.0, 1, 0, 1, 1, 1]])  # its position code
 
 
 @dataclass
-class SceneBatch(_Movable):
+class SceneBatch(Movable):
     """Scene graphs as one list of nodes, image by image: the whole image, its boxes, its cells.
 
     The whole image and the cells are nodes without neighbours. Every image thus has a node, even
@@ -30,49 +27,83 @@ class SceneBatch(_Movable):
 
     x: Tensor  # [nodes, D], fp16 until it reaches the device
     pos: Tensor  # [nodes, 6]
-    edge_index: Tensor  # [2, E], with backward edges and self-loops
+    owner: Tensor  # [nodes]; each one's image
+    first: Tensor  # [images]; each one's first node, the whole image
+    boxes: Tensor  # [images]; how many each has
+    edge_index: Tensor  # [2, E]: forward edges, then backward edges and self-loops
     predicate: Tensor  # [E]
     direction: Tensor  # [E]
+    relations: int  # the number of forward edges
     packing: Packing  # nodes to [images, most nodes]
+
+    def __len__(self) -> int:
+        return len(self.first)
 
 
 @dataclass
-class CaptionBatch(_Movable):
-    """Images, each with all its captions."""
+class Captions(Movable):
+    """Each image's captions, as a teacher-forced pass takes them."""
 
-    scenes: SceneBatch
+    padded: Tensor  # [images, most captions, longest caption]
     inputs: Tensor  # [tokens]
     targets: Tensor  # [tokens]
-    packing: Packing  # tokens to [images, most captions, longest caption]
+    sequences: Sequences
+
+    @classmethod
+    def from_padded(cls, tokens: Tensor) -> "Captions":
+        sequences = Sequences.from_lengths((tokens != PAD).sum(-1))
+        tokens = tokens[..., : len(sequences.alive)]
+        inputs, targets = (
+            sequences.packing.pack(grid[..., None])[:, 0] for grid in (shifted(tokens), tokens)
+        )
+        return cls(tokens, inputs, targets, sequences)
+
+
+@dataclass
+class CaptionBatch(Movable):
+    scenes: SceneBatch
+    captions: Captions
+    images: Tensor  # their numbers in the data set
+
+
+def shifted(targets: Tensor) -> Tensor:
+    """The inputs that go with padded ``targets``."""
+    return F.pad(targets[..., :-1], (1, 0), value=START)
 
 
 def collate_scenes(graphs: Sequence[HeteroData], cells: bool) -> SceneBatch:
-    batch = AddDirections()(Batch.from_data_list(list(graphs)))
-    images, edges = len(graphs), batch[EDGE]
-    batch["image"].pos = torch.tensor([0.0, 1, 0, 1, 1, 1]).expand(images, -1)
-    kinds = [batch[kind] for kind in (("image", "box", "cell") if cells else ("image", "box"))]
-    owner = torch.cat([kind.batch for kind in kinds])
-    order = owner.argsort(stable=True)
-    place = order.argsort()
-    lone = torch.cat([place[:images], place[images + batch["box"].num_nodes :]])
+    kinds = ("box", "cell") if cells else ("box",)
+    x, pos, counts, boxes = [], [], [], []
+    for graph in graphs:
+        regions = [graph[kind] for kind in kinds]
+        x += [graph["image"].x, *(region.x for region in regions)]
+        pos += [WHOLE_IMAGE, *(region.pos for region in regions)]
+        boxes.append(len(regions[0].pos))
+        counts.append(1 + sum(len(region.pos) for region in regions))
+    sizes = torch.tensor(counts)
+    first, owner = sizes.cumsum(0) - sizes, torch.repeat_interleave(sizes)
+
+    edges = [graph[EDGE] for graph in graphs]
+    offsets = (first + 1).repeat_interleave(torch.tensor([len(e.predicate) for e in edges]))
+    forward = torch.cat([e.direction for e in edges]) == Direction.FORWARD
+    pairs = (torch.cat([e.edge_index for e in edges], dim=1) + offsets)[:, forward]
+    labels = torch.cat([e.predicate for e in edges])[forward]
     return SceneBatch(
-        x=torch.cat([kind.x for kind in kinds])[order],
-        pos=torch.cat([kind.pos for kind in kinds])[order],
-        edge_index=torch.cat([place[images + edges.edge_index], lone.expand(2, -1)], dim=1),
-        predicate=torch.cat([edges.predicate, torch.full_like(lone, -1)]),
-        direction=torch.cat([edges.direction, torch.full_like(lone, Direction.SELF)]),
-        packing=Packing.from_lengths(owner.bincount()),
+        torch.cat(x),
+        torch.cat(pos),
+        owner,
+        first,
+        torch.tensor(boxes),
+        *with_directions(pairs, labels, len(owner)),
+        relations=len(labels),
+        packing=Packing.from_mask(length_mask(sizes)),
     )
 
 
-def collate_captions(scenes: SceneBatch, captions: Sequence[Sequence[list[int]]]) -> CaptionBatch:
+def collate_captions(captions: Sequence[Sequence[Sequence[int]]]) -> Captions:
     """``captions`` holds, for each image, the tokens to predict for each of its captions."""
     most = max(map(len, captions))
     lengths = [[len(tokens) for tokens in own] + [0] * (most - len(own)) for own in captions]
-    flat = [tokens for own in captions for tokens in own]
-    return CaptionBatch(
-        scenes,
-        inputs=torch.tensor([token for tokens in flat for token in (START, *tokens[:-1])]),
-        targets=torch.tensor([token for tokens in flat for token in tokens]),
-        packing=Packing.from_lengths(torch.tensor(lengths)),
-    )
+    real = length_mask(torch.tensor(lengths))
+    flat = torch.tensor([token for own in captions for tokens in own for token in tokens])
+    return Captions.from_padded(torch.full(real.shape, PAD).masked_scatter(real, flat))

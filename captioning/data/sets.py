@@ -12,6 +12,7 @@ from torch_geometric.data import HeteroData
 from captioning.config import CaptionSet
 from captioning.data.readers import CaptionedImage, read_captions
 from captioning.data.synthetic import synthetic_set
+from captioning.data.tokenizer import tokenize
 from relgraph.errors import InputError
 from relgraph.io.photos import find_photos
 from relgraph.io.store import RegionStore, require_recipe
@@ -27,7 +28,7 @@ HELD_OUT_SHARE = 0.05
 HELD_OUT_MOST = 5000
 
 
-@dataclass
+@dataclass(slots=True)
 class Example:
     image: CaptionedImage
     store: RegionStore
@@ -36,9 +37,17 @@ class Example:
     def graph(self) -> HeteroData:
         return self.store.get(self.row)
 
+    def words(self) -> list[list[str]]:
+        """Each caption's words: the file's own tokens, where it has them."""
+        return self.image.tokens or [tokenize(text) for text in self.image.captions]
+
     def fingerprint(self) -> str:
         """Recognises this image and its captions, in whatever file they turn up."""
         return fingerprint([PurePosixPath(self.image.file_name).name, sorted(self.image.captions)])
+
+
+def graphs_of(examples: Sequence[Example]) -> list[HeteroData]:
+    return [example.graph() for example in examples]
 
 
 def resolved(source: CaptionSet) -> CaptionSet:
@@ -48,10 +57,10 @@ def resolved(source: CaptionSet) -> CaptionSet:
             raise InputError(
                 "a synthetic data set takes no captions or photos; use another --config"
             )
-    elif not source.captions:
-        raise InputError("a data set has no caption file: give --captions")
     elif not source.photos and not source.store:
-        raise InputError(f"{source.captions}: needs its images too: give --photos or --store")
+        raise InputError(
+            f"{source.captions or 'a data set'}: needs its images too: give --photos or --store"
+        )
     for path in (source.captions, source.photos):
         if path and not Path(path).exists():
             raise InputError(f"{path}: no such file or folder")
@@ -82,7 +91,7 @@ def real_examples(
     labeller: MotifsLabeller,
 ) -> list[Example]:
     """The images of ``splits``, after extracting and labelling those that are not stored yet."""
-    images = _select(read_captions(Path(str(source.captions))), source.split, splits)
+    images = _select(_listed(source), source.split, splits)
     if not images:
         return []
     store = Path(str(source.store))
@@ -102,6 +111,16 @@ def real_examples(
         usable = wanted.keys() - broken.keys()
     require_recipe(store, asdict(regions))
     return _join(images, label_store(store, labeller), str(source.captions), usable)
+
+
+def _listed(source: CaptionSet) -> list[CaptionedImage]:
+    """The caption file's images or, without one, all that the photos or the store have."""
+    if source.captions:
+        return read_captions(Path(source.captions))
+    ids = (
+        find_photos([source.photos]) if source.photos else RegionStore(str(source.store), None).ids
+    )
+    return [CaptionedImage(str(image_id), str(image_id)) for image_id in ids]
 
 
 def _select(

@@ -12,7 +12,7 @@ SPECIAL = ("<pad>", "<start>", "<end>", "<unk>")
 class Vocabulary:
     def __init__(self, words: Sequence[str]) -> None:
         self.words = list(words)
-        self._numbers = {word: number for number, word in enumerate(words, start=len(SPECIAL))}
+        self.numbers = {word: number for number, word in enumerate(words, start=len(SPECIAL))}
 
     @classmethod
     def build(cls, captions: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
@@ -27,7 +27,7 @@ class Vocabulary:
 
     def encode(self, words: Sequence[str], max_words: int) -> list[int]:
         """The tokens to predict. A caption that is cut gets no end token, since it did not end."""
-        tokens = [self._numbers.get(word, UNK) for word in words[:max_words]]
+        tokens = [self.numbers.get(word, UNK) for word in words[:max_words]]
         return tokens if len(words) > max_words else [*tokens, END]
 
     def decode(self, tokens: Iterable[int]) -> str:

@@ -46,6 +46,12 @@ def official_scores(
     return scores, missing
 
 
+def spice_scores(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    """Each caption's SPICE. Java starts anew for every call."""
+    groups = [[caption, *texts] for caption, texts in zip(captions, references, strict=True)]
+    return _run("SPICE each", _tokenize(groups))
+
+
 def _tokenize(groups: list[list[str]]) -> list[list[str]]:
     """Guard the wrapper's silent faults: a line break of any kind, and Java's exit status."""
     if not shutil.which("java"):

@@ -14,9 +14,7 @@ from pycocoevalcap.spice.spice import Spice
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 SCORERS = {"Bleu": Bleu, "ROUGE_L": Rouge, "CIDEr": Cider, "METEOR": Meteor, "SPICE": Spice}
-HINTS = {
-    "SPICE": "SPICE downloads 384 MB of CoreNLP once, and is known to fail on Java 16 and later"
-}
+SPICE_HINT = "SPICE downloads 384 MB of CoreNLP once, and is known to fail on Java 16 and later"
 
 
 def work(job: str, groups: list[list[str]]) -> Any:
@@ -25,6 +23,8 @@ def work(job: str, groups: list[list[str]]) -> Any:
         return list(PTBTokenizer().tokenize(texts).values())
     references = {i: group[1:] for i, group in enumerate(groups)}
     captions = {i: group[:1] for i, group in enumerate(groups)}
+    if job == "SPICE each":
+        return [score["All"]["f"] for score in Spice().compute_score(references, captions)[1]]
     return SCORERS[job]().compute_score(references, captions)[0]
 
 
@@ -33,6 +33,6 @@ if __name__ == "__main__":
     try:
         file.write_text(json.dumps(work(job, json.loads(file.read_text()))))
     except Exception as error:
-        hint = f" ({HINTS[job]})" if job in HINTS else ""
+        hint = f" ({SPICE_HINT})" if job.startswith("SPICE") else ""
         print(f"{type(error).__name__}: {error}{hint}", file=sys.stderr, flush=True)
         os._exit(1)  # after a failure, Meteor's destructor waits for ever on its own lock

@@ -1,7 +1,10 @@
-"""The parts that the encoder's and decoder's blocks share."""
+"""The parts that the encoders' and decoders' blocks share."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from captioning.nn.packing import Packing
 
 
 def attend(
@@ -13,11 +16,28 @@ def attend(
     causal: bool = False,
 ) -> Tensor:
     """Multi-head attention of ``[B, T, d]`` over ``[B, N, d]``; ``mask`` [B, N] marks real keys."""
-    query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value))
+    query, key, value = (split_heads(x, heads) for x in (query, key, value))
     mask = None if mask is None else mask[:, None, None].bool()
     summary = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
     return summary.transpose(1, 2).flatten(2)
 
 
+def attend_to_self(query_key_value: Tensor, packing: Packing, heads: int) -> Tensor:
+    """Let each image's packed rows, ``[rows, 3 * d]``, attend to one another."""
+    query, key, value = packing.pad(query_key_value).chunk(3, -1)
+    return packing.pack(attend(query, key, value, heads, packing.mask))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """``[..., T, d]`` to ``[..., heads, T, d / heads]``."""
+    return x.unflatten(-1, (heads, -1)).transpose(-3, -2)
+
+
 def feed_forward(width: int, hidden: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    channel = torch.arange(width, device=positions.device)
+    rate = 1e-4 ** (channel // 2 * 2 / width)
+    return (positions[:, None] * rate + channel % 2 * torch.pi / 2).sin()

@@ -1,70 +1,55 @@
 """Dynamic Mixture Attention."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
-from captioning.nn.attention import attend
+from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing
+from captioning.nn.region_attention import RegionAttention
 
 
-class Memory(NamedTuple):
-    """The two branches' regions, ``[B, N, d]`` each, and ``mask`` [B, N], True at real ones."""
-
-    explicit: Tensor
-    implicit: Tensor
-    mask: Tensor | None
-
-
-class DynamicMixtureAttention(nn.Module):
-    r"""Attend to the explicit and the implicit regions, and mix the two by channel (eq. 19-21).
+class DynamicMixtureAttention(RegionAttention):
+    r"""Attend to the explicit and the implicit regions, and mix the two by channel (eq. 17-21).
 
     .. math::
         g = \sigma(W_g [\hat x; \hat m; h]), \quad \hat v = g \odot \hat x + (1 - g) \odot \hat m
 
-    This is the form for a Transformer, where it takes the place of cross-attention: the summaries
-    :math:`\hat x` and :math:`\hat m` come from multi-head attention, not the additive eq. 17-18.
+    By default this is the form for a Transformer, where it takes the place of cross-attention: the
+    summaries :math:`\hat x` and :math:`\hat m` come from multi-head attention.
 
     Args:
-        width: The size of queries, regions and output.
+        width: The size of regions and output.
         heads: The number of attention heads.
+        query_width: The size of queries; by default ``width``.
+        additive: Use the additive attention of eq. 17-19 instead, with this hidden size.
 
     Shapes:
-        - input: ``query`` [B, T, width], ``explicit`` and ``implicit`` [B, N, width],
+        - input: ``query`` [B, T, query_width], ``explicit`` and ``implicit`` [B, N, width],
           ``mask`` [B, N] (True at real regions)
         - output: [B, T, width]
     """
 
-    def __init__(self, width: int, heads: int = 8) -> None:
-        super().__init__()
-        self.heads = heads
-        self.queries = nn.Linear(width, 2 * width)
-        self.explicit_kv = nn.Linear(width, 2 * width)
-        self.implicit_kv = nn.Linear(width, 2 * width)
-        self.gate = nn.Linear(3 * width, width)
+    def __init__(
+        self,
+        width: int,
+        heads: int = 8,
+        query_width: int | None = None,
+        additive: int | None = None,
+    ) -> None:
+        query_width = query_width or width
+        super().__init__(("explicit", "implicit"), width, heads, query_width, additive)
+        self.gate = nn.Linear(2 * width + query_width, width)
 
     def forward(
         self, query: Tensor, explicit: Tensor, implicit: Tensor, mask: Tensor | None = None
     ) -> Tensor:
-        packing = Packing.full(query.shape[:2], query.device)
-        projected = self._project(Memory(explicit, implicit, mask))
-        return packing.pad(self._mix(packing.pack(query), packing, projected))
+        packing = Packing(query.shape[:2])
+        projected = self._project(Memory({"explicit": explicit, "implicit": implicit}, mask))
+        return packing.pad(self._read(packing.pack(query), packing, projected))
 
-    def _project(self, memory: Memory) -> Memory:
-        """Keys and values, made once per image for all its captions, beams and steps."""
-        return Memory(
-            self.explicit_kv(memory.explicit), self.implicit_kv(memory.implicit), memory.mask
-        )
-
-    def _mix(self, h: Tensor, packing: Packing, projected: Memory) -> Tensor:
-        # All of an image's captions and steps make one row of queries, so its keys are not copied.
-        for_x, for_m = packing.pad(self.queries(h)).flatten(1, -2).chunk(2, -1)
-        x = packing.pack(self._attend(for_x, projected.explicit, projected.mask))
-        m = packing.pack(self._attend(for_m, projected.implicit, projected.mask))
-        gate = self.gate(torch.cat([x, m, h], dim=-1)).sigmoid()
-        return m + gate * (x - m)
-
-    def _attend(self, query: Tensor, key_value: Tensor, mask: Tensor | None) -> Tensor:
-        key, value = key_value.chunk(2, -1)
-        return attend(query, key, value, self.heads, mask)
+    def _mix(self, summaries: list[Tensor], h: Tensor, trace: Trace | None) -> Tensor:
+        x, m = summaries
+        logits = self.gate(torch.cat([x, m, h.to(x.dtype)], dim=-1))
+        if trace:
+            trace.gate_logits.append(logits)
+        return m + logits.sigmoid() * (x - m)

@@ -5,37 +5,58 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from relgraph.runtime import Movable
+
 
 @dataclass
-class Packing:
+class Packing(Movable):
     """Where the rows of sequences of unequal length lie in a padded grid.
 
     Layers work on packed rows and pad them only to attend, so padding costs next to nothing.
     """
 
-    mask: Tensor  # [..., longest]; True at real rows
-    index: Tensor  # [rows]; their places in the flattened grid
+    shape: tuple[int, ...]  # of the grid
+    index: Tensor | None = None  # [rows]; their places in the flattened grid, unless they fill it
+    mask: Tensor | None = None  # the grid, True at real rows
 
-    @classmethod
-    def from_lengths(cls, lengths: Tensor) -> "Packing":
-        mask = torch.arange(int(lengths.max())) < lengths[..., None]
-        return cls(mask, mask.flatten().nonzero()[:, 0])
-
-    @classmethod
-    def full(cls, shape: tuple[int, ...], device: torch.device) -> "Packing":
-        mask = torch.ones(shape, dtype=torch.bool, device=device)
-        return cls(mask, torch.arange(mask.numel(), device=device))
-
-    def to(self, device: torch.device) -> "Packing":
-        return Packing(self.mask.to(device), self.index.to(device))
+    @staticmethod
+    def from_mask(mask: Tensor) -> "Packing":
+        index = mask.flatten().nonzero()[:, 0]
+        shape = tuple(mask.shape)
+        return Packing(shape) if len(index) == mask.numel() else Packing(shape, index, mask)
 
     def pad(self, rows: Tensor) -> Tensor:
-        """``[rows, d]`` to ``[*mask.shape, d]``, with zeros for padding."""
-        if len(self.index) < self.mask.numel():
-            rows = rows.new_zeros(self.mask.numel(), rows.size(-1)).index_copy_(0, self.index, rows)
-        return rows.unflatten(0, self.mask.shape)
+        """``[rows, d]`` to ``[*shape, d]``, with zeros for padding."""
+        if self.index is not None:
+            grid = rows.new_zeros(torch.Size(self.shape).numel(), rows.size(-1))
+            rows = grid.index_copy_(0, self.index, rows)
+        return rows.unflatten(0, self.shape)
 
     def pack(self, grid: Tensor) -> Tensor:
         """The inverse of :meth:`pad`; only the grid's number of places has to match."""
         rows = grid.flatten(0, -2)
-        return rows.index_select(0, self.index) if len(self.index) < len(rows) else rows
+        return rows if self.index is None else rows.index_select(0, self.index)
+
+
+@dataclass
+class Sequences(Movable):
+    """Captions packed one after another, from a grid of ``[images, captions, steps]``."""
+
+    packing: Packing
+    caption: Tensor  # [rows]; each row's place in the flattened [images, captions]
+    position: Tensor  # [rows]; its step
+    by_step: Tensor  # [rows]; the rows step by step, and within a step the longest caption first
+    alive: tuple[int, ...]  # the number of rows in each step
+
+    @classmethod
+    def from_lengths(cls, lengths: Tensor) -> "Sequences":
+        mask = length_mask(lengths)
+        caption, position = mask.flatten(0, 1).nonzero().unbind(-1)
+        rank = lengths.flatten().argsort(descending=True, stable=True).argsort()
+        by_step = (position * len(rank) + rank[caption]).argsort()
+        alive = tuple(position.bincount().tolist())
+        return cls(Packing.from_mask(mask), caption, position, by_step, alive)
+
+
+def length_mask(lengths: Tensor) -> Tensor:
+    return torch.arange(int(lengths.max()), device=lengths.device) < lengths[..., None]

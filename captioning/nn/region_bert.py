@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from captioning.nn.attention import attend, feed_forward
+from captioning.nn.attention import attend_to_self, feed_forward
 from captioning.nn.packing import Packing
 
 
@@ -43,13 +43,11 @@ class RegionBERT(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(
-            _Block(width, heads, feedforward or 4 * width, dropout) for _ in range(num_layers)
+            EncoderBlock(width, heads, feedforward or 4 * width, dropout) for _ in range(num_layers)
         )
 
     def forward(self, x: Tensor, pos: Tensor, mask: Tensor | None = None) -> Tensor:
-        packing = Packing.full(x.shape[:2], x.device)
-        if mask is not None:
-            packing = Packing(mask, mask.flatten().nonzero()[:, 0])
+        packing = Packing(x.shape[:2]) if mask is None else Packing.from_mask(mask)
         return packing.pad(self._forward_packed(packing.pack(x), packing.pack(pos), packing))
 
     def _forward_packed(self, x: Tensor, pos: Tensor, packing: Packing) -> Tensor:
@@ -59,7 +57,9 @@ class RegionBERT(nn.Module):
         return z
 
 
-class _Block(nn.Module):
+class EncoderBlock(nn.Module):
+    """Eq. 12-13, on packed rows."""
+
     def __init__(self, width: int, heads: int, feedforward: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -71,7 +71,6 @@ class _Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, z: Tensor, packing: Packing) -> Tensor:
-        query, key, value = packing.pad(self.qkv(z)).chunk(3, -1)
-        summary = packing.pack(attend(query, key, value, self.heads, packing.mask))
+        summary = attend_to_self(self.qkv(z), packing, self.heads)
         h = self.attention_norm(z + self.dropout(self.out(summary)))
         return self.feed_forward_norm(h + self.dropout(self.feed_forward(h)))

@@ -1,5 +1,6 @@
-"""The Transformer decoder, with DMA in place of cross-attention."""
+"""The Transformer decoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,31 +8,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captioning.nn.attention import attend, feed_forward
-from captioning.nn.dma import DynamicMixtureAttention, Memory
-from captioning.nn.packing import Packing
+from captioning.nn.attention import attend, feed_forward, sinusoids
+from captioning.nn.decoder import Decoder
+from captioning.nn.memory import Memory, Trace
+from captioning.nn.packing import Packing, Sequences
+from captioning.nn.region_attention import Projected, RegionAttention
 
 
 @dataclass
 class TransformerState:
-    """What a search carries from step to step, for ``[images, beams]`` captions."""
-
-    memories: list[Memory]  # per layer; one copy for all of an image's beams
+    regions: list[Projected]  # per layer; one copy for all of an image's beams
     caches: list[Tensor]  # per layer: keys and values so far, [images * beams, steps, 2 * width]
 
     def select(self, rows: Tensor) -> "TransformerState":
-        """Continue from these of the ``images * beams`` captions, each within its own image."""
-        return TransformerState(
-            self.memories, [cache.index_select(0, rows) for cache in self.caches]
-        )
+        return TransformerState(self.regions, [c.index_select(0, rows) for c in self.caches])
 
 
-class TransformerDecoder(nn.Module):
+class TransformerDecoder(Decoder):
     """Pre-norm blocks, sinusoidal positions, and output weights tied to the word embedding.
 
-    ``forward`` is the teacher-forced pass, and ``start`` and ``step`` go a word at a time. Both
-    give hidden states, which ``logits`` turns into word scores.
+    ``attention`` makes each block's cross-attention, which in VisRelNet is DMA.
     """
+
+    word_tables = ("embedding.weight", "bias")
 
     def __init__(
         self,
@@ -40,6 +39,7 @@ class TransformerDecoder(nn.Module):
         num_layers: int,
         heads: int,
         feedforward: int,
+        attention: Callable[[], RegionAttention],
         dropout: float,
     ) -> None:
         super().__init__()
@@ -47,48 +47,49 @@ class TransformerDecoder(nn.Module):
         self.embedding = nn.Embedding(vocabulary_size, width)
         self.bias = nn.Parameter(torch.zeros(vocabulary_size))
         self.blocks: Any = nn.ModuleList(
-            _Block(width, heads, feedforward, dropout) for _ in range(num_layers)
+            _Block(width, heads, feedforward, attention(), dropout) for _ in range(num_layers)
         )
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
         nn.init.normal_(self.embedding.weight, std=0.02)
 
-    def forward(self, tokens: Tensor, packing: Packing, memory: Memory) -> Tensor:
-        """Packed ``tokens`` of ``[images, captions, steps]`` to packed hidden states."""
-        h = self._embed(tokens, packing.index % packing.mask.size(-1))
+    def forward(
+        self, tokens: Tensor, sequences: Sequences, memory: Memory, trace: Trace | None = None
+    ) -> Tensor:
+        h = self._embed(tokens, sequences.position)
         for block in self.blocks:
-            h, _ = block(h, packing, block.dma._project(memory))
+            h, _ = block(h, sequences.packing, block.dma._project(memory), trace)
         return self.norm(h)
 
-    def start(self, memory: Memory, beams: int) -> TransformerState:
-        memories = [block.dma._project(memory) for block in self.blocks]
-        empty = memories[0].explicit.new_empty(len(memory.explicit) * beams, 0, 2 * self.width)
-        return TransformerState(memories, [empty] * len(self.blocks))
+    def start(self, memory: Memory) -> TransformerState:
+        regions = [block.dma._project(memory) for block in self.blocks]
+        key = regions[0][0][0][0]
+        empty = key.new_empty(len(key), 0, 2 * self.width)
+        return TransformerState(regions, [empty] * len(self.blocks))
 
-    def step(self, tokens: Tensor, state: TransformerState) -> tuple[Tensor, TransformerState]:
-        """The last ``tokens`` [images, beams] to hidden states [images, beams, width]."""
-        packing = Packing.full((*tokens.shape, 1), tokens.device)
+    def step(
+        self, tokens: Tensor, state: TransformerState, trace: Trace | None = None
+    ) -> tuple[Tensor, TransformerState]:
+        packing = Packing((*tokens.shape, 1))
         h = self._embed(tokens.flatten(), tokens.new_full((1,), state.caches[0].size(1)))
         caches = []
-        for block, memory, cache in zip(self.blocks, state.memories, state.caches, strict=True):
-            h, cache = block(h, packing, memory, cache)
+        for block, regions, cache in zip(self.blocks, state.regions, state.caches, strict=True):
+            h, cache = block(h, packing, regions, trace, cache)
             caches.append(cache)
-        return self.norm(h).unflatten(0, tokens.shape), TransformerState(state.memories, caches)
+        return self.norm(h).unflatten(0, tokens.shape), TransformerState(state.regions, caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.embedding.weight, self.bias)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        channel = torch.arange(self.width, device=tokens.device)
-        phase = (
-            positions[:, None] * 1e-4 ** (channel // 2 * 2 / self.width)
-            + channel % 2 * torch.pi / 2
-        )
-        return self.dropout(self.embedding(tokens) * self.width**0.5 + 0.5 * phase.sin())
+        words = self.embedding(tokens) * self.width**0.5
+        return self.dropout(words + 0.5 * sinusoids(positions, self.width))
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int, heads: int, feedforward: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, heads: int, feedforward: int, attention: RegionAttention, dropout: float
+    ) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
@@ -96,14 +97,19 @@ class _Block(nn.Module):
         self.key_value = nn.Linear(width, 2 * width)
         self.attention_out = nn.Linear(width, width)
         self.dma_norm = nn.LayerNorm(width)
-        self.dma = DynamicMixtureAttention(width, heads)
+        self.dma = attention
         self.dma_out = nn.Linear(width, width)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.feed_forward = feed_forward(width, feedforward)
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, h: Tensor, packing: Packing, memory: Memory, cache: Tensor | None = None
+        self,
+        h: Tensor,
+        packing: Packing,
+        regions: Projected,
+        trace: Trace | None,
+        cache: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         normed = self.attention_norm(h)
         query = packing.pad(self.query(normed)).flatten(0, 1)  # [images * captions, steps, width]
@@ -114,5 +120,6 @@ class _Block(nn.Module):
         # Padding comes after a caption's words, so the causal mask hides it too.
         summary = packing.pack(attend(query, key, value, self.heads, causal=cache is None))
         h = h + self.dropout(self.attention_out(summary))
-        h = h + self.dropout(self.dma_out(self.dma._mix(self.dma_norm(h), packing, memory)))
+        found = self.dma._read(self.dma_norm(h), packing, regions, trace)
+        h = h + self.dropout(self.dma_out(found))
         return h + self.dropout(self.feed_forward(self.feed_forward_norm(h))), key_value

@@ -1,26 +1,71 @@
 """Teacher-forced cross-entropy."""
 
-import torch.nn.functional as F
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from captioning.data.batch import CaptionBatch
-from captioning.nn.visrelnet import CaptionModel
-from relgraph.training.loop import Term
+from captioning.config import CrossEntropyConfig, SearchConfig
+from captioning.data.batch import CaptionBatch, Captions
+from captioning.data.vocabulary import UNK
+from captioning.nn.memory import Memory
+from captioning.nn.model import CaptionModel
+from captioning.objectives.relational import Relational
+from captioning.objectives.revision import masked_word_losses, without_dropout
+from captioning.objectives.words import word_losses
+from captioning.search.decode import greedy_draft
+from captioning.search.sampling import draw
+from relgraph.training.stage import Term
 
 
 class CrossEntropy(nn.Module):
-    """Eq. 26 with label smoothing, as a mean over tokens. Each image is encoded once."""
+    """Eq. 26 with label smoothing, as a mean over tokens, plus eq. 29. An image is encoded once.
 
-    def __init__(self, model: CaptionModel, label_smoothing: float) -> None:
+    With DUPLEX, the refinement path learns masked words of the references beside it.
+    """
+
+    def __init__(
+        self, model: CaptionModel, config: CrossEntropyConfig, search: SearchConfig
+    ) -> None:
         super().__init__()
-        self.model, self.label_smoothing = model, label_smoothing
+        self.model, self.config, self.search = model, config, search
+        self.relational = Relational(model, config.weights)
+        self.sampling_rate = 0.0
+
+    def on_epoch(self, epoch: int) -> None:
+        last = self.config.epochs - 1
+        self.sampling_rate = self.config.scheduled_sampling * (epoch / last if last else 1)
 
     def forward(self, batch: CaptionBatch) -> dict[str, Term]:
-        decoder = self.model.decoder
-        logits = decoder.logits(
-            decoder(batch.inputs, batch.packing, self.model.encoder(batch.scenes))
-        )
-        total = F.cross_entropy(
-            logits, batch.targets, reduction="sum", label_smoothing=self.label_smoothing
-        )
-        return {"xe": Term(total, len(batch.targets))}
+        model, captions, trace = self.model, batch.captions, self.relational.trace()
+        smoothing, tokens = self.config.label_smoothing, len(captions.targets)
+        draft = self._draft(batch)
+        memory = model.encoder(batch.scenes)
+        hidden = model.decoder(self._inputs(captions, memory), captions.sequences, memory, trace)
+        total = word_losses(model.decoder, hidden, captions.targets, smoothing).sum()
+        terms = {"xe": Term(total, tokens)}
+        if model.refiner and self.config.weights.aux:
+            losses = masked_word_losses(model, memory, captions, hidden, draft, smoothing)
+            terms["aux"] = Term(losses.sum(), tokens, self.config.weights.aux)
+        return terms | self.relational(batch.scenes, memory, trace)
+
+    def _draft(self, batch: CaptionBatch) -> Tensor | None:
+        model = self.model
+        if not (
+            model.refiner and self.config.weights.aux and model.config.duplex.context == "draft"
+        ):
+            return None
+        with torch.no_grad(), without_dropout(model):
+            return greedy_draft(model.decoder, model.encoder(batch.scenes), self.search)
+
+    def _inputs(self, captions: Captions, memory: Memory) -> Tensor:
+        """Scheduled sampling in two passes, which serves every decoder and keeps each pass parallel.
+
+        Some input words give way to words drawn from a first, teacher-forced pass.
+        """
+        if not self.sampling_rate:
+            return captions.inputs
+        decoder, sequences = self.model.decoder, captions.sequences
+        with torch.no_grad():
+            logits = decoder.logits(decoder(captions.inputs, sequences, memory))
+            own = UNK + draw(logits[:, UNK:].float().softmax(-1)).roll(1)
+        swap = torch.rand(len(own), device=own.device) < self.sampling_rate
+        return torch.where(swap & (sequences.position > 0), own, captions.inputs)

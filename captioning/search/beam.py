@@ -1,75 +1,41 @@
 """Batched beam search."""
 
-from collections.abc import Callable
-from typing import Protocol, Self, TypeVar
-
 import torch
-from torch import Tensor
+import torch.nn.functional as F
 
 from captioning.config import SearchConfig
-from captioning.data.vocabulary import END, PAD, START, UNK
+from captioning.data.vocabulary import END, PAD, START
+from captioning.search.rules import Found, constrain, length_divisor
+from captioning.search.steppers import Stepper
 
 
-class State(Protocol):
-    def select(self, rows: Tensor) -> Self: ...
+def beam_search(stepper: Stepper, images: int, config: SearchConfig, device: torch.device) -> Found:
+    """Find each image's ``n_best`` captions by eq. 31, the best first.
 
-
-S = TypeVar("S", bound=State)
-
-
-def length_divisor(length: int, alpha: float) -> float:
-    """The denominator of eq. 31. ``length`` counts the tokens scored, so also the end token."""
-    return ((5 + length) / 6) ** alpha
-
-
-def beam_search(
-    step: Callable[[Tensor, S], tuple[Tensor, S]],
-    state: S,
-    images: int,
-    config: SearchConfig,
-    device: torch.device,
-) -> tuple[Tensor, Tensor]:
-    """Find each image's best caption by log-probability over :func:`length_divisor` (eq. 31).
-
-    At each step the best ``beam_size`` continuations are kept, and those that end leave the beam. A
-    caption has at least one word, never ``<unk>``, and pays for its end token even at the limit.
-
-    Args:
-        step: Maps the last tokens [images, beams] and a state to log-probabilities
-            [images, beams, words] and the next state.
-
-    Returns:
-        Tokens [images, max_words + 1], padded after the end token, and their scores [images].
+    At each step the best ``beam_size`` continuations are kept, and those that end leave the beam.
     """
-    beams, steps, alpha = config.beam_size, config.max_words + 1, config.length_penalty
-    first_row = torch.arange(images, device=device) * beams
-    tokens = torch.full((images * beams, steps), PAD, device=device)
-    last = torch.full((images, beams), START, device=device)
-    totals = torch.full((images, beams), -torch.inf, device=device)
-    totals[:, 0] = 0  # the beams are all alike so far
-    best_tokens, best_scores = tokens[:images].clone(), totals.new_full((images,), -torch.inf)
+    steps, alpha = config.max_words + 1, config.length_penalty
+    image = torch.arange(images, device=device)[:, None]
+    history = torch.empty(images, 1, 0, dtype=torch.long, device=device)
+    last = torch.full((images, 1), START, device=device)
+    totals = torch.zeros(images, 1, device=device)
+    best_tokens = torch.full((images, config.n_best, steps), PAD, device=device)
+    best_scores = torch.full((images, config.n_best), -torch.inf, device=device)
 
-    for position in range(steps):
-        log_probs, state = step(last, state)
-        candidates = totals[..., None] + log_probs
-        candidates[..., [PAD, START, UNK]] = -torch.inf
-        if position == 0:
-            candidates[..., END] = -torch.inf
-        if position == steps - 1:
-            candidates[..., UNK:] = -torch.inf
-        totals, chosen = candidates.flatten(1).topk(beams)
-        rows = (first_row[:, None] + chosen // log_probs.size(-1)).flatten()
-        last = chosen % log_probs.size(-1)
-        tokens, state = tokens[rows], state.select(rows)
-        tokens[:, position] = last.flatten()
+    for length in range(1, steps + 1):
+        log_probs = constrain(stepper.step(last), history, config)
+        _, beams, words = log_probs.shape
+        candidates = log_probs.add_(totals[..., None]).flatten(1)
+        totals, chosen = candidates.topk(min(config.beam_size, beams * words))
+        parent, last = chosen // words, chosen % words
+        history = torch.cat([history[image, parent], last[..., None]], dim=-1)
 
-        ended, beam = totals.masked_fill(last != END, -torch.inf).max(-1)
-        scores = ended / length_divisor(position + 1, alpha)
-        best_tokens = torch.where(
-            (scores > best_scores)[:, None], tokens[first_row + beam], best_tokens
-        )
-        best_scores = torch.maximum(scores, best_scores)
+        ended = totals.masked_fill(last != END, -torch.inf) / length_divisor(float(length), alpha)
+        best_scores, kept = torch.cat([best_scores, ended], dim=1).topk(config.n_best)
+        padded = F.pad(history, (0, steps - length), value=PAD)
+        best_tokens = torch.cat([best_tokens, padded], dim=1)[image, kept]
         totals = totals.masked_fill(last == END, -torch.inf)
-        if (totals.amax(-1) / length_divisor(steps, alpha) <= best_scores).all():
+        if (totals.amax(-1) / length_divisor(float(steps), alpha) <= best_scores[:, -1]).all():
             break  # totals only fall, so no open caption can win
-    return best_tokens, best_scores
+        stepper.select((image * beams + parent).flatten())
+    return Found(best_tokens, best_scores)

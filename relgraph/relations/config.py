@@ -7,7 +7,7 @@ from typing import Literal
 from relgraph.checks import require_positive, require_share
 from relgraph.errors import InputError
 from relgraph.io.relations import plain_name
-from relgraph.training.config import StageConfig
+from relgraph.training.config import RuntimeConfig, StageConfig
 
 
 @dataclass
@@ -75,6 +75,7 @@ class RelationStageConfig(StageConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_positive(self, "epochs")
         require_positive(self, "background_weight", or_zero=True)
         require_share(self, "unknown_rate", "jitter", "mirror_rate")
 
@@ -90,6 +91,7 @@ class RelationConfig:
     model: MotifsConfig = field(default_factory=MotifsConfig)
     predict: PredictConfig = field(default_factory=PredictConfig)
     xe: RelationStageConfig = field(default_factory=RelationStageConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
 
     def __post_init__(self) -> None:
         require_share(self, "val_share")

@@ -11,7 +11,7 @@ from relgraph.geometry import sides
 from relgraph.graph import UNKNOWN
 from relgraph.nn import Motifs
 from relgraph.relations.config import RelationStageConfig
-from relgraph.training.loop import Term
+from relgraph.training.stage import Term
 
 
 class RelationObjective(nn.Module):

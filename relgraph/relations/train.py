@@ -15,8 +15,9 @@ from relgraph.relations.frequency import Frequencies
 from relgraph.relations.model import RelationModel
 from relgraph.relations.objective import RelationObjective
 from relgraph.splits import fingerprint
-from relgraph.training.loop import Stage, fit
+from relgraph.training.loop import fit
 from relgraph.training.run import Run
+from relgraph.training.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -44,20 +45,20 @@ def train(config: RelationConfig, out: Path) -> None:
         *map(len, (train_graphs, val_graphs, names.classes, names.predicates)),
     )
 
-    run = Run.begin(out, config)
-    run.record("data", {"fingerprint": fingerprint(splits)})
-    run.record("labels", vars(names) | {"counts": frequencies.rows})
-    torch.manual_seed(config.seed)
-    model = RelationModel(run, config)
-    model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
-    stage = Stage(
-        name="xe",
-        config=config.xe,
-        model=model.network,
-        objective=RelationObjective(model.network, names.predicates, config.xe),
-        images=len(train_graphs),
-        load_batch=lambda images: Batch.from_data_list([train_graphs[i] for i in images]),
-        validate=lambda: predicate_detection(model, val_graphs)["motifs"] if val_graphs else {},
-        monitor="mean_recall" if config.predict.balance else "recall",
-    )
-    fit(stage, run, config.seed)
+    with Run.begin(out, config) as run:
+        run.record("data", {"fingerprint": fingerprint(splits)})
+        run.record("labels", vars(names) | {"counts": frequencies.rows})
+        torch.manual_seed(config.seed)
+        model = RelationModel(run, config)
+        model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
+        stage = Stage(
+            name="xe",
+            config=config.xe,
+            model=model.network,
+            objective=RelationObjective(model.network, names.predicates, config.xe),
+            images=len(train_graphs),
+            load_batch=lambda images: Batch.from_data_list([train_graphs[i] for i in images]),
+            validate=lambda: predicate_detection(model, val_graphs)["motifs"] if val_graphs else {},
+            monitor="mean_recall" if config.predict.balance else "recall",
+        )
+        fit([stage], run, config.seed, config.runtime)

@@ -1,22 +1,29 @@
-"""Training state in one safetensors file, so that resuming loads no pickle."""
+"""Training state in one safetensors file, so that resuming loads no pickle.
 
+It needs no random state: each step's randomness follows from the seed and the position.
+"""
+
+import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relgraph.training.run import load_tensors, save_tensors
+from relgraph.training.run import open_tensors, save_tensors
 
 
 @dataclass
 class Position:
-    """How far a stage has come."""
+    """How far a run has come."""
 
-    epoch: int = 0
+    stage: str
+    epoch: int = 0  # finished epochs
+    step: int = 0  # finished steps of the next one
+    sums: dict[str, list[float]] = field(default_factory=dict)  # of its terms: [total, count]
+    seconds: float = 0  # spent on it
     best_epoch: int = 0
     best_score: float = -math.inf
 
@@ -25,20 +32,31 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, position
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{key}": value for key, value in state.items()}
-    for key, value in vars(position).items():
-        tensors[f"position/{key}"] = torch.tensor(value, dtype=torch.float64)
-    save_tensors(path, tensors)
+    save_tensors(path, tensors, {"position": json.dumps(asdict(position))})
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Position:
+def read_position(path: Path) -> Position:
+    with open_tensors(path) as file:
+        if about := file.metadata():
+            return Position(**json.loads(about["position"]))
+        # Version 1 had a single stage, and saved only between epochs.
+        epoch, best_epoch, best_score = (
+            file.get_tensor(f"position/{key}").item()
+            for key in ("epoch", "best_epoch", "best_score")
+        )
+    return Position("xe", int(epoch), best_epoch=int(best_epoch), best_score=best_score)
+
+
+def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in load_tensors(path).items():
-        part, key = name.rsplit("/", 1)
-        parts[part][key] = tensor
-    model.load_state_dict(parts.pop("model"))
-    position = parts.pop("position")
-    state = {int(part.removeprefix("optimizer/")): values for part, values in parts.items()}
+    with open_tensors(path) as file:
+        for name in file.offset_keys():
+            part, key = name.rsplit("/", 1)
+            parts[part][key] = file.get_tensor(name).clone()
+    model.load_state_dict(parts["model"])
+    state = {
+        int(part.removeprefix("optimizer/")): values
+        for part, values in parts.items()
+        if part.startswith("optimizer/")
+    }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return Position(
-        int(position["epoch"]), int(position["best_epoch"]), float(position["best_score"])
-    )

@@ -1,6 +1,8 @@
-"""The settings of one training stage."""
+"""The settings of one training stage, and of the machine that runs it."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from relgraph.checks import require_positive, require_share
 
@@ -8,9 +10,9 @@ from relgraph.checks import require_positive, require_share
 @dataclass
 class StageConfig:
     epochs: int = 10
-    """Passes over the training images."""
+    """Passes over the training images; 0 leaves the stage out."""
     batch_size: int = 32
-    """Images per step."""
+    """Images per step, over all processes."""
     lr: float = 5e-4
     """Adam's peak learning rate."""
     warmup: float = 0.05
@@ -21,8 +23,41 @@ class StageConfig:
     """The largest gradient norm."""
     label_smoothing: float = 0.0
     """The share of each target's probability that is spread over all classes."""
+    decay: float | None = None
+    """Instead of the cosine, multiply the rate by this after each epoch."""
+    patience: int | None = None
+    """End the stage after this many epochs without a better validation score."""
+    accumulate: int = 1
+    """Take each process's share of a batch in this many parts, to save memory."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "epochs", "batch_size", "lr", "clip")
-        require_positive(self, "weight_decay", or_zero=True)
-        require_share(self, "warmup", "label_smoothing")
+        require_positive(self, "batch_size", "lr", "clip", "decay", "patience", "accumulate")
+        require_positive(self, "epochs", "weight_decay", or_zero=True)
+        require_share(self, "warmup", "label_smoothing", "decay")
+
+    def rate(self, step: int, steps_per_epoch: int) -> float:
+        """The learning rate at ``step``, counted from 0."""
+        steps = self.epochs * steps_per_epoch
+        rising = int(self.warmup * steps)
+        if step < rising:
+            return self.lr * (step + 1) / rising
+        if self.decay is not None:
+            return self.lr * self.decay ** (step // steps_per_epoch - rising // steps_per_epoch)
+        return self.lr * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+
+
+@dataclass
+class RuntimeConfig:
+    """How the work is done. These may change when a run is resumed."""
+
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    workers: int | None = None
+    """Processes that load batches; unset, 4 on a GPU and none on a CPU."""
+    compile: bool = False
+    """Run the model's blocks through `torch.compile`."""
+    checkpoint_seconds: float = 600
+    """The longest time between checkpoints."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "workers", "checkpoint_seconds", or_zero=True)

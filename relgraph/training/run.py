@@ -2,27 +2,30 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from relgraph.errors import InputError
 from relgraph.io.files import atomic, check_version, expecting, read_json, read_text, write_json
-from relgraph.settings import as_dict, flatten
+from relgraph.settings import as_dict, flatten, load_config
+from relgraph.training.cluster import on_main
 
-VERSION = 1
+VERSION = 2
 
 
 class Run:
     """An existing run for ``task``. ``docs/formats.md`` lists its files."""
 
     def __init__(self, path: str | Path, task: str) -> None:
-        self.path = Path(path)
+        self.path, self.task = Path(path), task
         self.config = self.path / "config.yaml"
         self.weights = self.path / "weights.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
@@ -37,28 +40,41 @@ class Run:
                 raise InputError(f"{path}: holds a {about['task']} model, not a {task} model")
 
     @classmethod
-    def begin(cls, path: Path, config: Any) -> "Run":
-        """Create a run, or reopen one that was started with the same config."""
-        if not (path / "run.json").exists():
+    @contextmanager
+    def begin(cls, path: Path, config: Any) -> Iterator["Run"]:
+        """Create a run, or reopen one with the same config, and keep other writers out of it."""
+        with ExitStack() as held:
+            on_main(lambda: cls._claim(path, config, held))
+            yield cls(path, config.task)
+
+    @classmethod
+    def _claim(cls, path: Path, config: Any, held: ExitStack) -> None:
+        marker = path / "run.json"
+        if not marker.exists():
             if path.is_file() or any(path.glob("[!.]*")):
                 raise InputError(f"{path}: exists and is not a run; choose a new or empty folder")
-            write_json(path / "run.json", {"version": VERSION, "task": config.task})
+            write_json(marker, {"version": VERSION, "task": config.task})
         run = cls(path, config.task)
+        try:
+            held.enter_context(FileLock(path / ".lock", timeout=0))
+        except Timeout:
+            raise InputError(f"{path}: another process is training this run") from None
+        for leftover in path.glob(".*.tmp"):  # of a write that was killed
+            leftover.unlink()
         if run.has_trained:
-            run._require_config(flatten(as_dict(config)))
-        else:
-            run.checkpoint.unlink(missing_ok=True)
-            run.save_config(config)
-        return run
+            run._require_config(config)
+        run.save_config(config)
 
     @property
     def has_trained(self) -> bool:
-        return self.weights.exists()
+        return self.checkpoint.exists() or self.weights.exists()
 
-    def _require_config(self, new: Mapping[str, Any]) -> None:
-        old = flatten(yaml.safe_load(read_text(self.config)))
+    def _require_config(self, config: Any) -> None:
+        old, new = (flatten(as_dict(c)) for c in (load_config(type(config), self.config), config))
         changes = [
-            f"{key} was {old[key]}, now {new.get(key)}" for key in old if old[key] != new.get(key)
+            f"{key} was {old.get(key)}, now {new.get(key)}"
+            for key in old | new
+            if old.get(key) != new.get(key) and not key.startswith("runtime.")
         ]
         if changes:
             raise InputError(
@@ -71,39 +87,54 @@ class Run:
             )
 
     def save_config(self, config: Any) -> None:
+        write_json(self.path / "run.json", {"version": VERSION, "task": self.task})
         with atomic(self.config) as temporary:
             text = yaml.safe_dump(as_dict(config), sort_keys=False, allow_unicode=True)
             temporary.write_text(text, "utf-8")
 
     def record(self, name: str, content: Mapping[str, Any]) -> None:
         """Save a fact about the data; once training has begun, insist that it still holds."""
-        if not self.has_trained:
-            write_json(self.path / f"{name}.json", content)
-        elif self.read(name) != json.loads(json.dumps(content)):
-            raise InputError(
-                f"{self.path}: the data has changed since this run began (it no longer gives the "
-                f"same {name}.json); choose another --out"
-            )
+
+        def write_or_check() -> None:
+            if not self.has_trained:
+                write_json(self.path / f"{name}.json", content)
+            elif self.read(name) != json.loads(json.dumps(content)):
+                raise InputError(
+                    f"{self.path}: the data has changed since this run began (it no longer gives "
+                    f"the same {name}.json); choose another --out"
+                )
+
+        on_main(write_or_check)
 
     def read(self, name: str) -> Any:
         return read_json(self.path / f"{name}.json")
 
-    def append_log(self, entry: Mapping[str, Any]) -> None:
-        with self.log.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+    def read_log(self) -> list[dict[str, Any]]:
+        lines = read_text(self.log).splitlines() if self.log.exists() else []
+        with expecting(self.log, "a run's log"):
+            return [json.loads(line) for line in lines]
 
-    def load_weights(self, model: nn.Module) -> None:
+    def log_epoch(self, entry: dict[str, Any]) -> None:
+        """Add a line, in place of any that an interrupted try at the same epoch left."""
+        entries = {(e["stage"], e["epoch"]): e for e in (*self.read_log(), entry)}
+        with atomic(self.log) as temporary:
+            temporary.write_text("".join(json.dumps(e) + "\n" for e in entries.values()), "utf-8")
+
+    def read_weights(self) -> dict[str, Tensor]:
         if not self.weights.exists():
             raise InputError(f"{self.path}: has no weights yet; let it train for an epoch")
+        return load_tensors(self.weights)
+
+    def load_weights(self, model: nn.Module) -> None:
         try:
-            model.load_state_dict(load_tensors(self.weights))
+            model.load_state_dict(self.read_weights())
         except RuntimeError as error:
             raise InputError(f"{self.weights}: does not fit the model in {self.config}") from error
 
     def copy_model(self, target: Path) -> None:
         """Copy what is needed to use the model, leaving out what only training needs."""
         only_training = shutil.ignore_patterns(
-            self.checkpoint.name, self.log.name, "stores", "*.md"
+            self.checkpoint.name, self.log.name, "stores", "stages", "*.md", "*.png", ".*"
         )
         shutil.copytree(
             self.path,
@@ -114,15 +145,26 @@ class Run:
         )
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    with atomic(path) as temporary:
-        temporary.write_bytes(
-            save({key: value.cpu().contiguous() for key, value in tensors.items()})
-        )
+def save_tensors(
+    path: Path, tensors: Mapping[str, Tensor], about: dict[str, str] | None = None
+) -> None:
+    content = save({key: value.cpu().contiguous() for key, value in tensors.items()}, about)
+    try:
+        with atomic(path) as temporary:
+            temporary.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; its last good copy is kept") from error
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise InputError(f"{path}: is damaged: {error}") from error
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise InputError(f"{path}: is damaged: {error}") from error
+    with open_tensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.offset_keys()}

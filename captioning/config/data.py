@@ -1,0 +1,51 @@
+"""The settings that say what a captioner learns from."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from relgraph.checks import require_positive
+
+Split = Literal["train", "val", "test"]
+
+
+@dataclass
+class CaptionSet:
+    captions: str | None = None
+    """A caption file. Without one, the images serve only for pretraining."""
+    photos: str | None = None
+    """The folder of photos. Those that the store lacks are extracted."""
+    store: str | None = None
+    """The region store. Unset, one is made inside the run."""
+    split: Split | None = None
+    """Put every image in this split. Unset, use the file's splits, or else a fixed random one."""
+    synthetic: int | None = None
+    """Instead of the above, generate this many synthetic scenes."""
+
+    def __post_init__(self) -> None:
+        if self.synthetic is not None:
+            require_positive(self, "synthetic")
+
+
+@dataclass
+class SplitConfig:
+    train: list[Split] = field(default_factory=lambda: ["train"])
+    """The splits to train on."""
+    val: list[Split] = field(default_factory=lambda: ["val"])
+    """The splits that pick the best weights, unless they are trained on."""
+
+
+@dataclass
+class GraphConfig:
+    labeller: str | None = None
+    """The relation run that labels edges. Unset, the starter relation model does."""
+
+
+@dataclass
+class TextConfig:
+    min_count: int = 5
+    """Keep words that the training captions use at least this often."""
+    max_words: int = 20
+    """Cut training captions to this length."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "min_count", "max_words")

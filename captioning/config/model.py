@@ -1,0 +1,84 @@
+"""The settings of a captioner's network."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from relgraph.checks import require_positive, require_share
+from relgraph.errors import InputError
+
+
+@dataclass
+class DuplexConfig:
+    enabled: bool = False
+    """Attach DUPLEX's refinement path to the decoder."""
+    context: Literal["target", "draft"] = "target"
+    """What the path reads in training: the caption being predicted, or the greedy draft."""
+    jitter: int = 2
+    """Make a target context up to this many words longer or shorter, to hide where it ends."""
+    hard: bool = False
+    """Attend to single words of the context."""
+    feedback: bool = False
+    """Feed the path's state back into a recurrent decoder."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "jitter", or_zero=True)
+        if self.feedback and self.context != "draft":
+            raise InputError("feedback would leak the target word; it needs `context: draft`")
+
+
+@dataclass
+class ModelConfig:
+    encoder: Literal["visrelnet", "explicit", "implicit", "linear", "aoa", "transformer"] = (
+        "visrelnet"
+    )
+    """Both of VisRelNet's branches, one of them, or a baseline's encoder."""
+    decoder: Literal["transformer", "lstm", "gru", "updown", "att2all", "aoa"] = "transformer"
+    """Any decoder goes with any encoder."""
+    mix: Literal["dma", "add"] = "dma"
+    """How the summaries of two branches are joined."""
+    width: int = 256
+    """The width of the encoder, and of the Transformer decoder."""
+    hidden: int | None = None
+    """The size of a recurrent decoder's cells and word embedding; unset, `width`."""
+    attention: int | None = None
+    """The hidden size of additive attention; unset, `width`."""
+    heads: int = 4
+    """Attention heads."""
+    feedforward: int = 1024
+    """The hidden width of the Transformer blocks."""
+    gcn_layers: int = 1
+    """Layers of the explicit branch, the Gated GCN."""
+    bert_layers: int = 1
+    """Layers of the implicit branch, Region BERT, or of the `aoa` or `transformer` encoder."""
+    decoder_layers: int = 2
+    """Layers of the Transformer decoder."""
+    dropout: float = 0.1
+    """The dropout rate inside the model."""
+    decoder_dropout: float | None = None
+    """Another rate for the decoder."""
+    feature_dropout: float = 0.2
+    """The dropout rate on the input features."""
+    cells: bool = True
+    """Give the encoder grid cells beside the boxes. Without them, this is the paper's model."""
+    duplex: DuplexConfig = field(default_factory=DuplexConfig)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width", "hidden", "attention", "heads", "feedforward")
+        require_positive(self, "gcn_layers", "bert_layers", "decoder_layers")
+        require_share(self, "dropout", "decoder_dropout", "feature_dropout")
+        for name in ("width", "hidden") if self.duplex.enabled else ("width",):
+            if (size := getattr(self, name) or 0) % self.heads:
+                raise InputError(f"{name} ({size}) must be a multiple of heads ({self.heads})")
+        if self.duplex.feedback and self.decoder == "transformer":
+            raise InputError("duplex.feedback needs a recurrent decoder")
+
+    @property
+    def branches(self) -> tuple[str, ...]:
+        """The names of the encoder's outputs."""
+        if self.encoder == "visrelnet":
+            return ("explicit", "implicit")
+        return (self.encoder,) if self.encoder in ("explicit", "implicit") else ("regions",)
+
+    @property
+    def gated(self) -> bool:
+        return self.encoder == "visrelnet" and self.mix == "dma"

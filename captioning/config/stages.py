@@ -1,0 +1,115 @@
+"""The settings of a captioner's three training stages."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from relgraph.checks import require_positive, require_share
+from relgraph.errors import InputError
+from relgraph.training.config import StageConfig
+
+
+@dataclass
+class PretrainWeights:
+    """The weight of each term of a stage's loss. A term with weight 0 is not computed."""
+
+    mim: float = 1.0
+    """Image matching, eq. 14."""
+    mrm: float = 1.0
+    """Masked regions, eq. 15."""
+    ric: float = 0.1
+    """Region-image contrast, eq. 16."""
+    ord: float = 1.0
+    """Order consistency, section 3.3.4."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, *vars(self), or_zero=True)
+
+    @property
+    def region_tasks(self) -> list[str]:
+        return [task for task in ("mim", "mrm", "ric", "ord") if getattr(self, task)]
+
+
+@dataclass
+class JointWeights(PretrainWeights):
+    """Eq. 29. Terms of a part that the model lacks are left out."""
+
+    mim: float = 0.0
+    mrm: float = 0.0
+    ric: float = 0.0
+    ord: float = 0.0
+    lap: float = 0.0
+    """Laplacian smoothing, eq. 9."""
+    con: float = 0.0
+    """Edge contrast, eq. 10."""
+    gate_entropy: float = 0.0
+    """The entropy of DMA's gate, eq. 22."""
+    gate_l2: float = 0.0
+    """The squared norm of DMA's gate matrix, eq. 22."""
+    aux: float = 1.0
+    """DUPLEX's masked-word loss: its lambda 1."""
+
+
+@dataclass
+class SelfCriticalWeights(JointWeights):
+    rl: float = 1.0
+    """The policy gradient, eq. 28."""
+    xe: float = 0.0
+    """Cross-entropy on the references: 1 in eq. 30, and DUPLEX's lambda 2."""
+
+
+@dataclass
+class RewardConfig:
+    """The weight of each metric in the reward."""
+
+    cider: float = 1.0
+    bleu: float = 0.0
+    spice: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_positive(self, *vars(self), or_zero=True)
+        if not any(vars(self).values()):
+            raise InputError("the reward needs a metric with a weight above 0")
+
+
+@dataclass
+class PretrainConfig(StageConfig):
+    epochs: int = 0
+    batch_size: int = 64
+    lr: float = 1e-3
+    weights: PretrainWeights = field(default_factory=PretrainWeights)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs and not self.weights.region_tasks:
+            raise InputError("pretraining needs a task with a weight above 0")
+
+
+@dataclass
+class CrossEntropyConfig(StageConfig):
+    label_smoothing: float = 0.1
+    scheduled_sampling: float = 0.0
+    """The share of input words that are the model's own in the last epoch; it rises from 0."""
+    weights: JointWeights = field(default_factory=JointWeights)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share(self, "scheduled_sampling")
+
+
+@dataclass
+class SelfCriticalConfig(StageConfig):
+    epochs: int = 0
+    lr: float = 5e-5
+    samples: int = 5
+    """Captions sampled for each image."""
+    baseline: Literal["greedy", "mean"] = "mean"
+    """What a sample has to beat: the greedy caption, or the mean of the image's other samples."""
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    weights: SelfCriticalWeights = field(default_factory=SelfCriticalWeights)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "samples")
+        require_positive(self.weights, "rl")
+        if self.baseline == "mean" and self.samples < 2:
+            raise InputError("the mean baseline needs at least 2 samples")

@@ -1,0 +1,28 @@
+"""What an encoder hands to a decoder, and what a decoder reports on request."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Memory(NamedTuple):
+    """Each branch's regions, ``[B, N, d]``, and ``mask`` [B, N], True at real ones."""
+
+    branches: dict[str, Tensor]
+    mask: Tensor | None
+
+    def mean(self) -> Tensor:
+        """Each image's mean over regions and branches: ``[B, d]``."""
+        regions = torch.stack(list(self.branches.values())).mean(0)
+        if self.mask is None:
+            return regions.mean(1)
+        return (regions * self.mask[..., None]).sum(1) / self.mask.sum(1, keepdim=True)
+
+
+@dataclass
+class Trace:
+    """Collects what attention computes along the way, an entry for each layer or step."""
+
+    gate_logits: list[Tensor] = field(default_factory=list)  # DMA's, [rows, d]

@@ -1,0 +1,106 @@
+"""Models as a search sees them: a word at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from captioning.config import SearchConfig
+from captioning.nn.decoder import Decoder
+from captioning.nn.duplex import Refiner
+from captioning.nn.memory import Memory
+from captioning.nn.packing import Packing
+
+
+class Stepper(Protocol):
+    """Starts with one empty caption for each image."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """The last ``tokens`` [images, beams] to log-probabilities [images, beams, words]."""
+
+    def select(self, rows: Tensor) -> None:
+        """Continue from these of the ``images * beams`` captions."""
+
+
+class Primary:
+    """A decoder alone."""
+
+    def __init__(self, decoder: Decoder, memory: Memory) -> None:
+        self.decoder, self.state = decoder, decoder.start(memory)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        hidden, self.state = self.decoder.step(tokens, self.state)
+        return self._log_probs(hidden)
+
+    def select(self, rows: Tensor) -> None:
+        self.state = self.state.select(rows)
+
+    def _log_probs(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden).float().log_softmax(-1)
+
+
+class Revision(Primary):
+    """DUPLEX's second pass: both paths, with one ``draft`` [images, words] for each image."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        refiner: Refiner,
+        memory: Memory,
+        draft: Tensor,
+        config: SearchConfig,
+    ) -> None:
+        super().__init__(decoder, memory)
+        self.refiner, self.config, self.position = refiner, config, 0
+        self.draft = refiner.read(draft[:, None], decoder.embedding)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        first, second = map(self._log_probs, self.hidden(tokens))
+        alpha = primary_share(first, second, self.config)
+        return torch.logaddexp(first + alpha.log(), second + (1 - alpha).log())
+
+    def hidden(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Take a step, and return both paths' hidden states."""
+        hidden, self.state = self.decoder.step(tokens, self.state)
+        revised, third = self.refiner(
+            hidden.flatten(0, 1),
+            Packing((*tokens.shape, 1)),
+            self.draft,
+            self.position,
+            self.config.mask_draft,
+        )
+        if self.refiner.feedback:
+            self.state = self.state.corrected(self.refiner.feedback(third))
+        self.position += 1
+        return hidden, revised.unflatten(0, tokens.shape)
+
+
+def primary_share(first: Tensor, second: Tensor, config: SearchConfig) -> Tensor:
+    """Alpha of section 3.6, from both paths' log-probabilities. The paper gives no formulas.
+
+    By entropy it is ``1 - H(p1) / log(words)``, so an unsure primary path counts for less. By KL it
+    is ``1 / (1 + KL(p2 || p1))``, so the second path counts for more where the draft tells it more.
+    """
+    if config.fusion == "entropy":
+        entropy = -(first.exp() * first).sum(-1, keepdim=True)
+        return (1 - entropy / math.log(first.size(-1))).clamp(0, 1)
+    if config.fusion == "kl":
+        return 1 / (1 + (second.exp() * (second - first)).sum(-1, keepdim=True).clamp(min=0))
+    return first.new_full((), config.alpha)
+
+
+class Ensemble:
+    """The mean of several models' probabilities."""
+
+    def __init__(self, members: Sequence[Stepper]) -> None:
+        self.members = members
+
+    def step(self, tokens: Tensor) -> Tensor:
+        each = torch.stack([member.step(tokens) for member in self.members])
+        return each.logsumexp(0) - math.log(len(each))
+
+    def select(self, rows: Tensor) -> None:
+        for member in self.members:
+            member.select(rows)

@@ -1,0 +1,66 @@
+"""Which images each step and process gets, and loading them ahead of time."""
+
+import random
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from relgraph.errors import InputError
+from relgraph.runtime import chunks
+from relgraph.training.cluster import processes
+from relgraph.training.stage import Stage
+
+Parts = list[tuple[Any, bool]]  # a step's batches, and whether each one counts
+
+
+class Epoch(Dataset):
+    """An epoch's steps. Their order follows from the seed, the stage and the epoch alone."""
+
+    def __init__(self, stage: Stage, seed: int, epoch: int) -> None:
+        shuffler = random.Random(f"{seed}/{stage.name}/epoch {epoch}")
+        order = shuffler.sample(range(stage.images), stage.images)
+        self.batches = list(chunks(order, stage.config.batch_size))
+        self.load_batch, self.accumulate = stage.load_batch, stage.config.accumulate
+        self.rank, self.ranks = processes().process_index, processes().num_processes
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, step: int) -> Parts | InputError:
+        images = self.batches[step]
+        own = images[self.rank :: self.ranks]
+        try:
+            if not own:  # every process must take part in every step
+                return [(self.load_batch(images[:1]), False)]
+            parts = min(self.accumulate, len(own))
+            return [(self.load_batch(own[part::parts]), True) for part in range(parts)]
+        except InputError as error:  # a loader would wrap it in a worker's traceback
+            return error
+
+    def load(self, first_step: int, workers: int | None, device: torch.device) -> Iterator[Parts]:
+        on_gpu = device.type == "cuda"
+        for parts in DataLoader(
+            self,
+            batch_size=None,
+            sampler=range(first_step, len(self)),
+            collate_fn=_unchanged,
+            num_workers=4 * on_gpu if workers is None else workers,
+            worker_init_fn=_leave_signals_to_the_parent,
+            pin_memory=on_gpu,
+            generator=torch.Generator(),  # so that it draws nothing from the steps' own
+        ):
+            if isinstance(parts, InputError):
+                raise parts
+            yield parts
+
+
+def _unchanged(parts: Any) -> Any:
+    return parts
+
+
+def _leave_signals_to_the_parent(_worker: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,31 @@
+"""Holding back Ctrl-C and SIGTERM until the work is saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yield a list that collects the signals; the first takes effect when the block ends.
+
+    A second Ctrl-C does not wait.
+    """
+    received: list[int] = []
+
+    def hold(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    allowed = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, hold) for n in (signal.SIGINT, signal.SIGTERM) if allowed}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
+        raise KeyboardInterrupt  # where the signal is ignored

@@ -1,0 +1,95 @@
+"""One optimiser step: forward, backward and update, on one process or many."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from relgraph.runtime import autocast
+from relgraph.training.batches import Parts
+from relgraph.training.config import RuntimeConfig, StageConfig
+from relgraph.training.stage import Stage, Term
+
+
+class Learner:
+    """A stage's objective on its device, with its optimiser."""
+
+    def __init__(self, stage: Stage, runtime: RuntimeConfig, device: torch.device) -> None:
+        self.config, self.device = stage.config, device
+        self.precision = runtime.precision
+        stage.objective.to(device).requires_grad_(True)
+        for module in stage.frozen:
+            module.requires_grad_(False)
+        if runtime.compile:
+            _compile_blocks(stage.model)
+        self.parameters = [p for p in stage.objective.parameters() if p.requires_grad]
+        self.optimizer = _adam(self.parameters, stage.config)
+        self.accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
+        self.objective = self.accelerator.prepare_model(stage.objective, device_placement=False)
+
+    def step(self, parts: Parts, rate: float) -> dict[str, Tensor]:
+        """Learn from a batch, and return each term's ``[total, count]`` over all processes.
+
+        Each part's gradient is weighted by its main term's count, so for that term any way of
+        cutting up the batch gives the same step. Nothing here waits for the device.
+        """
+        sums = self.backward(parts)
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        scale = self.accelerator.num_processes / next(iter(sums.values()))[1].clamp(min=1)
+        norm = nn.utils.get_total_norm(gradients, foreach=True) * scale
+        # The fused optimiser divides by this as it reads, which saves a pass over the gradients.
+        self.optimizer.grad_scale = (norm / self.config.clip).clamp(min=1) / scale  # type: ignore[attr-defined]
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return sums | {"gradient": torch.stack([norm, torch.ones_like(norm)])}
+
+    def backward(self, parts: Parts) -> dict[str, Tensor]:
+        """Leave the mean over processes of the count-weighted gradients in the parameters."""
+        tallies = []
+        for number, (batch, counts) in enumerate(parts, start=1):
+            last = number == len(parts)
+            with nullcontext() if last else self.accelerator.no_sync(self.objective):
+                with autocast(self.device, self.precision):
+                    terms = self.objective(batch.to(self.device))
+                tallies.append(tally(terms) * counts)
+                (loss(terms) * tallies[-1][0, 1]).backward()
+        sums = self.accelerator.reduce(torch.stack(tallies).sum(0), "sum")
+        return dict(zip(terms, sums, strict=True))
+
+
+def loss(terms: Mapping[str, Term]) -> Tensor:
+    parts = [
+        t.weight * t.total.float() / _count(t).clamp(min=1) for t in terms.values() if t.weight
+    ]
+    return torch.stack(parts).sum()
+
+
+def tally(terms: Mapping[str, Term]) -> Tensor:
+    """A row of ``[total, count]`` for each term."""
+    return torch.stack([torch.stack([t.total.detach().float(), _count(t)]) for t in terms.values()])
+
+
+def _count(term: Term) -> Tensor:
+    if isinstance(term.count, Tensor):
+        return term.count.float()
+    return torch.full((), float(term.count), device=term.total.device)
+
+
+def _compile_blocks(model: nn.Module) -> None:
+    """Compile each repeated layer alone: they share their code, and their sizes stay dynamic."""
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList):
+            for block in module:
+                block.compile(dynamic=True)
+
+
+def _adam(parameters: list[nn.Parameter], config: StageConfig) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=config.lr, fused=True)
