@@ -35,7 +35,9 @@ def test_coco(tmp_path):
     images = [{"id": 42, "file_name": "a.jpg"}, {"id": 7, "file_name": "none.jpg"}]
     annotations = [{"image_id": 42, "caption": " A\ndog. "}, {"image_id": "42", "caption": "b"}]
     (tmp_path / "c.JSON").write_text(json.dumps({"images": images, "annotations": annotations}))
-    assert read_captions(tmp_path / "c.JSON") == [CaptionedImage("42", "a.jpg", ["A dog.", "b"])]
+    assert read_captions(tmp_path / "c.JSON") == [
+        CaptionedImage("42", "a.jpg", ["A dog.", "b"], None, True)
+    ]
 
 
 @pytest.mark.parametrize(
