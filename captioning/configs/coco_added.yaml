@@ -1,0 +1,3 @@
+# Ablation: both branches, added instead of mixed by DMA.
+base: coco_visrelnet_lstm.yaml
+model: {mix: add}

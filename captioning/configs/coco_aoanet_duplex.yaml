@@ -1,0 +1,2 @@
+# DUPLEX on AoANet.
+base: [coco_aoanet.yaml, bases/duplex.yaml]

@@ -1,0 +1,4 @@
+# Ablation: the Gated GCN alone, which leaves nothing to pretrain.
+base: coco_visrelnet_lstm.yaml
+model: {encoder: explicit}
+pretrain: {epochs: 0}

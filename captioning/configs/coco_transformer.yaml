@@ -1,0 +1,3 @@
+# The plain Transformer baseline.
+base: bases/coco.yaml
+model: {encoder: transformer, decoder: transformer}

@@ -1,0 +1,2 @@
+# DUPLEX on the plain Transformer.
+base: [coco_transformer.yaml, bases/duplex.yaml]

@@ -1,0 +1,3 @@
+# The Up-Down baseline.
+base: bases/coco_baseline.yaml
+model: {encoder: linear, decoder: updown}

@@ -1,0 +1,2 @@
+# DUPLEX on Up-Down.
+base: [coco_updown.yaml, bases/duplex.yaml]

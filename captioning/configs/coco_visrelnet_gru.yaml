@@ -1,0 +1,3 @@
+# VisRelNet with its GRU decoder.
+base: coco_visrelnet_lstm.yaml
+model: {decoder: gru}

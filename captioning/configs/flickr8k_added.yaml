@@ -1,0 +1,3 @@
+# Ablation: both branches, added instead of mixed by DMA.
+base: flickr8k_visrelnet_lstm.yaml
+model: {mix: add}

@@ -1,0 +1,2 @@
+# DUPLEX on AoANet.
+base: [flickr8k_aoanet.yaml, bases/duplex.yaml]

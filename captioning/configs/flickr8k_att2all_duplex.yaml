@@ -1,0 +1,2 @@
+# DUPLEX on Att2all.
+base: [flickr8k_att2all.yaml, bases/duplex.yaml]

@@ -1,0 +1,3 @@
+# The plain Transformer baseline.
+base: bases/flickr8k.yaml
+model: {encoder: transformer, decoder: transformer}

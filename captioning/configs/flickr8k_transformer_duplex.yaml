@@ -1,0 +1,2 @@
+# DUPLEX on the plain Transformer.
+base: [flickr8k_transformer.yaml, bases/duplex.yaml]

@@ -1,0 +1,2 @@
+# DUPLEX on Up-Down.
+base: [flickr8k_updown.yaml, bases/duplex.yaml]

@@ -1,0 +1,3 @@
+# VisRelNet with its GRU decoder.
+base: flickr8k_visrelnet_lstm.yaml
+model: {decoder: gru}
