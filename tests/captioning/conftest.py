@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from captioning.config import DuplexConfig, ModelConfig
+from captioning.data.batch import CaptionBatch, collate_captions, collate_scenes
+from captioning.data.vocabulary import END
+from captioning.nn.model import CaptionModel
+
+
+@pytest.fixture
+def build():
+    """A tiny model of 11 words, in evaluation mode."""
+
+    def make(duplex=None, tasks=(), **changes):
+        sizes = {"width": 16, "hidden": 24, "attention": 12, "feedforward": 24}
+        refiner = DuplexConfig(enabled=duplex is not None, **(duplex or {}))
+        config = ModelConfig(**sizes | changes, duplex=refiner)
+        return CaptionModel(config, channels=8, predicates=4, words=11, region_tasks=tasks).eval()
+
+    return make
+
+
+@pytest.fixture
+def graphs(random_graph):
+    return [random_graph(*size) for size in [(0, 0, 0), (5, 8, 4), (1, 0, 0), (3, 2, 4), (0, 0, 2)]]
+
+
+@pytest.fixture
+def captions():
+    """Uneven in number and length; two are cut, and have no end token."""
+    several = [[6, END], [7, 8, 9, 10], [5, END]]
+    return [[[4, 5, END]], several, [[4, END]], [[9, 9, 6, END], [END]], [[8]]]
+
+
+@pytest.fixture
+def collate():
+    def make(graphs, captions, cells=True):
+        scenes = collate_scenes(graphs, cells)
+        return CaptionBatch(scenes, collate_captions(captions), torch.arange(len(graphs)))
+
+    return make
+
+
+@pytest.fixture
+def batch(collate, graphs, captions):
+    return collate(graphs, captions)
+
+
+@pytest.fixture
+def paths():
+    """Teacher-forced log-probabilities of each path: [paths, tokens, words]."""
+
+    def run(model, batch, context=None):
+        captions, decoder = batch.captions, model.decoder
+        states = [decoder(captions.inputs, captions.sequences, model.encoder(batch.scenes))]
+        if model.refiner:
+            draft = model.refiner.read(
+                captions.padded if context is None else context, decoder.embedding
+            )
+            states.append(model.refiner(states[0], captions.sequences.packing, draft)[0])
+        return torch.stack([decoder.logits(h).log_softmax(-1) for h in states])
+
+    return run

@@ -1,0 +1,171 @@
+"""What every model must do, with and without DUPLEX."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from captioning.config import CrossEntropyConfig, SearchConfig
+from captioning.config.stages import JointWeights
+from captioning.data.batch import collate_scenes
+from captioning.data.vocabulary import END, PAD, START
+from captioning.objectives.cross_entropy import CrossEntropy
+from captioning.search.decode import decode
+from captioning.search.steppers import Primary, Revision
+from relgraph import EDGE
+from relgraph.training.run import load_tensors, save_tensors
+from relgraph.training.step import loss
+
+MODELS = {
+    "visrelnet-transformer": {"gcn_layers": 2, "bert_layers": 2},
+    "visrelnet-lstm": {"decoder": "lstm"},
+    "visrelnet-gru": {"decoder": "gru"},
+    "explicit": {"encoder": "explicit", "decoder": "lstm"},
+    "implicit": {"encoder": "implicit"},
+    "added": {"decoder": "lstm", "mix": "add"},
+    "updown": {"encoder": "linear", "decoder": "updown"},
+    "att2all": {"encoder": "linear", "decoder": "att2all"},
+    "aoanet": {"encoder": "aoa", "decoder": "aoa"},
+    "transformer": {"encoder": "transformer"},
+}
+VARIANTS = {name: changes | {"duplex": None} for name, changes in MODELS.items()}
+VARIANTS |= {f"{name}+duplex": changes | {"duplex": {}} for name, changes in MODELS.items()}
+VARIANTS["hard"] = MODELS["updown"] | {"duplex": {"hard": True}}
+VARIANTS["draft"] = {"duplex": {"context": "draft"}}
+FEEDBACK = {"feedback": MODELS["updown"] | {"duplex": {"context": "draft", "feedback": True}}}
+SEARCH = SearchConfig(max_words=5)
+
+
+def over(variants):
+    return pytest.mark.parametrize("variant", variants.values(), ids=variants)
+
+
+def objective(model, **changes):
+    return CrossEntropy(model, CrossEntropyConfig(label_smoothing=0, **changes), SEARCH)
+
+
+@over(VARIANTS | FEEDBACK)
+def test_overfits_and_survives_save_and_load(build, variant, random_graph, collate, tmp_path):
+    wanted = [[4, 5, 6, END], [4, 7, END], [8, 9, 9, END]]
+    batch = collate([random_graph(3, 2) for _ in wanted], [[tokens] for tokens in wanted])
+    model = build(**variant, dropout=0, feature_dropout=0).train()
+    optimizer, xe = torch.optim.Adam(model.parameters(), 0.01, fused=True), objective(model)
+    for _ in range(150):
+        optimizer.zero_grad()
+        (value := loss(xe(batch))).backward()
+        optimizer.step()
+        if value < 0.1:
+            break
+    assert value < 0.1
+    save_tensors(tmp_path / "weights", model.state_dict())
+    copy = build(**variant)
+    copy.load_state_dict(load_tensors(tmp_path / "weights"))
+    before, after = (decode([(m.eval(), batch.scenes)], SEARCH) for m in (model, copy))
+    assert [[t for t in row if t != PAD] for row in after.tokens[:, 0].tolist()] == wanted
+    assert torch.equal(before.scores, after.scores)
+
+
+@over(VARIANTS)
+def test_stepwise_equals_teacher_forced_while_beams_are_reordered(
+    build, variant, graphs, collate, paths
+):
+    model, draft = build(**variant), torch.randint(4, 11, (5, 4))
+    memory = model.encoder(collate_scenes(graphs, True))
+    stepper = Primary(model.decoder, memory)
+    if model.refiner:
+        stepper = Revision(model.decoder, model.refiner, memory, draft, SEARCH)
+    stepper.select(torch.arange(15) // 3)
+    history, last = torch.empty(15, 0, dtype=torch.long), torch.full((5, 3), START)
+    for length in range(1, 6):
+        captions = torch.cat([history, torch.full((15, 1), END)], dim=1).view(5, 3, -1).tolist()
+        forced = paths(model, collate(graphs, captions), draft[:, None]).exp().mean(0)
+        torch.testing.assert_close(
+            stepper.step(last).exp(), forced.view(5, 3, length, -1)[:, :, -1]
+        )
+        rows = (3 * torch.arange(5)[:, None] + torch.randint(3, (5, 3))).flatten()
+        last = torch.randint(4, 11, (5, 3))
+        history = torch.cat([history[rows], last.view(-1, 1)], dim=1)
+        stepper.select(rows)
+
+
+@over(VARIANTS | FEEDBACK)
+@pytest.mark.parametrize(("turn", "cells"), [(0, True), (1, False), (3, True)])
+def test_padding_changes_nothing(build, variant, graphs, captions, collate, turn, cells):
+    xe, graphs = objective(build(**variant)).eval(), graphs[turn:] + graphs[:turn]
+    alone = [
+        xe(collate([graph], [[caption]], cells))
+        for graph, own in zip(graphs, captions, strict=True)
+        for caption in own
+    ]
+    for name, term in xe(collate(graphs, captions, cells)).items():
+        torch.testing.assert_close(term.total, sum(terms[name].total for terms in alone))
+
+
+@over(VARIANTS | FEEDBACK)
+@pytest.mark.parametrize("bf16", [False, True])
+def test_every_parameter_gets_a_gradient(build, variant, batch, bf16):
+    model = build(**variant).train()
+    xe = objective(model, epochs=1, scheduled_sampling=0.5)
+    xe.on_epoch(0)
+    with torch.autocast("cpu", enabled=bf16):
+        terms = xe(batch)
+    loss(terms).backward()
+    assert [n for n, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
+
+
+class NoHostTensors(TorchDispatchMode):
+    """The meta device accepts indices on the CPU, which a GPU would have to wait for."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        assert all(t.is_meta or t.dim() == 0 for t in tensors), function
+        return function(*args, **kwargs or {})
+
+
+@over({name: VARIANTS[f"{name}+duplex"] for name in MODELS})
+def test_a_step_runs_on_another_device_without_reading_values(build, variant, batch):
+    """Meta tensors have no values, so anything that waits for the device fails."""
+    meta, weights = torch.device("meta"), JointWeights(**dict.fromkeys(vars(JointWeights()), 0.1))
+    tasks = (
+        [] if "encoder" in variant and variant["encoder"] != "implicit" else weights.region_tasks
+    )
+    model, batch = build(**variant, tasks=tasks).to(meta).train(), batch.to(meta)
+    with NoHostTensors():
+        loss(objective(model, weights=weights)(batch)).backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@over({name: changes for name, changes in VARIANTS.items() if changes["duplex"] is not None})
+def test_the_second_path_sees_later_words_but_not_the_target(
+    build, variant, graphs, collate, paths
+):
+    model = build(**variant)
+
+    def second_path_at_step_1(caption):
+        return paths(model, collate(graphs[1:2], [[caption]]))[1, 1]
+
+    before = second_path_at_step_1([4, 5, 6, 7, END])
+    assert torch.equal(before, second_path_at_step_1([4, 9, 6, 7, END]))
+    assert not torch.allclose(before, second_path_at_step_1([4, 5, 9, 7, END]))
+    torch.testing.assert_close(before, second_path_at_step_1([4, 5, 6, 7]))  # nor the end token
+
+
+def test_feedback_carries_the_draft_into_the_primary_path(build, batch):
+    model, start = build(**FEEDBACK["feedback"]), torch.full((5, 1), START)
+    states = []
+    for word in (5, 6):
+        draft = torch.full((5, 3), word)
+        stepper = Revision(model.decoder, model.refiner, model.encoder(batch.scenes), draft, SEARCH)
+        states.append([stepper.hidden(start)[0], stepper.hidden(start + 4)[0]])
+    assert torch.equal(states[0][0], states[1][0])
+    assert not torch.allclose(states[0][1], states[1][1])
+
+
+def test_an_edge_label_reaches_only_its_own_ends_in_the_explicit_branch(build, random_graph):
+    model, graphs = build(gcn_layers=2), [random_graph(2, 0, 2), random_graph(4, 1, 2)]
+    before = model.encoder(collate_scenes(graphs, True)).branches
+    graphs[1][EDGE].predicate = (graphs[1][EDGE].predicate + 1) % 4
+    after = model.encoder(collate_scenes(graphs, True)).branches
+    changed = (before["explicit"] != after["explicit"]).any(-1).nonzero().tolist()
+    assert changed == [[1, 1 + box] for box in sorted(graphs[1][EDGE].edge_index[:, 0].tolist())]
+    assert torch.equal(before["implicit"], after["implicit"])

@@ -1,0 +1,130 @@
+import pytest
+import torch
+from torch import nn
+
+from captioning.config import CrossEntropyConfig, SearchConfig, SelfCriticalConfig
+from captioning.config.stages import JointWeights, SelfCriticalWeights
+from captioning.data.batch import collate_captions
+from captioning.data.vocabulary import END, PAD, START, UNK
+from captioning.objectives.cross_entropy import CrossEntropy
+from captioning.objectives.revision import jittered
+from captioning.objectives.self_critical import SelfCritical
+from captioning.search.decode import decode
+from relgraph import EDGE
+from relgraph.training.step import loss
+
+GREEDY = SearchConfig("greedy", max_words=4, fusion="primary")
+
+
+def cross_entropy(model, **settings):
+    return CrossEntropy(model, CrossEntropyConfig(**settings), GREEDY).eval()
+
+
+@pytest.mark.parametrize("context", ["target", "draft"])
+def test_both_paths_equal_a_plain_loop(build, batch, captions, paths, context):
+    model = build(duplex={"context": context})
+    terms = cross_entropy(model)(batch)
+    draft = decode([(model, batch.scenes)], GREEDY).tokens if context == "draft" else None
+    targets = [token for own in captions for caption in own for token in caption]
+    for name, rows in zip(("xe", "aux"), paths(model, batch, draft), strict=True):
+        plain = sum(-0.9 * row[y] - 0.1 * row.mean() for row, y in zip(rows, targets, strict=True))
+        torch.testing.assert_close(terms[name].total, plain)
+        assert terms[name].count == len(targets)
+
+
+@pytest.mark.parametrize("decoder", ["transformer", "gru"])
+def test_the_joint_objective_equals_a_plain_loop(build, batch, graphs, decoder):
+    model, gates = build(decoder=decoder), []
+    layers = [module for name, module in model.decoder.named_modules() if name.endswith(".gate")]
+    for layer in layers:
+        layer.register_forward_hook(lambda _, inputs, logits: gates.extend(logits.sigmoid()))
+    terms = cross_entropy(model, weights=JointWeights(lap=2, gate_entropy=3, gate_l2=5))(batch)
+    entropy = sum((-g * g.log() - (1 - g) * (1 - g).log()).mean() for g in gates) / len(gates)
+    x = model.encoder(batch.scenes).branches["explicit"]
+    distances = [
+        (x[image, 1 + i] - x[image, 1 + j]).square().sum()
+        for image, graph in enumerate(graphs)
+        for i, j in graph[EDGE].edge_index.t()
+    ]
+    norm = sum(layer.weight.square().sum() for layer in layers)
+    plain = terms["xe"].total / terms["xe"].count + 2 * sum(distances) / len(distances)
+    torch.testing.assert_close(loss(terms), plain + 3 * entropy + 5 * norm)
+
+
+def test_only_terms_with_a_weight_and_a_part_are_computed(build, batch):
+    every = JointWeights(**dict.fromkeys(vars(JointWeights()), 0.5))
+    full = build(duplex={}, tasks=every.region_tasks)
+    terms = cross_entropy(full, weights=every).train()(batch)
+    assert {name: term.weight for name, term in terms.items()} == vars(every) | {"xe": 1}
+    assert list(cross_entropy(full, weights=JointWeights(aux=0))(batch)) == ["xe"]
+    assert list(cross_entropy(build(encoder="linear"), weights=every)(batch)) == ["xe"]
+
+
+def test_scheduled_sampling_feeds_in_the_models_own_words(build, graphs, collate):
+    model, batch = build(), collate(graphs, [[[4] * 20] * 20] * 5)
+    model.decoder.bias.data[7] = 50
+    xe = cross_entropy(model, epochs=3, scheduled_sampling=0.6)
+    for epoch, rate in enumerate([0, 0.3, 0.6]):
+        xe.on_epoch(epoch)
+        inputs = xe._inputs(batch.captions, model.encoder(batch.scenes)).view(100, 20)
+        assert (inputs[:, 0] == START).all()
+        assert (inputs[:, 1:] == 7).float().mean() == pytest.approx(rate, abs=0.04)
+
+
+def test_jitter_hides_the_length_and_moves_no_word():
+    rows = jittered(collate_captions([[[4, 5, 6, 7, END]] * 200]), 2)[0]
+    assert set((rows != PAD).sum(-1).tolist()) == {2, 3, 4, 5, 6}
+    assert END not in rows
+    assert ((rows[:, :4] == torch.tensor([4, 5, 6, 7])) | (rows[:, :4] == PAD)).all()
+
+
+class CountFours(nn.Module):
+    def forward(self, images, tokens):
+        self.tokens = tokens
+        return (tokens == 4).sum(-1).float()
+
+
+@pytest.mark.parametrize("baseline", ["greedy", "mean"])
+@pytest.mark.parametrize("context", ["target", "draft"])
+def test_self_critical_equals_a_plain_loop(build, batch, graphs, collate, paths, baseline, context):
+    model, reward = build(decoder="lstm", duplex={"context": context}), CountFours()
+    weights = SelfCriticalWeights(rl=2, aux=3, xe=5)
+    config = SelfCriticalConfig(samples=4, baseline=baseline, weights=weights)
+    terms = SelfCritical(model, config, 4, reward).eval()(batch)
+    greedy = decode([(model, batch.scenes)], GREEDY).tokens
+    rl = aux = tokens = 0
+    for graph, draft, samples in zip(graphs, greedy, reward.tokens[:, -4:].tolist(), strict=True):
+        rewards = [sample.count(4) for sample in samples]
+        for sample, own in zip(samples, rewards, strict=True):
+            advantage = own - (
+                (draft == 4).sum() if baseline == "greedy" else (sum(rewards) - own) / 3
+            )
+            chosen = [token for token in sample[:4] if token != PAD]
+            rows = paths(
+                model, collate([graph], [[chosen]]), draft[None] if context == "draft" else None
+            )
+            for t, word in enumerate(chosen):
+                allowed = rows[0, t, UNK + 1 :].exp().sum() + (t > 0) * rows[0, t, END].exp()
+                rl -= advantage * (rows[0, t, word] - allowed.log())
+                aux -= max(advantage, 0) * rows[1, t, word]
+                tokens += 1
+    xe = cross_entropy(model, label_smoothing=0)(batch)["xe"]
+    assert rl != 0 and aux > 0
+    torch.testing.assert_close(loss(terms), (2 * rl + 3 * aux) / tokens + 5 * xe.total / xe.count)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_self_critical_training_raises_the_reward(build, batch, bf16):
+    model = build(decoder_layers=1)
+    objective = SelfCritical(model, SelfCriticalConfig(), 4, CountFours()).train()
+    optimizer, rewards = torch.optim.Adam(model.parameters(), 0.02), []
+    for _ in range(25):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=bf16):
+            terms = objective(batch)
+        loss(terms).backward()
+        assert all(parameter.grad is not None for parameter in model.parameters())
+        optimizer.step()
+        rewards.append(terms["reward"].total / terms["reward"].count)
+    assert rewards[0] < 1 and rewards[-1] > 3
+    assert model.decoder.training
