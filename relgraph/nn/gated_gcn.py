@@ -1,10 +1,11 @@
 """A stack of Gated GCN layers."""
 
+import torch
 from torch import Tensor, nn
 from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import reset
 
-from relgraph.nn.gated_gcn_conv import GatedGCNConv
+from relgraph.nn.gated_gcn_conv import GatedGCNConv, WithGates
 
 
 class GatedGCN(nn.Module):
@@ -16,15 +17,18 @@ class GatedGCN(nn.Module):
     The input is first projected to ``hidden_channels``, so that the residual fits.
 
     Args:
-        in_channels: The size of each input row.
+        in_channels: The size of each input row, or -1 to take it from the first input.
         hidden_channels: The size of each hidden and output row.
         num_predicates: The number of edge labels.
         num_layers: The number of :class:`GatedGCNConv` layers.
         dropout: The dropout rate.
+        edge_dim: As for :class:`GatedGCNConv`.
+        condition_dim: As for :class:`GatedGCNConv`.
 
     Shapes:
-        - input: as for :class:`GatedGCNConv`
-        - output: [N, hidden_channels]
+        - input: as for :class:`GatedGCNConv`, but ``x`` is one tensor
+        - output: [N, hidden_channels]; with ``return_attention_weights``,
+          ``(output, (edge_index, gates [E, num_layers]))``
     """
 
     def __init__(
@@ -34,11 +38,20 @@ class GatedGCN(nn.Module):
         num_predicates: int,
         num_layers: int = 2,
         dropout: float = 0.0,
+        *,
+        edge_dim: int | None = None,
+        condition_dim: int | None = None,
     ) -> None:
         super().__init__()
         self.project = Linear(in_channels, hidden_channels)
         self.convs = nn.ModuleList(
-            GatedGCNConv(hidden_channels, hidden_channels, num_predicates)
+            GatedGCNConv(
+                hidden_channels,
+                hidden_channels,
+                num_predicates,
+                edge_dim=edge_dim,
+                condition_dim=condition_dim,
+            )
             for _ in range(num_layers)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(hidden_channels) for _ in range(num_layers))
@@ -49,9 +62,23 @@ class GatedGCN(nn.Module):
             reset(module)
 
     def forward(
-        self, x: Tensor, edge_index: Tensor, predicate: Tensor, direction: Tensor
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        predicate: Tensor | None = None,
+        direction: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        condition: Tensor | None = None,
+        batch: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Tensor | WithGates:
+        edges = (edge_index, predicate, direction, edge_attr, condition, batch)
         x = self.project(x)
+        gates = [x.new_empty(edge_index.size(1), 0)]
         for conv, norm in zip(self.convs, self.norms, strict=True):
-            x = self.dropout(norm(x + conv(x, edge_index, predicate, direction)))
-        return x
+            out = conv(x, *edges, return_attention_weights=return_attention_weights)
+            if return_attention_weights:
+                out, (_, gate) = out
+                gates.append(gate)
+            x = self.dropout(norm(x + out))
+        return (x, (edge_index, torch.cat(gates, dim=1))) if return_attention_weights else x

@@ -5,7 +5,14 @@ from torch import Tensor, nn
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.utils import softmax
 
+from relgraph.errors import InputError
 from relgraph.graph import Direction
+from relgraph.nn.edgewise import Lookup, tanh_scores, weighted_sums, widen, worth_chunking
+
+# Plain integers, which torch.compile and every device compare with a tensor at no cost.
+BACKWARD, SELF, DIRECTIONS = int(Direction.BACKWARD), int(Direction.SELF), len(Direction)
+
+WithGates = tuple[Tensor, tuple[Tensor, Tensor]]
 
 
 class GatedGCNConv(MessagePassing):
@@ -13,38 +20,69 @@ class GatedGCNConv(MessagePassing):
 
     .. math::
         v_i' = \mathrm{ReLU}\Big(\sum_{j \to i} g_{ij} (W_{dir} v_j + b_{lab})\Big), \quad
-        g_{ij} = \mathrm{softmax}_j \; w_g^\top \tanh(W_a v_{sub} + W_b v_{obj} + U_r r + U_d d)
+        g_{ij} = \mathrm{softmax}_j \; w_g^\top
+            \tanh(W_a v_{sub} + W_b v_{obj} + U_r r + U_d d + U_e e_{ij} + U_c c)
 
     Forward messages go from subject to object and backward ones the other way, but the gate always
     sees (subject, object). Self-loops have a label of their own, whatever ``predicate`` holds for
     them. The softmax runs over each node's incoming edges. The layer adds no edges: see
-    :class:`relgraph.AddDirections`.
+    :class:`relgraph.AddDirections`. The edge features :math:`e` and the condition :math:`c` are
+    optional, and not in the paper.
+
+    On large graphs the layer keeps no ``[E, out_channels]`` tensor. It passes plain messages, with
+    the same result, under an ``Explainer``, ``torch.compile`` or a message-passing hook, and if you
+    set ``conv.fuse = False``, which second derivatives and ``torch.func`` need.
 
     Args:
-        in_channels: The size of each input row.
+        in_channels: The size of each input row, or -1 to take it from the first input. A pair
+            gives the sources and targets of a bipartite graph their own sizes and gate weights.
         out_channels: The size of each output row.
         num_predicates: The number of edge labels, without the self-loops' own.
+        edge_dim: The size of ``edge_attr``'s rows, or -1, if the gate is to see them.
+        condition_dim: The size of ``condition``'s rows, or -1, if the gate is to see them.
 
     Shapes:
-        - input: ``x`` [N, in_channels], ``edge_index`` [2, E] (source, target), ``predicate`` [E],
-          ``direction`` [E] (0 forward, 1 backward, 2 self)
-        - output: [N, out_channels]
+        - input: ``x`` [N, in_channels], or a pair ([N_source, *], [N, *] or ``None``);
+          ``edge_index`` [2, E] (source, target); ``predicate`` [E] (default 0); ``direction`` [E]
+          (0 forward, the default; 1 backward; 2 self); ``edge_attr`` [E, edge_dim]; ``condition``
+          [graphs, condition_dim]; ``batch`` [N], each target's graph, if there are several;
+          ``size`` (N_source, N), if the targets have no features
+        - output: [N, out_channels]; with ``return_attention_weights``,
+          ``(output, (edge_index, gates [E, 1]))``
     """
 
-    def __init__(self, in_channels: int, out_channels: int, num_predicates: int) -> None:
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        num_predicates: int,
+        *,
+        edge_dim: int | None = None,
+        condition_dim: int | None = None,
+    ) -> None:
         super().__init__(aggr="add")
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.num_predicates = num_predicates
-        self.lin_message = Linear(in_channels, len(Direction) * out_channels, bias=False)  # W_dir
+        self.fuse = True
+        source, target = (in_channels, None) if isinstance(in_channels, int) else in_channels
+
+        def optional(channels: int | None) -> Linear | None:
+            return None if channels is None else Linear(channels, out_channels, bias=False)
+
+        self.lin_message = Linear(source, DIRECTIONS * out_channels, bias=False)  # W_dir
         self.label_bias = nn.Embedding(num_predicates + 1, out_channels)  # b_lab
-        self.lin_subject = Linear(in_channels, out_channels, bias=False)  # W_a
-        self.lin_object = Linear(in_channels, out_channels, bias=False)  # W_b
+        self.lin_subject = Linear(source, out_channels, bias=False)  # W_a
+        self.lin_object = Linear(source, out_channels, bias=False)  # W_b
         self.label_embedding = nn.Embedding(num_predicates + 1, out_channels)  # E_rel
-        self.direction_embedding = nn.Embedding(len(Direction), out_channels)  # E_dir
+        self.direction_embedding = nn.Embedding(DIRECTIONS, out_channels)  # E_dir
         self.lin_label = Linear(out_channels, out_channels, bias=False)  # U_r
         self.lin_direction = Linear(out_channels, out_channels, bias=False)  # U_d
         self.lin_gate = Linear(out_channels, 1, bias=False)  # w_g
+        self.lin_target_subject = optional(target)  # W_a and W_b for targets of another size
+        self.lin_target_object = optional(target)
+        self.lin_edge = optional(edge_dim)  # U_e
+        self.lin_condition = optional(condition_dim)  # U_c
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -53,25 +91,137 @@ class GatedGCNConv(MessagePassing):
         nn.init.normal_(self.label_bias.weight, std=0.3)  # about the size of W_dir v at the start
 
     def forward(
-        self, x: Tensor, edge_index: Tensor, predicate: Tensor, direction: Tensor
-    ) -> Tensor:
+        self,
+        x: Tensor | tuple[Tensor, Tensor | None],
+        edge_index: Tensor,
+        predicate: Tensor | None = None,
+        direction: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        condition: Tensor | None = None,
+        batch: Tensor | tuple[Tensor | None, Tensor] | None = None,
+        size: tuple[int, int] | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Tensor | WithGates:
         source, target = edge_index[0], edge_index[1]
-        label = predicate.masked_fill(direction == Direction.SELF, self.num_predicates)
-        backward = direction == Direction.BACKWARD
+        predicate = torch.zeros_like(source) if predicate is None else predicate
+        direction = torch.zeros_like(source) if direction is None else direction
+        self._check(source.size(0), predicate, direction, edge_attr, condition)
+        label = predicate.masked_fill(direction == SELF, self.num_predicates)
+        x_source, x_target = (x, x) if isinstance(x, Tensor) else x
+        if x_target is None:
+            nodes = x_source.size(0) if size is None else size[1]
+        else:
+            nodes = x_target.size(0)
 
         # Project once per node and per table row, and only then gather per edge.
-        hidden = (
-            self.lin_subject(x).index_select(0, torch.where(backward, target, source))
-            + self.lin_object(x).index_select(0, torch.where(backward, source, target))
-            + self.lin_label(self.label_embedding.weight).index_select(0, label)
-            + self.lin_direction(self.direction_embedding.weight).index_select(0, direction)
+        lookups = self._ends(x_source, x_target, nodes, source, target, direction == BACKWARD)
+        lookups.append(self._kinds(label, direction))
+        if condition is not None:
+            lookups.append(self._conditions(condition, batch, target))
+        values = self.lin_message(x_source).view(-1, self.out_channels)  # per node and direction
+        route = source * DIRECTIONS + direction
+        fuse = self._may_fuse() and worth_chunking(source.size(0), values)
+        alpha = softmax(self._scores(lookups, edge_attr, fuse), target, num_nodes=nodes)  # [E, 1]
+
+        if fuse:
+            messages = [(values, route), (self.label_bias.weight, label)]
+            out = weighted_sums(messages, alpha[:, 0], target, nodes)
+        else:
+            routes, shape = torch.stack([route, target]), (values.size(0), nodes)
+            out = self.propagate(routes, value=values, label=label, alpha=alpha, size=shape)
+        out = out.relu().to(self.label_bias.weight.dtype)
+        return (out, (edge_index, alpha)) if return_attention_weights else out
+
+    def message(self, value_j: Tensor, label: Tensor, alpha: Tensor) -> Tensor:
+        return alpha * (value_j + self.label_bias(label))  # AttentionExplainer looks for `alpha`
+
+    def _check(
+        self,
+        edges: int,
+        predicate: Tensor,
+        direction: Tensor,
+        edge_attr: Tensor | None,
+        condition: Tensor | None,
+    ) -> None:
+        """Refuse what would otherwise be ignored or broadcast without a word."""
+        if (edge_attr is None) != (self.lin_edge is None):
+            raise InputError("pass edge_attr if, and only if, the layer was built with edge_dim")
+        if (condition is None) != (self.lin_condition is None):
+            raise InputError(
+                "pass condition if, and only if, the layer was built with condition_dim"
+            )
+        per_edge = {"predicate": predicate, "direction": direction, "edge_attr": edge_attr}
+        for name, value in per_edge.items():
+            if value is not None and value.size(0) != edges:
+                raise InputError(f"there are {edges} edges but {len(value)} rows of {name}")
+
+    def _ends(
+        self,
+        x_source: Tensor,
+        x_target: Tensor | None,
+        nodes: int,
+        source: Tensor,
+        target: Tensor,
+        backward: Tensor,
+    ) -> list[Lookup]:
+        """The gate's terms for the subject and the object."""
+        lookups = []
+        for lin, own, is_target in (
+            (self.lin_subject, self.lin_target_subject, backward),
+            (self.lin_object, self.lin_target_object, ~backward),
+        ):
+            table, start = lin(x_source), 0
+            if x_target is not x_source or own is not None:  # the targets' rows follow the sources'
+                if x_target is None:
+                    rows = table.new_zeros(nodes, self.out_channels)
+                else:
+                    rows = (lin if own is None else own)(x_target)
+                table, start = torch.cat([table, rows]), table.size(0)
+            lookups.append((table, torch.where(is_target, start + target, source)))
+        return lookups
+
+    def _kinds(self, label: Tensor, direction: Tensor) -> Lookup:
+        """The gate's term for the label and the direction together."""
+        labels = self.lin_label(self.label_embedding.weight)
+        directions = self.lin_direction(self.direction_embedding.weight)
+        starts = torch.arange(DIRECTIONS, device=label.device) * labels.size(0)
+        table = (directions[:, None] + labels).flatten(0, 1)
+        return table, starts.index_select(0, direction.long()) + label
+
+    def _conditions(
+        self, condition: Tensor, batch: Tensor | tuple[Tensor | None, Tensor] | None, target: Tensor
+    ) -> Lookup:
+        """The gate's term for the condition of each edge's graph."""
+        assert self.lin_condition is not None
+        table = self.lin_condition(condition).view(-1, self.out_channels)
+        if batch is not None:
+            return table, (batch if isinstance(batch, Tensor) else batch[1]).index_select(0, target)
+        if table.size(0) != 1:
+            raise InputError(f"condition has {len(table)} rows: pass batch, each node's graph")
+        return table, torch.zeros_like(target)
+
+    def _scores(self, lookups: list[Lookup], edge_attr: Tensor | None, fuse: bool) -> Tensor:
+        """The gates before their softmax, ``[E, 1]``, in at least fp32."""
+        attr_table = None
+        if edge_attr is not None and self.lin_edge is not None:
+            edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
+            eye = torch.eye(edge_attr.size(1), dtype=edge_attr.dtype, device=edge_attr.device)
+            attr_table = self.lin_edge(eye)  # U_e transposed; calling it sizes a lazy weight
+        if fuse:
+            return tanh_scores(lookups, self.lin_gate.weight[0], edge_attr, attr_table)[:, None]
+        first, *others = (table.index_select(0, row) for table, row in lookups)
+        if edge_attr is not None and attr_table is not None:
+            others.append(edge_attr @ attr_table)
+        return widen(self.lin_gate(sum(others, first).tanh()))
+
+    def _may_fuse(self) -> bool:
+        """Whether nothing is waiting to see or change single messages."""
+        return self.fuse and not (
+            self.explain
+            or self._propagate_forward_pre_hooks
+            or self._propagate_forward_hooks
+            or self._message_forward_pre_hooks
+            or self._message_forward_hooks
+            or self._aggregate_forward_pre_hooks
+            or self._aggregate_forward_hooks
         )
-        gate = softmax(self.lin_gate(hidden.tanh()), target, num_nodes=x.size(0))  # [E, 1]
-
-        values = self.lin_message(x).view(-1, self.out_channels)  # a row per node and direction
-        routes = torch.stack([source * len(Direction) + direction, target])
-        size = (values.size(0), x.size(0))
-        return self.propagate(routes, value=values, label=label, gate=gate, size=size).relu()
-
-    def message(self, value_j: Tensor, label: Tensor, gate: Tensor) -> Tensor:
-        return gate * (value_j + self.label_bias(label))

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from relgraph.nn.edgewise import dots, squared_distance, widen
+
 
 def laplacian_loss(x: Tensor, edge_index: Tensor) -> Tensor:
     """The mean squared distance between the ends of an edge (eq. 9); 0 without edges.
@@ -12,7 +14,7 @@ def laplacian_loss(x: Tensor, edge_index: Tensor) -> Tensor:
         x: Node features, ``[N, d]``.
         edge_index: Forward edges, ``[2, E]``.
     """
-    return (x[edge_index[0]] - x[edge_index[1]]).square().sum() / max(edge_index.size(1), 1)
+    return squared_distance(x, edge_index[0], edge_index[1]) / max(edge_index.size(1), 1)
 
 
 def edge_contrastive_loss(
@@ -30,15 +32,50 @@ def edge_contrastive_loss(
         temperature: Divides the cosine similarities.
         num_negatives: Negatives for each subject, or as many as there are.
     """
-    subject, obj = edge_index
-    related = torch.eye(len(x), dtype=torch.bool, device=x.device)
-    related[subject, obj] = True
-    related = related | related.t()
-    lots = torch.rand(related.shape, device=x.device).masked_fill(related, -1)
-    lots, drawn = lots.topk(min(num_negatives, len(x)))  # [N, negatives]
+    subject, obj = edge_index[0], edge_index[1]
+    nodes, count = len(x), min(num_negatives, len(x))
+    unit = F.normalize(widen(x), dim=-1)
+    if nodes <= count**2:  # so few nodes, or so many negatives, that all pairs cost no more
+        drawn, real = _draw_from_matrix(subject, obj, nodes, count)
+        negative = (unit @ unit.t()).to(unit.dtype).gather(1, drawn)
+    else:
+        drawn, real = _draw_by_rank(subject, obj, nodes, count)
+        own = torch.arange(nodes, device=x.device)[:, None].expand_as(drawn)
+        negative = dots(unit, own.flatten(), drawn.flatten()).view_as(drawn)
+    negative = (negative / temperature).masked_fill(~real, torch.finfo(unit.dtype).min)
+    margin = (
+        negative.logsumexp(-1).index_select(0, subject) - dots(unit, subject, obj) / temperature
+    )
+    return F.softplus(margin).sum() / max(len(subject), 1)
 
-    unit = F.normalize(x, dim=-1)
-    similarity = unit @ unit.t() / temperature
-    negative = similarity.gather(1, drawn).masked_fill(lots < 0, -torch.inf)
-    logits = torch.cat([similarity[subject, obj, None], negative[subject]], dim=-1)
-    return -logits.log_softmax(-1)[:, 0].sum() / max(len(subject), 1)
+
+def _draw_from_matrix(a: Tensor, b: Tensor, nodes: int, count: int) -> tuple[Tensor, Tensor]:
+    """Draw ``count`` non-neighbours for each node, and mark which are real: some have too few."""
+    lots = torch.rand(nodes * nodes, device=a.device).index_fill_(0, _related(a, b, nodes), -1)
+    lots, drawn = lots.view(nodes, nodes).topk(count)
+    return drawn, lots >= 0
+
+
+def _draw_by_rank(a: Tensor, b: Tensor, nodes: int, count: int) -> tuple[Tensor, Tensor]:
+    """The same without the matrix: draw ranks among a row's free cells, then find those cells."""
+    taken = _related(a, b, nodes).sort().values
+    new = (taken.diff(prepend=taken[:1] - 1) > 0).long()  # an edge may be listed twice
+    taken_so_far = new.cumsum(0)
+    free = nodes - new.new_zeros(nodes).index_add_(0, taken // nodes, new)
+
+    ranks = torch.randint(2**62, (nodes, count), device=a.device)
+    for step in range(count):  # Floyd's sampling without replacement; negative ranks are not real
+        top = free - count + step
+        rank = ranks[:, step] % (top + 1).clamp(min=1)
+        repeated = (ranks[:, :step] == rank[:, None]).any(-1)
+        ranks[:, step] = torch.where(repeated | (top < 0), top, rank)
+
+    free_before = ranks.clamp(min=0) + (free.cumsum(0) - free)[:, None]  # in the whole matrix
+    last_taken = torch.searchsorted(taken - taken_so_far + 1, free_before, right=True) - 1
+    return (free_before + taken_so_far[last_taken]) % nodes, ranks >= 0
+
+
+def _related(a: Tensor, b: Tensor, nodes: int) -> Tensor:
+    """The cells of a flat ``[nodes, nodes]`` matrix that join a node to itself or a neighbour."""
+    a, b, own = a.long(), b.long(), torch.arange(nodes, device=a.device)
+    return torch.cat([a * nodes + b, b * nodes + a, own * (nodes + 1)])
