@@ -1,6 +1,7 @@
 """``captioning score``, which needs no PyTorch."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,9 +24,11 @@ TITLES = {
 def run_score(results: Path, references: Path, official: bool, as_json: bool) -> None:
     captions, images = read_results(results), read_captions(references)
     # `captioning caption` names images by file, and COCO's own results by id.
-    known = {image.file_name: image for image in images} | {
-        image.image_id: image for image in images
-    }
+    names = [image.file_name.rpartition("/")[2] for image in images]
+    counts = Counter(names)
+    known = {name: image for name, image in zip(names, images, strict=True) if counts[name] == 1}
+    known |= {image.file_name: image for image in images}
+    known |= {image.image_id: image for image in images}
     if strangers := [image_id for image_id in captions if image_id not in known]:
         raise InputError(
             f"{results}: {len(strangers)} of its {len(captions)} images, such as {strangers[0]}, "

@@ -1,13 +1,16 @@
-"""A tokenizer that gives the words of the Penn Treebank tokenizer as pycocoevalcap runs it."""
+"""A tokenizer that gives the words of the Penn Treebank tokenizer as pycocoevalcap runs it.
+
+English follows that tokenizer; ``scripts`` adapts other languages to it.
+"""
 
 import re
-import unicodedata
 from collections.abc import Iterable
+
+from captioning.data import scripts
 
 NAME = "ptb"
 
-_MARKS = "".join(c for c in map(chr, range(0x300, 0x10000)) if unicodedata.category(c)[0] == "M")
-_CHAR = rf"[\w{_MARKS}]"  # \w lacks combining marks, without which Hindi and Thai fall apart
+_CHAR = scripts.WORD_CHARACTER
 _LETTER = r"[^\W\d_]"
 _CLITIC = rf"(?:n't|'(?:s|d|m|re|ve|ll))(?!{_CHAR})"
 _PART = rf"(?:[dol]'(?={_LETTER}{{2}}))?(?:(?!{_CLITIC}){_CHAR})+"
@@ -19,7 +22,9 @@ _TOKEN = re.compile(
     "|".join(
         [
             rf"{_CLITIC}|'n'|'[2-9]0s|'em\b|\bma'am\b|\by'(?={_LETTER})",
-            r"-[lr][rsc]b-|</?[a-z]+>|(?:https?://|[\w.]+@)\S*\w|[@#][a-z]\w*",
+            r"-[lr][rsc]b-|</?[a-z]+>|https?://\S*\w",
+            # An address has its standard's bounds, or a row of dots would take quadratic time.
+            r"[\w.]{1,64}+@\S{0,255}\w|[@#][a-z]\w*",
             r"(?-i:[A-Z]+(?:&[A-Z]+)+)",  # A&M
             rf"(?:[a-z]\.){{2,}}(?!{_CHAR})",  # u.s.
             rf"(?:{'|'.join(_ABBREVIATIONS.split())})\.(?!{_LETTER})|no\.(?=\s?\d)",
@@ -33,7 +38,6 @@ _TOKEN = re.compile(
     ),
     re.IGNORECASE,
 )
-_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026\u00a3\u20ac", "''\"\"  .#$")
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _FUSED = {"cannot", "gonna", "wanna", "gotta", "lemme", "gimme"}  # each splits after three letters
 _DROPPED = set("'\"`.?!,:-;")
@@ -42,7 +46,7 @@ _DROPPED = set("'\"`.?!,:-;")
 def tokenize(caption: str) -> list[str]:
     """Lower-case words, without punctuation: ``"The dog's ball."`` gives ``the dog 's ball``."""
     words = []
-    for token in _TOKEN.findall(caption.translate(_PLAIN)):
+    for token in _TOKEN.findall(scripts.prepare(caption)):
         word = token.lower()
         if word in _FUSED:
             words += [word[:3], word[3:]]
@@ -53,7 +57,7 @@ def tokenize(caption: str) -> list[str]:
 
 def detokenize(words: Iterable[str]) -> str:
     """Join words as people write them: ``dog 's`` gives ``dog's``."""
-    text = re.sub(rf" (?={_CLITIC})", "", " ".join(words))
+    text = re.sub(rf" (?={_CLITIC})", "", scripts.join(list(words)))
     for bracket, word in _BRACKETS.items():
         text = re.sub(f"{word} ?" if word[1] == "l" else f" ?{word}", bracket, text)
     return text

@@ -1,30 +1,97 @@
-"""Readers of caption files, one file for each format."""
+"""Readers of caption files, one file for each format. The format is told from the content."""
 
+import logging
 from pathlib import Path
 
 from captioning.data.readers.coco import read_coco, read_image_list, read_results
-from captioning.data.readers.flickr import read_flickr
-from captioning.data.readers.images import CaptionedImage, Rows, peek
-from captioning.data.readers.karpathy import read_karpathy
-from captioning.data.readers.streams import json_items
+from captioning.data.readers.flickr import NUMBERED_NAME, read_flickr
+from captioning.data.readers.images import SPLITS, CaptionedImage, Rows, shown
+from captioning.data.readers.karpathy import is_karpathy, read_karpathy
+from captioning.data.readers.records import EXPECTED, is_record, read_json_lines, read_json_list
+from captioning.data.readers.streams import head
+from captioning.data.readers.table import find_table, read_table
 from relgraph.errors import InputError
 
 __all__ = ["CaptionedImage", "read_captions", "read_image_list", "read_results"]
 
+log = logging.getLogger(__name__)
+
+# What a folder stands for: its one file of the first kind that it has.
+_NAMES = (["*.token*"], ["metadata.jsonl", "metadata.csv"])
+_OTHER_NAMES = ["*.csv", "*.tsv", "*.json", "*.jsonl", "captions.txt"]
+_NOT_TEXT = {".xlsx", ".xls", ".ods", ".numbers", ".parquet"}
+
 
 def read_captions(path: Path, skip_corrupt: bool = False) -> list[CaptionedImage]:
-    """Read a caption file, or a folder that holds one. Images without a caption are left out."""
+    """Read a caption file, or a folder that holds one. Images without a caption are left out.
+
+    A corrupt row raises an ``InputError``, or with ``skip_corrupt`` is left out with a warning.
+    """
     if path.is_dir():
-        files = [file for file in path.glob("[!.]*.token*") if ".lemma." not in file.name]
-        if len(files) != 1:
-            raise InputError(
-                f"{path}: is a folder without one Flickr token file; name the caption file"
-            )
-        path = files[0]
-    read = read_flickr
-    if path.suffix.lower() == ".json":
-        _, first = next(json_items(path, "images"), ("", None))
-        read = read_coco if peek(first, "sentences") is None else read_karpathy
-    if not (images := [image for image in read(Rows(path, skip_corrupt)) if image.captions]):
+        return _read_folder(path, skip_corrupt)
+    rows = Rows(path, skip_corrupt)
+    images = _read_file(rows)
+    if rows.skipped > 1:
+        log.warning("%s: skipped %d corrupt rows", path, rows.skipped)
+    bare = [image.file_name for image in images if not image.captions]
+    if len(bare) == len(images):
         raise InputError(f"{path}: holds no captions")
-    return images
+    if bare:
+        log.warning("%s: %d images, such as %s, have no caption", path, len(bare), bare[0])
+    return [image for image in images if image.captions]
+
+
+def _read_file(rows: Rows) -> list[CaptionedImage]:
+    path, suffix = rows.path, rows.path.suffix.lower()
+    if suffix in _NOT_TEXT:
+        raise InputError(f"{path}: {suffix} files are not read; save it as CSV, in UTF-8")
+    if not (start := head(path)):
+        return []
+    number, line = start[0][0], start[0][1].strip()
+    if suffix in (".json", ".jsonl", ".ndjson") or line.startswith(("{", "[{")) or line == "[":
+        if line.startswith("["):
+            return read_json_list(rows)
+        if suffix in (".jsonl", ".ndjson") or is_record(line):
+            return read_json_lines(rows)
+        return read_karpathy(rows) if is_karpathy(path) else read_coco(rows)
+    if table := find_table(start):
+        return read_table(rows, table)
+    if any(NUMBERED_NAME.search(text) for _, text in start):
+        return read_flickr(rows)
+    raise InputError(
+        f"{path}, line {number}: expected a header row that names {EXPECTED}, not {shown(line)}"
+    )
+
+
+def _read_folder(folder: Path, skip_corrupt: bool) -> list[CaptionedImage]:
+    files = next(filter(None, (_files(folder, names) for names in _NAMES)), [])
+    parts = [file for file in _files(folder, [f"*/{name}" for name in _NAMES[1]]) if _split(file)]
+    if parts and not files:
+        return _read_splits(parts, skip_corrupt)
+    if len(files := files or _files(folder, _OTHER_NAMES)) != 1:
+        found = ", ".join(file.name for file in files[:5]) or "no caption file"
+        raise InputError(f"{folder}: is a folder with {found}; name the caption file")
+    return read_captions(files[0], skip_corrupt)
+
+
+def _files(folder: Path, patterns: list[str]) -> list[Path]:
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return [file for file in files if file.name[0] != "." and ".lemma." not in file.name]
+
+
+def _split(file: Path) -> str | None:
+    return SPLITS.get(file.parent.name.lower())
+
+
+def _read_splits(files: list[Path], skip_corrupt: bool) -> list[CaptionedImage]:
+    """A Hugging Face image folder with ``train/metadata.jsonl``, ``test/metadata.jsonl``, ..."""
+    images: dict[str, CaptionedImage] = {}
+    for file in files:
+        for image in read_captions(file, skip_corrupt):
+            name = f"{file.parent.name}/{image.file_name}"
+            if image.image_id == image.file_name and not image.numbered:
+                image.image_id = name
+            image.file_name, image.split = name, image.split or _split(file)
+            if images.setdefault(image.image_id, image) is not image:
+                raise InputError(f"{file}: image {image.image_id} is in another metadata file too")
+    return list(images.values())

@@ -1,33 +1,55 @@
-"""Flickr token files, with the split lists beside them."""
+"""Flickr token files, and the split lists beside them."""
 
-import logging
 import re
+from pathlib import Path
 
-from captioning.data.readers.images import CaptionedImage, Rows, as_caption
-from captioning.data.readers.streams import lines
+from captioning.data.readers.images import CaptionedImage, Rows, as_caption, as_file_name, shown
+from captioning.data.readers.streams import head, lines
 
-log = logging.getLogger(__name__)
-
-_ID = re.compile(r"\S#\d")
-_LINE = re.compile(r'"?(?P<name>[^\t]+?)#\d+"?(\s+(?P<caption>[^\t]*))?')
+NUMBERED_NAME = re.compile(r"\S#\d")
+_NUMBER = re.compile(r'(?<=.)#\d++"?(?=\s|$)')
 _SPLITS = {"train": "train", "dev": "val", "test": "test"}
 
 
 def read_flickr(rows: Rows) -> list[CaptionedImage]:
     images: dict[str, CaptionedImage] = {}
-    first = next((number for number, line in lines(rows.path) if _ID.search(line)), 0)
+    start = head(rows.path)
+    first = next(number for number, line in start if NUMBERED_NAME.search(line))
+    rows.skip_title(start, first)
     for number, line in lines(rows.path):
         if number < first or not (line := line.strip()):
             continue
-        with rows.check(f"line {number}"):
-            if not (match := _LINE.fullmatch(line)):
-                raise ValueError("expected the two columns of a Flickr token file")
-            name = match["name"]
-            if caption := as_caption(match["caption"] or ""):
-                images.setdefault(name, CaptionedImage(name, name)).captions.append(caption)
+        name, text = split_line(line)
+        with rows.check(f"line {number}", name):
+            if not name or "\t" in text:
+                raise ValueError(
+                    "expected the two columns of a Flickr token file "
+                    f"(`name.jpg#0`, a tab, a caption), not {shown(line)}"
+                )
+            name, caption = as_file_name(name), as_caption(text)
+            image = images.setdefault(name, CaptionedImage(name, name))
+            if caption:
+                image.captions.append(caption)
+    return with_split_lists(list(images.values()), rows.path.parent)
+
+
+def split_line(line: str) -> tuple[str, str]:
+    """The photo's name, which is empty if the line has none, and what follows its number."""
+    column, tab, _ = line.partition("\t")
+    for match in _NUMBER.finditer(column := column.rstrip()):
+        if not tab or match.end() == len(column):
+            return line[: match.start()].removeprefix('"'), line[match.end() :].strip()
+    return "", line
+
+
+def with_split_lists(images: list[CaptionedImage], folder: Path) -> list[CaptionedImage]:
+    """Take the splits from ``*.trainImages.txt`` and its siblings, if the images have none."""
+    if any(image.split for image in images):
+        return images
+    named = {image.file_name: image for image in images}
     for stem, split in _SPLITS.items():
-        for file in rows.path.parent.glob(f"[!.]*.{stem}Images.txt"):
-            for _, name in lines(file):
-                if name.strip() in images:
-                    images[name.strip()].split = split
-    return list(images.values())
+        for file in folder.glob(f"[!.]*.{stem}Images.txt"):
+            for _, line in lines(file):
+                if line.strip() and (image := named.get(as_file_name(line))):
+                    image.split = split
+    return images

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 MAX_CAPTION = 10_000  # characters
 _MAX_WARNINGS = 20
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_SPLITS = {
+SPLITS = {
     name: split
     for split, names in (
         ("train", "train training restval"),
@@ -60,6 +60,10 @@ class Rows:
             self.skipped += 1
             if self.skipped <= _MAX_WARNINGS:
                 log.warning("skipping %s", message)
+
+    def skip_title(self, start: Sequence[tuple[int, str]], first: int) -> None:
+        if any(number < first and line.strip(",;|\t\n ") for number, line in start):
+            log.warning("%s: skipping what comes before line %d as a title", self.path, first)
 
 
 def shown(value: object) -> str:
@@ -112,6 +116,6 @@ def as_caption(value: object) -> str:
 
 def as_split(value: object) -> str | None:
     name = "" if value is None else str(value).strip().lower()
-    if name and name not in _SPLITS:
+    if name and name not in SPLITS:
         raise ValueError(f"the split is {shown(value)}, not train, val or test")
-    return _SPLITS.get(name)
+    return SPLITS.get(name)

@@ -1,6 +1,8 @@
 """Karpathy's splits: ``dataset_coco.json``, ``dataset_flickr8k.json`` and their like."""
 
 import sys
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from captioning.data.readers.images import (
@@ -17,6 +19,11 @@ from captioning.data.readers.images import (
 from captioning.data.readers.streams import json_items
 
 _IDS = ("cocoid", "imgid", "filename")
+
+
+def is_karpathy(path: Path) -> bool:
+    first = islice(json_items(path, "images"), 20)
+    return any(peek(row, "sentences") is not None for _, row in first)
 
 
 def read_karpathy(rows: Rows) -> list[CaptionedImage]:
@@ -51,8 +58,7 @@ def _image(row: dict[str, Any]) -> CaptionedImage:
 def _sentence(row: Any) -> tuple[str, list[str] | None]:
     if (words := as_object(row).get("tokens")) is None:
         return as_caption(row["raw"]), None
-    try:
-        joined = as_caption(" ".join(words if isinstance(words, list) else [None]))
-    except TypeError:
-        raise ValueError(f"`tokens` is {shown(words)}, not a list of words") from None
+    if not isinstance(words, list) or not set(map(type, words)) <= {str}:
+        raise ValueError(f"`tokens` is {shown(words)}, not a list of words")
+    joined = as_caption(" ".join(words))
     return as_caption(row.get("raw", joined)), list(map(sys.intern, words))

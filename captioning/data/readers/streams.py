@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import ijson
 from relgraph.errors import InputError
 
 MAX_LINE = 1_000_000  # characters in a line of a table, or in one JSON value
+_MAX_DEPTH = 12_000
 _QUOTE = re.compile(r'(?<!\\)"')
 
 
@@ -38,21 +40,29 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
+def head(path: Path) -> list[tuple[int, str]]:
+    """The first lines that are not blank, long ones in pieces: enough to tell the format by."""
+    return list(islice((pair for pair in _pieces(path, 2**16) if pair[1].strip()), 50))
+
+
 class _Feed:
     """Gives the parser at most a line at a time, so that its place in the file is known."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.pieces = path, _pieces(path, 2**16)
-        self.line, self.unquoted = 1, 0
+        self.line, self.unquoted, self.depth = 1, 0, 0
 
     def read(self, size: int) -> bytes:
         if not size:
             return b""
         self.line, piece = next(self.pieces, (self.line, ""))
-        # The parser takes quadratic time over one endless string.
+        # The parser takes quadratic time over one endless string, or endless nesting.
         self.unquoted = 0 if _QUOTE.search(piece) else self.unquoted + len(piece)
         if self.unquoted > MAX_LINE:
             raise _too_long(self.path, self.line)
+        self.depth += sum(map(piece.count, "[{")) - sum(map(piece.count, "]}"))
+        if self.depth > _MAX_DEPTH:
+            raise InputError(f"{self.path}, line {self.line}: has too many open brackets")
         return piece.encode()
 
 

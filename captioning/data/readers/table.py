@@ -1,0 +1,149 @@
+"""Tables of captions, with commas, semicolons, tabs or bars between the columns."""
+
+import ast
+import csv
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from captioning.data.readers.flickr import split_line, with_split_lists
+from captioning.data.readers.images import MAX_CAPTION, CaptionedImage, Rows
+from captioning.data.readers.records import Fields, add_record, find_fields
+from captioning.data.readers.streams import MAX_LINE, head, lines
+
+_SEPARATORS = "\t|;,"
+_EXTENSION = r"\.(?:jpe?g|png|webp|gif|bmp|tiff?)"
+_PHOTO = re.compile(rf"([^\t]*{_EXTENSION})(?:#\d+)?", re.IGNORECASE)
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_LIST = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern})\s*+,?)*+\]")
+
+
+@dataclass(frozen=True)
+class Table:
+    separator: str
+    fields: Fields
+    first_line: int
+    header: list[str]
+    """Empty for a table of just a photo and a caption, which needs none."""
+
+
+def find_table(start: Sequence[tuple[int, str]]) -> Table | None:
+    """Look for the header among a file's first lines. A Flickr token file is not a table."""
+    tokens = [n for n, line in start if re.fullmatch("[^,;|]+", split_line(line.strip())[0])]
+    for (number, line), separator in product(start, _SEPARATORS):
+        if tokens and number >= tokens[0]:
+            break
+        cells = [cell.strip() for cell in next(csv.reader([line], **_dialect(separator)))]
+        if fields := find_fields(tuple(cells)):
+            if not tokens or sum(map(bool, cells)) > 2:
+                return Table(separator, fields, number, cells)
+        elif len(cells) > 1 and _PHOTO.fullmatch(cells[0]):
+            if tokens or any(cells[2:]) or not any(map(str.isalpha, cells[1])):
+                continue
+            # Under a header that is not understood, the second column could be anything.
+            above = (text.split(separator) for n, text in start if n < number)
+            if any(sum(bool(cell.strip()) for cell in row) > 1 for row in above):
+                break
+            return Table(separator, Fields(0, None, (1,)), number, [])
+    return None
+
+
+def _dialect(separator: str) -> dict[str, Any]:
+    return {"delimiter": separator, "skipinitialspace": True}
+
+
+def read_table(rows: Rows, table: Table) -> list[CaptionedImage]:
+    images: dict[str, CaptionedImage] = {}
+    rows.skip_title(head(rows.path), table.first_line)
+    for number, cells, fault in _records(rows, table):
+        cells = [cell.strip() for cell in cells]
+        if not fault and (not any(cells) or cells == table.header):
+            continue
+        with rows.check(f"line {number}", table.fields.image(cells)):
+            if fault:
+                raise ValueError(fault)
+            add_record(images, table.fields, _values(cells, table))
+    return with_split_lists(list(images.values()), rows.path.parent)
+
+
+def _records(rows: Rows, table: Table) -> Iterator[tuple[int, list[str], str]]:
+    """Each row's first line, cells and fault. A stray quote never swallows the rows below it."""
+    source = (pair for pair in lines(rows.path) if pair[0] >= table.first_line)
+    ahead: deque[tuple[int, str]] = deque()
+    separator = re.escape(table.separator)
+    new_row = re.compile(rf'(?:^"?\d+|{_EXTENSION}(?:#\d+)?)"? *{separator}', re.IGNORECASE)
+
+    def text(line: str) -> Iterator[str]:
+        size = 0
+        for taken in range(MAX_CAPTION):
+            yield line.rstrip(" \n") + "\n"
+            if taken == len(ahead) and (following := next(source, None)):
+                ahead.append(following)
+            if taken == len(ahead) or new_row.search(line := ahead[taken][1]):
+                return
+            if (size := size + len(line)) > MAX_LINE:
+                return
+
+    while pair := ahead.popleft() if ahead else next(source, None):
+        number, line = pair
+        cells, fault = line.split(table.separator), ""
+        if '"' in line:
+            reader = csv.reader(text(line), strict=True, **_dialect(table.separator))
+            try:
+                cells = next(reader)
+                for _ in range(reader.line_num - 1):
+                    ahead.popleft()
+            except csv.Error as error:
+                if "limit" in str(error):
+                    fault = f"a caption runs past the limit of {MAX_CAPTION:,} characters"
+                elif table.separator in ",;" or line.lstrip().startswith('"'):
+                    fault = 'has a stray quote; write quoted text as "a ""stop"" sign"'
+                # Otherwise the quote is text: files with tabs or bars seldom quote their cells.
+        yield number, cells, fault
+
+
+def _values(cells: list[str], table: Table) -> list[Any]:
+    header, fields = table.header or ["image", "caption"], table.fields
+    width = max(column for column, name in enumerate(header, 1) if name)
+    if header[1:] == ["comment_number", "comment"] and not any(cells[2:]):
+        # One row of Kaggle's Flickr30k lacks the bar between the number and the caption.
+        cells = [cells[0], *"".join(cells[1:]).split(maxsplit=1), ""]
+    # With columns after the caption, even an empty extra cell means that the others have moved.
+    if any(cells[width:]) or (len(cells) > len(header) and fields.captions[-1] + 1 < width):
+        raise ValueError(
+            f"has {len(cells)} columns, not {width}; "
+            f"put double quotes around a caption that holds {table.separator!r}"
+        )
+    if len(cells) <= fields.captions[0]:
+        raise ValueError(f"has no caption column; expected {table.separator!r} between columns")
+    values: list[Any] = list(cells)
+    for column, cell in enumerate(cells):
+        if column in fields.captions:
+            values[column] = _list_or_text(cell)
+        elif column in (fields.id, fields.file):
+            values[column] = _name_or_number(cell)
+    return values
+
+
+def _name_or_number(cell: str) -> str | int:
+    if match := re.fullmatch(r"(0|[1-9][0-9]{0,30})(?:\.0)?", cell):
+        return int(match[1])
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", cell, re.IGNORECASE):
+        raise ValueError("a spreadsheet has rounded this id; format its column as text")
+    return match[1] if (match := _PHOTO.fullmatch(cell)) else cell
+
+
+def _list_or_text(cell: str) -> Any:
+    """A list of captions, as JSON, Python or NumPy prints one, or else the cell itself."""
+    if not _LIST.fullmatch(cell):
+        return cell
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(SyntaxError, ValueError):
+        return [ast.literal_eval(text) for text in _STRING.findall(cell)]
+    return cell
