@@ -67,11 +67,11 @@ def test_a_chinese_table_trains_a_captioner(
     tmp_path, cli, write_photos, region_flags, relation_run
 ):
     photos, run = write_photos(tmp_path / "photos", 12), tmp_path / "run"
-    rows = [f"{n:02d}.png;一张照片。" for n in range(12)]
+    rows = [f"{n:02d}.png;一张照片。" for n in range(12)] * 4
     (tmp_path / "a.csv").write_text("\n".join(["Image;Caption", *rows]), "utf-8-sig")
     command = ["train", "--config", "small", "--captions", tmp_path / "a.csv", "--photos", photos]
     command += ["--graph.labeller", relation_run, "--model.width", 32, "--model.feedforward", 32]
-    command += ["--xe.epochs", 10, "--xe.batch_size", 2, "--xe.lr", 0.005]
+    command += ["--xe.epochs", 12, "--xe.batch_size", 1, "--xe.lr", 0.01]
     cli("captioning", *command, *region_flags, "--out", run)
     printed = cli("captioning", "caption", photos / "00.png", "--model", run, "--json")
     assert json.loads(printed.out)[0]["caption"] == "一张照片"
