@@ -20,6 +20,9 @@ class AnnotatedImage:
     boxes: list[Box] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     triples: list[tuple[int, str, int]] = field(default_factory=list)
+    file_name: str | None = None
+    size: tuple[float, float] | None = None
+    """The width and height in which the boxes are given, where the file states them."""
 
     def add_box(self, box: Box, label: str) -> int:
         if not all(map(math.isfinite, box)) or box[2] < box[0] or box[3] < box[1]:
