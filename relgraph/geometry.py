@@ -6,6 +6,7 @@ from torch import Tensor
 from relgraph.errors import InputError
 
 PAIR_GEOMETRY_SIZE = 19
+MAX_BOXES = 1000  # in one image: pairs of boxes cost their square
 
 
 def centres(xyxy: Tensor) -> Tensor:
@@ -48,6 +49,8 @@ def as_boxes(xyxy: object) -> Tensor:
         return boxes.reshape(0, 4)
     if boxes.dim() != 2 or boxes.size(1) != 4:
         raise InputError(f"boxes must have shape [k, 4], not {list(boxes.shape)}")
+    if len(boxes) > MAX_BOXES:
+        raise InputError(f"there are {len(boxes)} boxes, and an image may have {MAX_BOXES} at most")
     bad = ~boxes.isfinite().all(-1) | (sides(boxes) < 0).any(-1)
     if bad.any():
         row = int(bad.nonzero()[0])
