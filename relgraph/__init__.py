@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from relgraph.drawing.figure import draw_graph
     from relgraph.geometry import prune_edges
     from relgraph.graph import EDGE
+    from relgraph.io.export import to_networkx
+    from relgraph.io.graph_files import load_graph, save_graph
     from relgraph.io.store import RegionStore
     from relgraph.transforms import AddDirections, LabelEdges
 
@@ -23,8 +25,11 @@ __all__ = [
     "draw_graph",
     "graph_from_boxes",
     "graph_from_photo",
+    "load_graph",
     "nn",
     "prune_edges",
+    "save_graph",
+    "to_networkx",
 ]
 
 __getattr__ = lazy_exports(
@@ -37,7 +42,10 @@ __getattr__ = lazy_exports(
         "draw_graph": "drawing.figure",
         "graph_from_boxes": "build",
         "graph_from_photo": "build",
+        "load_graph": "io.graph_files",
         "nn": "nn",
         "prune_edges": "geometry",
+        "save_graph": "io.graph_files",
+        "to_networkx": "io.export",
     },
 )

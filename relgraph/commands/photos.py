@@ -1,17 +1,26 @@
-"""``relgraph graph`` and ``extract``."""
+"""``relgraph graph``, ``draw`` and ``extract``."""
 
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
+from PIL import Image
+from torch_geometric.data import HeteroData
+
 from relgraph.console import print_json, report_broken
-from relgraph.drawing.figure import draw_graph
-from relgraph.drawing.summary import summarise
-from relgraph.io import export
-from relgraph.io.files import write_json
-from relgraph.io.photos import find_photos, readable_photos
-from relgraph.regions.config import DetectorConfig, RegionConfig
+from relgraph.drawing.sources import Drawable, drawables
+from relgraph.drawing.summary import TOP, summarise
+from relgraph.errors import InputError
+from relgraph.io.export import graph_to_dict, printable
+from relgraph.io.graph_files import output_path, save_graph
+from relgraph.io.photos import find_photos, match_photos, open_photo, readable_photos
+from relgraph.precision import Precision
+from relgraph.regions.config import OWN_BOXES, DetectorConfig, RegionConfig
 from relgraph.regions.extraction import extract
 from relgraph.regions.extractor import RegionExtractor
+from relgraph.regions.own_boxes import OwnBoxes
+from relgraph.regions.processes import this_process
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import progress
@@ -19,34 +28,153 @@ from relgraph.settings import override
 
 log = logging.getLogger(__name__)
 
+PICTURES = ("png", "svg", "pdf")
+
 
 def run_graph(
-    photos: list[str], model: str | None, out: Path, top: int, as_json: bool, flags: list[str]
+    photos: list[str],
+    model: str | None,
+    out: Path,
+    top: int | None,
+    formats: list[str] | None,
+    boxes: list[Path] | None,
+    precision: Precision,
+    as_json: bool,
+    flags: list[str],
 ) -> None:
-    config = override(DetectorConfig(), flags, "regions")
+    config = override(DetectorConfig(), _region_flags(flags, boxes), "regions")
+    formats = formats or ["json", "png"]
     found = find_photos(photos)
-    pictures = {(out / f"{image_id}.png").resolve() for image_id in found}  # from an earlier call
+    pictures = {output_path(out, key, "png").resolve() for key in found}  # from an earlier call
     found = {image_id: path for image_id, path in found.items() if path.resolve() not in pictures}
+    own = OwnBoxes(boxes, found) if boxes else None
+    extractor = RegionExtractor(config, boxes=own, precision=precision)
     labeller = MotifsLabeller(RelationModel.load(model))
-    extractor = RegionExtractor(config)
     results, broken = [], dict[str, str]()
     bar = progress(found.items(), "graphs", "photo")
     for image_id, photo in readable_photos(bar, broken):
-        graph = labeller(extractor({image_id: photo})[0])
-        draw_graph(graph, photo, out / f"{image_id}.png", top=top)
-        results.append(export.graph_to_dict(graph))
-        write_json(out / f"{image_id}.json", {"version": export.VERSION} | results[-1])
-        if not as_json:
-            bar.write("\n  ".join([image_id, *summarise(graph, top).lines()]))
+        for graph in map(labeller, extractor({image_id: photo}, broken)):
+            _write(graph, photo, out, formats, top)
+            if as_json:
+                results.append(graph_to_dict(graph))
+            else:
+                bar.write(_triplets(graph, top))
     if as_json:
         print_json(results)
-    if results:
-        log.info("wrote JSON and PNG files to %s", out)
+    if len(broken) < len(found):
+        log.info("wrote %s files to %s", " and ".join(formats).upper(), out)
     report_broken(broken)
 
 
-def run_extract(photos: list[str], out: Path, flags: list[str]) -> None:
+def run_draw(
+    sources: list[Path],
+    ids: list[str] | None,
+    photos: list[str] | None,
+    out: Path,
+    formats: list[str] | None,
+    limit: int | None,
+    edges: str,
+    split: str,
+    **shown: int | None,
+) -> None:
+    formats = formats or ["png"]
+    listed = [item for source in sources for item in drawables(source, edges, split)]
+    names = ", ".join(map(str, sources))
+    found = find_photos(photos or [])
+    matches = match_photos(found, {item.file_name for item in listed})
+    # Features and annotations are often keyed by the photo's name without its suffix.
+    stems = Counter(path.stem for path in found.values())
+    files = {path.stem: path for path in found.values() if stems[path.stem] == 1}
+    files |= {name: found[image_id] for image_id, name in matches.items()}
+    if photos and len(listed) == len(found) == 1:  # there is no doubt, whatever it is called
+        files = {listed[0].file_name: next(iter(found.values()))}
+    chosen = _choose(listed, ids, names)
+    if photos and not ids:
+        chosen = [item for item in chosen if item.file_name in files]
+        if listed and not chosen:
+            raise InputError(f"{names}: none of its photos is there, such as {listed[0].file_name}")
+        if len(chosen) < len(listed):
+            log.info("%d images have no photo there, and are left out", len(listed) - len(chosen))
+    if not ids and limit is not None and len(chosen) > limit:
+        log.info("taking the first %d of %d images; see --id and --limit", limit, len(chosen))
+        chosen = chosen[:limit]
+    inputs = {path.resolve() for path in (*sources, *found.values())}
+    for path in (output_path(out, item.image_id, kind) for item in chosen for kind in formats):
+        if path.resolve() in inputs:
+            raise InputError(f"{path}: is one of the files being read; give another --out")
+
+    broken = {}
+    bar = progress(chosen, "drawing", "graph")
+    for item in bar:
+        top = shown.get("top", None if item.annotated else TOP)
+        try:
+            if photos and item.file_name not in files:
+                raise InputError(f"{item.file_name}: not among the photos")
+            photo = open_photo(files[item.file_name]) if photos else None
+            graph = item.graph(photo)
+        except InputError as error:
+            broken[item.image_id] = f"image {item.image_id}: {error}"
+            continue
+        _write(graph, photo, out, formats, top)
+        bar.write(_triplets(graph, top))
+    if len(broken) < len(chosen):
+        log.info("wrote %s files to %s", " and ".join(formats).upper(), out)
+    report_broken(broken)
+
+
+def _choose(listed: list[Drawable], ids: list[str] | None, names: str) -> list[Drawable]:
+    if not listed:
+        raise InputError(f"{names}: holds no images")
+    by_id = {item.image_id: item for item in listed}
+    if len(by_id) < len(listed):
+        [(twice, _)] = Counter(item.image_id for item in listed).most_common(1)
+        raise InputError(f"{names}: two graphs have the id {twice!r}; draw them separately")
+    known = {item.file_name: item for item in listed} | by_id
+    if missing := [key for key in ids or [] if key not in known]:
+        raise InputError(f"{names}: has no image {missing[0]!r}; one is {listed[0].image_id!r}")
+    return [known[key] for key in ids] if ids else listed
+
+
+def run_extract(
+    photos: list[str], out: Path, boxes: list[Path] | None, precision: Precision, flags: list[str]
+) -> None:
     found = find_photos(photos)
-    broken = extract(found, out, override(RegionConfig(), flags, "regions"))
-    log.info("%s holds %d of these %d photos", out, len(found) - len(broken), len(found))
+    config = override(RegionConfig(), _region_flags(flags, boxes), "regions")
+    own = OwnBoxes(boxes, found) if boxes else None
+    with this_process() as (rank, total, device):
+        share = {image_id: found[image_id] for image_id in sorted(found)[rank::total]}
+        broken = extract(share, out, config, boxes=own, precision=precision, device=device)
+        whose = f"process {rank}'s" if total > 1 else "these"
+        log.info("%s holds %d of %s %d photos", out, len(share) - len(broken), whose, len(share))
+        if total > 1:  # now, as torchrun may stop this process once another has ended
+            for message in broken.values():
+                log.warning("skipped %s", message)
+    if broken and total > 1:
+        raise InputError(f"process {rank} skipped {len(broken)} of its photos, named above")
     report_broken(broken)
+
+
+def _region_flags(flags: list[str], boxes: list[Path] | None) -> list[str]:
+    if not boxes:
+        return flags
+    for key in ("detector", "min_score", "max_overlap", "max_boxes"):
+        if any(flag.startswith(f"--regions.{key}=") for flag in flags):
+            raise InputError(f"--boxes replaces the detector, so leave out --regions.{key}")
+    return [*flags, f"--regions.detector={OWN_BOXES}"]
+
+
+def _write(
+    graph: HeteroData, photo: Image.Image | None, out: Path, formats: Sequence[str], top: int | None
+) -> None:
+    for kind in formats:
+        path = output_path(out, graph.image_id, kind)
+        if kind in PICTURES:
+            from relgraph.drawing.figure import draw_graph  # the rest need not wait for Matplotlib
+
+            draw_graph(graph, photo, path, top=top)
+        else:
+            save_graph(graph, path)
+
+
+def _triplets(graph: HeteroData, top: int | None) -> str:
+    return "\n  ".join([printable(str(graph.image_id)), *summarise(graph, top).lines()])

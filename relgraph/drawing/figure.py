@@ -1,7 +1,11 @@
 """The picture: a photo with its boxes, beside the node-link graph, in shared colours."""
 
+import logging
 import math
 import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,9 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.path import Path as Curve
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox
@@ -18,9 +24,13 @@ from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.drawing.layout import Array, layout
-from relgraph.drawing.summary import TOP, Summary, summarise
+from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
 from relgraph.errors import InputError
+from relgraph.io.export import printable
+from relgraph.io.files import atomic
 from relgraph.io.photos import Photo, open_photo
+
+log = logging.getLogger(__name__)
 
 # Light enough for black text, and far enough apart to tell neighbours in the list from each other.
 COLOURS = (
@@ -32,36 +42,41 @@ PANEL = 5.0  # inches: the height of both halves
 MARGIN = 0.15
 DPI = 160
 MAX_ZOOM = 1.35  # a small graph is enlarged to fill its half
+FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Arial Unicode MS")  # for what DejaVu Sans lacks
 
 
 def draw_graph(
     graph: HeteroData,
-    photo: Photo,
+    photo: Photo | None = None,
     path: str | Path | None = None,
     *,
-    top: int = TOP,
+    top: int | None = TOP,
     caption: str | None = None,
 ) -> Figure:
     """Draw a photo with its boxes beside its scene graph.
 
     Args:
         graph: One scene graph.
-        photo: A file or a Pillow image; it may be a resized copy of the graph's photo.
+        photo: A file or a Pillow image; it may be a resized copy of the graph's photo. Without
+            one, the boxes are drawn on grey.
         path: Where to save the picture; the suffix picks the format, such as PNG, SVG or PDF.
-        top: How many of the strongest relations to show.
+        top: How many of the strongest relations to show; ``None`` for all relations and boxes.
         caption: A line of text to put underneath.
     """
-    summary, image = summarise(graph, top), open_photo(photo)
+    summary = summarise(graph, top)
+    if not summary.complete and (top is None or len(summary.triplets) == MAX_SHOWN < top):
+        log.warning("%s: too large to draw in full; its exports have everything", graph.image_id)
+    image = Image.new("RGB", (1, 1), "#eceef1") if photo is None else open_photo(photo)
     width, height = graph["image"].wh[0].tolist()
     grow = max(1, math.sqrt((len(summary.names) + len(summary.triplets)) / 14))
     photo_width = PANEL * grow * min(max(width / height, 0.4), 1.6)
     canvas = np.array([1.15, 1]) * PANEL * grow
     total = photo_width + canvas[0] + 4 * MARGIN
-    lines = textwrap.wrap(caption or "", int(total * 8))
+    lines = textwrap.wrap(printable(caption or ""), int(total * 8))
     foot = MARGIN + (0.1 + 0.3 * len(lines) if lines else 0)
     size = np.array([total, foot + canvas[1] + MARGIN])
 
-    with rc_context({"text.parse_math": False, "text.usetex": False}):  # names stay plain text
+    with _plain_text():
         figure = Figure(figsize=tuple(size), dpi=DPI, facecolor="white")
         FigureCanvasAgg(figure)
         left, right = (
@@ -72,16 +87,32 @@ def draw_graph(
         _draw_nodes(right, summary, np.array([width, height]), canvas)
         if lines:
             figure.text(0.5, foot / 2 / size[1], "\n".join(lines), **_style(15, style="italic"))
-    if path is not None:
-        _save(figure, Path(path))
+        if path is not None:
+            _save(figure, Path(path))
     return figure
+
+
+@contextmanager
+def _plain_text() -> Iterator[None]:
+    """Names are never read as TeX, stay text in SVG and PDF, and warn once if no font has them."""
+    fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
+    settings: Any = {"text.parse_math": False, "text.usetex": False, "font.family": fonts}
+    settings |= {"svg.fonttype": "none", "pdf.fonttype": 42}
+    with rc_context(settings), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
+        yield
+    for message in {str(warning.message) for warning in caught}:
+        if not message.startswith("Glyph"):
+            log.warning(message)
+    if any(str(warning.message).startswith("Glyph") for warning in caught):
+        log.warning("no font here has all these letters; install %s, or use SVG", FONTS[0])
 
 
 def _save(figure: Figure, path: Path) -> None:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower())
 
 
 def _draw_photo(
@@ -122,43 +153,63 @@ def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) 
     if not summary.names:
         axes.text(canvas[0] / 2, canvas[1] / 2, "no objects found", **_style(13, style="italic"))
         return
+    predicates: dict[tuple[int, int], list[str]] = {}  # all of a pair's share one arrow
+    for t in summary.triplets:
+        predicates.setdefault((t.subject, t.object), []).append(t.predicate)
+    words = {ends: "\n".join(map(_wrap, dict.fromkeys(all_))) for ends, all_ in predicates.items()}
     pill = {"boxstyle": "round,pad=0.45,rounding_size=0.7", "edgecolor": "none"}
     nodes = [
         axes.text(
-            0, 0, _wrap(name), bbox=pill | {"facecolor": _colour(i)}, **_style(13, weight="bold")
+            0,
+            0,
+            _wrap(name) + (f"\n↻ {words.pop((i, i))}" if (i, i) in words else ""),
+            bbox=pill | {"facecolor": _colour(i)},
+            **_style(13, weight="bold"),
         )
         for i, name in enumerate(summary.names)
     ]
     plate = {"boxstyle": "round,pad=0.15", "color": "white"}
-    labels = [
-        axes.text(0, 0, _wrap(t.predicate), bbox=plate, **_style(12, style="italic"))
-        for t in summary.triplets
-    ]
-    edges = np.array([(t.subject, t.object) for t in summary.triplets], dtype=int).reshape(-1, 2)
-    node_sizes = np.array([_size(node) for node in nodes]) + 0.17
+    labels = {
+        ends: axes.text(0, 0, text, bbox=plate, **_style(12, style="italic"))
+        for ends, text in words.items()
+    }
+    room: dict[tuple[int, int], Array] = {}  # opposite arrows lie side by side, as one edge
+    for (a, b), label in labels.items():
+        edge = (b, a) if (b, a) in room else (a, b)
+        room[edge] = room.get(edge, 0) + _size(label)
+    node_sizes = np.array([_size(node) for node in nodes]) + 0.2
     centres = layout(
         np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / photo_size,
         node_sizes,
-        edges,
-        np.array([_size(label) for label in labels]).reshape(-1, 2),
+        np.array(list(room), dtype=int).reshape(-1, 2),
+        np.array(list(room.values())).reshape(-1, 2),
         canvas,
     )
     zoom = min(MAX_ZOOM, *canvas / (2 * abs(centres - canvas / 2) + node_sizes).max(0))
     centres, node_sizes = canvas / 2 + zoom * (centres - canvas / 2), zoom * node_sizes
-    for text in nodes + labels:
+    for text in [*nodes, *labels.values()]:
         text.set_fontsize(zoom * float(text.get_fontsize()))
     for node, centre in zip(nodes, centres, strict=True):
         node.set_position(tuple(centre))
-    for label, ends in zip(labels, edges, strict=True):
-        start, end = centres[ends]
-        inside = (node_sizes[ends] / 2 / (abs(end - start) + 1e-9)).min(-1)  # shares of the line
-        start, end = start + inside[0] * (end - start), end - inside[1] * (end - start)
-        label.set_position(tuple(centres[ends].mean(0)))
-        arrow = FancyArrowPatch(
-            tuple(start), tuple(end), arrowstyle="-|>", mutation_scale=16 * zoom
-        )
-        arrow.set(color="#5b6270", linewidth=1.4 * zoom)
-        axes.add_artist(arrow)
+    for (a, b), label in labels.items():
+        both = _size(label) + _size(labels[b, a]) + 0.2 if (b, a) in labels else np.zeros(2)
+        label.set_position(_draw_arrow(axes, centres[[a, b]], node_sizes[[a, b]], both, zoom))
+
+
+def _draw_arrow(
+    axes: Axes, ends: Array, sizes: Array, both_labels: Array, zoom: float
+) -> tuple[float, float]:
+    """Join two nodes, bowing far enough to clear an opposite arrow; return the label's place."""
+    normal = (ends[1] - ends[0])[::-1] * (1, -1)
+    middle = ends.mean(0) + normal * (both_labels / 4 / (abs(normal) + 1e-9)).min()
+    inside = (sizes / 2 / (abs(middle - ends) + 1e-9)).min(-1, keepdims=True).clip(max=1)
+    start, end = ends + inside * (middle - ends)
+    control = 2 * middle - (start + end) / 2 if both_labels.any() else (start + end) / 2
+    curve = Curve([start, control, end], [Curve.MOVETO, Curve.CURVE3, Curve.CURVE3])
+    arrow = FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=16 * zoom)
+    arrow.set(color="#5b6270", linewidth=1.4 * zoom)
+    axes.add_artist(arrow)
+    return middle[0], middle[1]
 
 
 def _colour(number: int) -> str:

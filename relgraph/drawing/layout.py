@@ -13,6 +13,7 @@ Array = NDArray[np.float64]
 
 EDGE_LENGTH = 1.75
 STEPS = 500
+STEPS_PER_NODE = 40
 CANDIDATES = 24
 
 
@@ -32,8 +33,9 @@ def layout(
     rng = np.random.default_rng(0)
     low, high = node_sizes / 2, canvas - node_sizes / 2
     centres = np.clip(cost.hints, low, high)
-    for step in range(STEPS if len(hints) > 1 else 0):
-        heat = (1 - step / STEPS) ** 2
+    steps = min(max(STEPS, STEPS_PER_NODE * len(hints)), 3 * STEPS)
+    for step in range(steps if len(hints) > 1 else 0):
+        heat = (1 - step / steps) ** 2
         node = step % len(centres)
         tries = np.repeat(centres[None], CANDIDATES, axis=0)  # the first stays as it is
         tries[1:, node] += rng.normal(size=(CANDIDATES - 1, 2)) * canvas * (0.02 + 0.4 * heat)

@@ -1,47 +1,107 @@
-"""Scene graphs as plain data."""
+"""Scene graphs as plain data, and in other programs' formats. Only forward edges are exported."""
 
-from typing import Any
+import re
+from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch_geometric.data import HeteroData
 
+from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction
 
-VERSION = 1
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
     """The layout of ``relgraph graph --json``. Relations come with the highest score first."""
+    if len(graph["image"].wh) != 1:
+        raise InputError("this is a batch of graphs; give one, such as batch[0]")
     boxes, edges = graph["box"], graph[EDGE]
-    width, height = map(round, graph["image"].wh[0].tolist())
-    relations = [
-        {
-            "subject": subject,
-            "predicate": graph.names.predicates[predicate],
-            "object": obj,
-            "score": round(score, 4),
-        }
-        for (subject, obj), predicate, score, direction in zip(
-            edges.edge_index.t().tolist(),
-            edges.predicate.tolist(),
-            edges.score.tolist(),
-            edges.direction.tolist(),
-            strict=True,
-        )
-        if direction == Direction.FORWARD
-    ]
+    width, height = (int(n) if n.is_integer() else n for n in decimals(graph["image"].wh)[0])
+    order = edges_by_score(graph)
     return {
         "image_id": graph.image_id,
         "width": width,
         "height": height,
         "boxes": [
-            {
-                "label": graph.names.of_class(label),
-                "score": round(score, 4),
-                "xyxy": [round(v, 2) for v in xyxy],
-            }
+            {"label": graph.names.of_class(label), "score": score, "xyxy": xyxy}
             for label, score, xyxy in zip(
-                boxes.label.tolist(), boxes.score.tolist(), boxes.xyxy.tolist(), strict=True
+                boxes.label.tolist(), decimals(boxes.score), decimals(boxes.xyxy), strict=True
             )
         ],
-        "relations": sorted(relations, key=lambda relation: -relation["score"]),
+        "relations": [
+            {"subject": a, "predicate": graph.names.predicates[name], "object": b, "score": score}
+            for (a, b), name, score in zip(
+                edges.edge_index[:, order].t().tolist(),
+                edges.predicate[order].tolist(),
+                decimals(edges.score[order]),
+                strict=True,
+            )
+        ],
     }
+
+
+def edges_by_score(graph: HeteroData) -> Tensor:
+    """The numbers of the forward edges, with the highest score first."""
+    forward = (graph[EDGE].direction == Direction.FORWARD).nonzero()[:, 0]
+    return forward[graph[EDGE].score[forward].argsort(descending=True, stable=True)]
+
+
+def decimals(values: Tensor) -> list[Any]:
+    """The shortest decimals that give the same fp32 numbers back: 0.1, not 0.10000000149."""
+    return values.detach().float().cpu().numpy().astype(str).astype(float).tolist()
+
+
+def to_networkx(graph: HeteroData) -> "nx.MultiDiGraph":
+    """Return a scene graph's boxes and relations as a ``networkx.MultiDiGraph``.
+
+    Nodes are box numbers, with ``label``, ``score``, ``x1``, ``y1``, ``x2`` and ``y2``. Edges run
+    from subject to object, with ``predicate`` and ``score``.
+    """
+    import networkx as nx
+
+    content = graph_to_dict(graph)
+    boxes, relations = content.pop("boxes"), content.pop("relations")
+    result = nx.MultiDiGraph(**content)
+    for number, box in enumerate(boxes):
+        corners = dict(zip(("x1", "y1", "x2", "y2"), box.pop("xyxy"), strict=True))
+        result.add_node(number, **box, **corners)
+    for number, relation in enumerate(relations):  # GraphML wants each edge's key to be unique
+        result.add_edge(relation.pop("subject"), relation.pop("object"), number, **relation)
+    return result
+
+
+def to_graphml(graph: HeteroData) -> str:
+    import networkx as nx
+
+    result = to_networkx(graph)
+    for values in (result.graph, *result.nodes.values(), *result.edges.values()):
+        values.update({k: printable(v) for k, v in values.items() if isinstance(v, str)})
+    return "\n".join(['<?xml version="1.0" encoding="UTF-8"?>', *nx.generate_graphml(result), ""])
+
+
+def to_dot(graph: HeteroData) -> str:
+    content = graph_to_dict(graph)
+    nodes = [
+        f'  {number} [label={_quoted(box["label"])}, score="{box["score"]}"];'
+        for number, box in enumerate(content["boxes"])
+    ]
+    edges = [
+        f"  {r['subject']} -> {r['object']} [label={_quoted(r['predicate'])}, "
+        f'score="{r["score"]}"];'
+        for r in content["relations"]
+    ]
+    head = [f"digraph {_quoted(str(graph.image_id))} {{", "  node [shape=box, style=rounded];"]
+    return "\n".join([*head, *nodes, *edges, "}", ""])
+
+
+def printable(text: str) -> str:
+    """One line, without the characters that XML forbids or a terminal obeys."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "?", " ".join(text.split()))
+
+
+def _quoted(text: str) -> str:
+    """Graphviz expands backslash codes and HTML entities even inside quotes."""
+    escaped = printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    return f'"{escaped}"'

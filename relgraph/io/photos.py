@@ -1,7 +1,12 @@
 """Finding and opening photos."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import math
+import struct
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +15,9 @@ from PIL import Image, ImageOps
 from relgraph.errors import InputError
 
 Photo = str | Path | Image.Image
-SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
+SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".avif"}
+UNREADABLE = {".heic", ".heif"}  # found all the same, so that they are named rather than missed
+MAX_PIXELS = 150_000_000
 
 
 def find_photos(paths: Iterable[str | Path]) -> dict[str, Path]:
@@ -20,7 +27,7 @@ def find_photos(paths: Iterable[str | Path]) -> dict[str, Path]:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         for image_id, file in (_in_folder(path) if path.is_dir() else {path.name: path}).items():
-            if not photos.setdefault(image_id, file).samefile(file):
+            if photos.setdefault(image_id, file) != file and not photos[image_id].samefile(file):
                 raise InputError(
                     f"{photos[image_id]} and {file} would both be called {image_id!r}; "
                     "give a folder that holds them both"
@@ -33,11 +40,45 @@ def _in_folder(folder: Path) -> dict[str, Path]:
     for file in sorted(folder.rglob("*")):
         inside = file.relative_to(folder)
         hidden = any(part.startswith(".") for part in inside.parts)
-        if file.suffix.lower() in SUFFIXES and not hidden and file.is_file():
+        named = file.suffix.lower() in SUFFIXES | UNREADABLE and not hidden
+        if named and (file.is_file() or not file.exists()):  # a dead link is a broken photo
             found[inside.as_posix()] = file
     if not found:
         raise InputError(f"{folder}: no photos in this folder ({', '.join(sorted(SUFFIXES))})")
     return found
+
+
+def match_photos(photos: Mapping[str, Path], names: Iterable[str]) -> dict[str, str]:
+    """Map photos' ids to the file names that an annotation file has for them.
+
+    Either side may have more folders in front. A photo and a name go together if the name is the
+    photo's id or, failing that, if each is the other's only best match, counted from the end.
+    """
+    by_file: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+    for name in names:
+        parts = name.replace("\\", "/").split("/")
+        by_file[parts[-1]][name] = parts
+    claims: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for image_id, path in photos.items():
+        fits = {
+            name: math.inf if "/".join(parts) == image_id else _shared_end(parts, path)
+            for name, parts in by_file[path.name].items()
+        }
+        if (name := _only_best(fits)) is not None:
+            claims[name][image_id] = fits[name]
+    winners = ((_only_best(fits), name) for name, fits in claims.items())
+    return {image_id: name for image_id, name in winners if image_id is not None}
+
+
+def _shared_end(parts: list[str], path: Path) -> int:
+    pairs = zip(reversed(parts), reversed(path.absolute().parts), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _only_best(fits: Mapping[str, float]) -> str | None:
+    best = max(fits.values(), default=0)
+    keys = [key for key, fit in fits.items() if fit == best]
+    return keys[0] if len(keys) == 1 else None
 
 
 def photo_name(photo: Photo) -> str:
@@ -46,14 +87,25 @@ def photo_name(photo: Photo) -> str:
 
 def open_photo(photo: Photo) -> Image.Image:
     """Return the photo as a viewer shows it: upright, in RGB, with white behind transparency."""
+    too_large = f"has more than {MAX_PIXELS // 10**6} megapixels, the limit; scale it down"
     if isinstance(photo, Image.Image):
+        if not 0 < photo.width * photo.height <= MAX_PIXELS:
+            raise InputError(f"the photo {too_large if all(photo.size) else 'has no pixels'}")
         return _as_shown(photo)
     try:
-        with Image.open(photo) as image:
+        # Pillow warns of sizes that are within our limit, and of damaged metadata that it skips.
+        with warnings.catch_warnings(action="ignore"), Image.open(photo) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
+                raise Image.UnidentifiedImageError
             return _as_shown(image)
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{photo}: {too_large}") from error
     except Image.UnidentifiedImageError as error:
-        raise InputError(f"{photo}: not a photo in a format that can be read") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        advice = "; convert it to JPEG" if Path(photo).suffix.lower() in UNREADABLE else ""
+        raise InputError(f"{photo}: not a photo in a format that can be read{advice}") from error
+    except (OSError, SyntaxError, ValueError, TypeError, RuntimeError, struct.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{photo}: cannot read this photo: {cause}") from error
 
@@ -73,11 +125,20 @@ def readable_photos(
 
 def _as_shown(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # Pillow's own conversion clips at 255
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _eight_bits(grey: np.ndarray) -> np.ndarray:
+    """32-bit and float files state no range, so take the smallest usual one that holds them."""
+    if grey.dtype.itemsize == 2:
+        return (grey >> 8).astype(np.uint8)
+    grey = np.nan_to_num(grey.astype(np.float32), posinf=0).clip(min=0)
+    white = next(top for top in (1, 255, 65535, grey.max()) if grey.max() <= top)
+    return (grey * (255 / white)).round().astype(np.uint8)
 
 
 def content_hash(path: Path) -> str:

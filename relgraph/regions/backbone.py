@@ -17,16 +17,17 @@ class Backbone:
 
     With SigLIP, its own attention head does the pooling, with the log of each patch's covered share
     added to the attention logits; for the whole photo that is SigLIP's image embedding. Other
-    backbones get the mean of the patches, weighted by that share.
+    backbones get the mean of the patches, weighted by that share. Pooling is in fp32.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         model, self.processor = load_pretrained(AutoModel, name)
         self.model = getattr(model, "vision_model", model).to(device)
         if not hasattr(self.model.config, "patch_size"):
             raise InputError(f"{name}: the backbone must be a vision transformer, such as SigLIP")
         self.head = getattr(self.model, "head", None)
-        self.model.use_head = False
+        self.model.head, self.model.use_head = None, False
+        self.model.to(dtype)
         self.size = (self.processor.crop_size or self.processor.size)["height"]
         self.patches = grid_cells(self.size // self.model.config.patch_size, 1, 1).to(device)
 
@@ -39,7 +40,8 @@ class Backbone:
         inputs = self.processor(
             images=squares, do_resize=False, do_center_crop=False, return_tensors="pt"
         )
-        tokens = self.model(inputs["pixel_values"].to(self.patches.device)).last_hidden_state
+        pixels = inputs["pixel_values"].to(self.patches.device, self.model.dtype)
+        tokens = self.model(pixels).last_hidden_state.float()
         tokens = tokens[:, -len(self.patches) :]  # class and register tokens come first
         return [
             self._pool(patches, xyxy / torch.tensor(photo.size).tile(2)).cpu()

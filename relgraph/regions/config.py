@@ -4,6 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from relgraph.checks import require_positive, require_share
+from relgraph.errors import InputError
+
+OWN_BOXES = "annotations"  # the `detector` of regions whose boxes the user gave
+TORCHVISION = "torchvision:"
+FASTER_RCNNS = tuple(
+    f"{TORCHVISION}fasterrcnn_{name}"
+    for name in ("resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_fpn")
+)
 
 
 @dataclass
@@ -11,7 +19,7 @@ class DetectorConfig:
     """Which boxes are found. The defaults suit scene graphs that people look at."""
 
     detector: str = "facebook/detr-resnet-50"
-    """An object detector: a name on the Hugging Face hub, or a folder."""
+    """An object detector: a name on the Hugging Face hub, a folder, or one of ``FASTER_RCNNS``."""
     size: int = 640
     """The detector sees the photo at about size x size pixels."""
     square: bool = False
@@ -22,11 +30,28 @@ class DetectorConfig:
     """Of two boxes with a higher IoU, whatever their classes, keep the better one."""
     max_boxes: int = 20
     """Keep at most this many boxes, the best first."""
+    checkpoint: str | None = None
+    """Weights for the Faster R-CNN, in place of torchvision's."""
+    classes: str | None = None
+    """A JSON file that names the checkpoint's classes: a list, or COCO's ``categories``."""
 
     def __post_init__(self) -> None:
         require_positive(self, "size", "max_boxes")
         require_share(self, "min_score", "max_overlap")
         self.detector = _located(self.detector)
+        self.checkpoint, self.classes = (
+            file and str(Path(file).resolve()) for file in (self.checkpoint, self.classes)
+        )
+        if len(self.faster_rcnns()) > 1:
+            raise InputError("the detector and the backbone cannot be two different Faster R-CNNs")
+        if (self.checkpoint or self.classes) and not self.faster_rcnns():
+            raise InputError(
+                "checkpoint and classes belong to a Faster R-CNN; "
+                f"set detector to one of {', '.join(FASTER_RCNNS)}"
+            )
+
+    def faster_rcnns(self) -> set[str]:
+        return {self.detector} & set(FASTER_RCNNS)
 
 
 @dataclass
@@ -41,7 +66,7 @@ class RegionConfig(DetectorConfig):
     min_score: float = 0.3
     max_boxes: int = 10
     backbone: str = "google/siglip-base-patch16-224"
-    """A vision transformer: a name on the Hugging Face hub, or a folder."""
+    """A vision transformer, named as the detector is; or a Faster R-CNN, for ROI features."""
     grid: int = 3
     """Also describe grid x grid cells, which cover what the detector has no class for."""
 
@@ -50,7 +75,12 @@ class RegionConfig(DetectorConfig):
         require_positive(self, "grid", or_zero=True)
         self.backbone = _located(self.backbone)
 
+    def faster_rcnns(self) -> set[str]:
+        return {self.detector, self.backbone} & set(FASTER_RCNNS)
+
 
 def _located(model: str) -> str:
     """A folder is recorded in one spelling, which works from any directory."""
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+    if model.startswith(TORCHVISION) and model not in FASTER_RCNNS:
+        raise InputError(f"{model}: not one of {', '.join(FASTER_RCNNS)}")
+    return str(Path(model).resolve()) if model != OWN_BOXES and Path(model).is_dir() else model

@@ -1,33 +1,32 @@
-"""Photo to boxes, classes and scores."""
+"""Photo to boxes, classes and scores, with a detector from ``transformers``."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from PIL import Image
-from torch import Tensor
-from torchvision.ops import clip_boxes_to_image, nms
 from transformers import AutoModelForObjectDetection
 
-from relgraph.geometry import sides
 from relgraph.regions.config import DetectorConfig
+from relgraph.regions.detections import Detections, input_size, require_finite, select
 from relgraph.regions.pretrained import load_pretrained
 
-
-class Detections(NamedTuple):
-    xyxy: Tensor
-    label: Tensor
-    score: Tensor
+DETR_HEADS = ("bbox_predictor", "class_labels_classifier")
 
 
 class Detector:
     """A frozen, pretrained object detector."""
 
-    def __init__(self, config: DetectorConfig, device: torch.device) -> None:
-        self.config = config
+    def __init__(
+        self, config: DetectorConfig, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.config, self.dtype = config, dtype
         model, self.processor = load_pretrained(AutoModelForObjectDetection, config.detector)
         self.model = model.to(device, memory_format=torch.channels_last)
+        for name, part in model.named_children():
+            if name in DETR_HEADS:  # they stay in fp32: bf16 has 256 steps across a photo
+                part.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+            else:
+                part.to(dtype)
         names = model.config.id2label
         self.classes = tuple(names.get(label, "N/A") for label in range(max(names) + 1))
 
@@ -39,30 +38,19 @@ class Detector:
 
     def _detect(self, photos: Sequence[Image.Image]) -> list[Detections]:
         resized = [
-            photo.resize(self._input_size(photo), Image.Resampling.BICUBIC) for photo in photos
+            photo.resize(input_size(photo, self.config), Image.Resampling.BICUBIC)
+            for photo in photos
         ]
         inputs = self.processor(images=resized, do_resize=False, do_pad=False, return_tensors="pt")
-        pixels = inputs["pixel_values"].to(self.model.device, memory_format=torch.channels_last)
+        pixels = inputs["pixel_values"].to(
+            self.model.device, self.dtype, memory_format=torch.channels_last
+        )
+        output = self.model(pixel_values=pixels)
+        output.logits, output.pred_boxes = output.logits.float(), output.pred_boxes.float()
+        require_finite(self.config.detector, output.logits.sigmoid(), output.pred_boxes)
         found = self.processor.post_process_object_detection(
-            self.model(pixel_values=pixels),
+            output,
             threshold=self.config.min_score,
             target_sizes=[(photo.height, photo.width) for photo in photos],
         )
-        return [self._select(boxes, photo) for boxes, photo in zip(found, photos, strict=True)]
-
-    def _input_size(self, photo: Image.Image) -> tuple[int, int]:
-        stretch = (
-            1 if self.config.square else min(max(math.sqrt(photo.width / photo.height), 1 / 4), 4)
-        )
-        return math.ceil(self.config.size * stretch), math.ceil(self.config.size / stretch)
-
-    def _select(self, found: dict[str, Tensor], photo: Image.Image) -> Detections:
-        xyxy = clip_boxes_to_image(found["boxes"].cpu(), (photo.height, photo.width))
-        visible = (sides(xyxy) > 0).all(-1)
-        xyxy, label, score = (
-            xyxy[visible],
-            found["labels"].cpu()[visible],
-            found["scores"].cpu()[visible],
-        )
-        best = nms(xyxy, score, self.config.max_overlap)[: self.config.max_boxes]
-        return Detections(xyxy[best], label[best], score[best])
+        return [select(*pair, self.config) for pair in zip(found, photos, strict=True)]

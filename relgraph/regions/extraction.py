@@ -4,14 +4,18 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from hashlib import sha256
 from pathlib import Path
 
+import torch
 from torch_geometric.data import HeteroData
 
 from relgraph.io.photos import content_hash, readable_photos
 from relgraph.io.store import add_shard, require_recipe, stored_hashes
+from relgraph.precision import Precision
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extractor import RegionExtractor
+from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import chunks, progress
 
 log = logging.getLogger(__name__)
@@ -21,12 +25,21 @@ SHARD_ROWS = 4096
 SHARD_SECONDS = 120  # the most work that a killed extraction loses
 
 
-def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> dict[str, str]:
+def extract(
+    photos: Mapping[str, Path],
+    store: Path,
+    config: RegionConfig,
+    *,
+    boxes: OwnBoxes | None = None,
+    precision: Precision = "auto",
+    device: torch.device | None = None,
+) -> dict[str, str]:
     """Store the photos that are new or have changed, and return a message for each broken one."""
+    extractor = RegionExtractor(config, boxes=boxes, precision=precision, device=device)
     recipe = asdict(config)
     require_recipe(store, recipe)
     stored = stored_hashes(store)
-    hashes = {image_id: content_hash(path) for image_id, path in photos.items()}
+    hashes = {image_id: _hash(image_id, path, boxes) for image_id, path in photos.items()}
     missing = {key: path for key, path in photos.items() if stored.get(key) != hashes[key]}
     if not missing:
         return {}
@@ -34,12 +47,11 @@ def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> di
     log.info("extracting %d of %d photos into %s", len(missing), len(photos), store)
     if changed := [image_id for image_id in missing if image_id in stored]:
         log.warning(
-            "%d of them, such as %s, replace other photos stored under the same name",
+            "%d of them, such as %s, replace other photos or boxes stored under the same name",
             len(changed),
             changed[0],
         )
     store.mkdir(parents=True, exist_ok=True)
-    extractor = RegionExtractor(config)
     broken: dict[str, str] = {}
     pending: list[HeteroData] = []
 
@@ -52,10 +64,21 @@ def extract(photos: Mapping[str, Path], store: Path, config: RegionConfig) -> di
     try:
         opened = readable_photos(progress(missing.items(), "extracting", "photo"), broken)
         for batch in chunks(opened, BATCH_SIZE):
-            pending += extractor(dict(batch))
+            pending += extractor(dict(batch), broken)
             if len(pending) >= SHARD_ROWS or time.monotonic() - flushed_at > SHARD_SECONDS:
                 flush()
                 flushed_at = time.monotonic()
     finally:
         flush()
+    for image_id in broken.keys() & stored.keys():
+        broken[image_id] += " (the store still holds its earlier version)"
     return broken
+
+
+def _hash(image_id: str, path: Path, boxes: OwnBoxes | None) -> str:
+    """Changes with the photo and with the user's boxes for it."""
+    try:
+        digest = content_hash(path)
+    except OSError:
+        return "unreadable"  # opening it names the cause
+    return sha256((digest + boxes.fingerprint(image_id)).encode()).hexdigest() if boxes else digest

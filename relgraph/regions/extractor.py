@@ -1,70 +1,147 @@
 """Photos to graphs that have boxes and features, but no edges yet."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
+from torch import Tensor
 from torch_geometric.data import HeteroData
 
-from relgraph.geometry import grid_cells
+from relgraph.errors import InputError
+from relgraph.geometry import MAX_BOXES, grid_cells
 from relgraph.graph import make_graph
-from relgraph.regions.config import DetectorConfig, RegionConfig
-from relgraph.runtime import default_device
+from relgraph.precision import Precision, choose_dtype
+from relgraph.regions.config import FASTER_RCNNS, OWN_BOXES, DetectorConfig, RegionConfig
+from relgraph.regions.detections import Detections
+from relgraph.regions.own_boxes import OwnBoxes
+from relgraph.runtime import chunks, default_device
 
 if TYPE_CHECKING:
-    from relgraph.regions.backbone import Backbone
     from relgraph.regions.detector import Detector
+    from relgraph.regions.faster_rcnn import FasterRCNN
+
+LIMITS = {"max_boxes": MAX_BOXES, "size": 4096, "grid": 32}
 
 
 class RegionExtractor:
     """Finds boxes and, given a :class:`RegionConfig`, describes them with the backbone.
 
-    The models and ``transformers`` take seconds to load, so they wait for the first photo.
+    The models and ``transformers`` take seconds to load, so they wait for the first photo. On a
+    CPU, photos go through them one at a time: a batch's size would sway the last bits.
     """
 
-    def __init__(self, config: DetectorConfig) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: DetectorConfig,
+        *,
+        boxes: OwnBoxes | None = None,
+        precision: Precision = "auto",
+        device: torch.device | None = None,
+    ) -> None:
+        for key, limit in LIMITS.items():
+            if getattr(config, key, 0) > limit:
+                raise InputError(f"{key} is {getattr(config, key)}; the limit is {limit}")
+        if boxes and config.detector != OWN_BOXES:
+            raise InputError(f"with your own boxes, detector must be {OWN_BOXES!r}")
+        self.config, self.boxes, self.precision = config, boxes, precision
+        self.device = device or default_device()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return choose_dtype(self.precision, self.device)
 
     @cached_property
-    def detector(self) -> "Detector":
+    def detector(self) -> "Detector | FasterRCNN":
+        if self.config.detector == OWN_BOXES:
+            raise InputError(
+                "these regions come from your own boxes, so a photo alone is not enough; "
+                "make a store with `relgraph extract --boxes`"
+            )
+        if self.config.detector in FASTER_RCNNS:
+            return self._faster_rcnn
         from relgraph.regions.detector import Detector
 
-        return Detector(self.config, default_device())
+        return Detector(self.config, self.device, self.dtype)
 
     @cached_property
-    def backbone(self) -> "Backbone | None":
-        from relgraph.regions.backbone import Backbone
-
+    def backbone(self) -> Callable[[Sequence[Image.Image], Sequence[Tensor]], list[Tensor]] | None:
         if not isinstance(self.config, RegionConfig):
             return None
-        return Backbone(self.config.backbone, default_device())
+        if self.config.backbone in FASTER_RCNNS:
+            return self._faster_rcnn.describe
+        from relgraph.regions.backbone import Backbone
 
-    def __call__(self, photos_by_id: Mapping[str, Image.Image]) -> list[HeteroData]:
-        photos = list(photos_by_id.values())
-        found = self.detector(photos)
+        return Backbone(self.config.backbone, self.device, self.dtype)
+
+    @cached_property
+    def _faster_rcnn(self) -> "FasterRCNN":
+        from relgraph.regions.faster_rcnn import FasterRCNN
+
+        return FasterRCNN(self.config, self.device, self.dtype)
+
+    def __call__(
+        self, photos_by_id: Mapping[str, Image.Image], broken: dict[str, str] | None = None
+    ) -> list[HeteroData]:
+        """Given ``broken``, a photo with unusable boxes or features is noted there and left out."""
+        faults: dict[str, str] = {}
+        graphs = []
+        for batch in chunks(photos_by_id, 1 if self.device.type == "cpu" else len(photos_by_id)):
+            photos = {image_id: photos_by_id[image_id] for image_id in batch}
+            if found := self._find(photos, faults):
+                graphs += self._describe(photos, found, faults)
+        if broken is not None:
+            broken.update(faults)
+        elif faults:
+            raise InputError("\n".join(faults.values()))
+        return graphs
+
+    def _find(
+        self, photos: Mapping[str, Image.Image], faults: dict[str, str]
+    ) -> dict[str, Detections]:
+        if not self.boxes:
+            return dict(zip(photos, self.detector(list(photos.values())), strict=True))
+        found = {}
+        for image_id, photo in photos.items():
+            try:
+                found[image_id] = self.boxes(image_id, photo)
+            except InputError as error:
+                faults[image_id] = str(error)
+        return found
+
+    def _describe(
+        self,
+        photos: Mapping[str, Image.Image],
+        found: Mapping[str, Detections],
+        faults: dict[str, str],
+    ) -> list[HeteroData]:
         grid = self.config.grid if isinstance(self.config, RegionConfig) else 0
-        cells = [grid_cells(grid, *photo.size) for photo in photos]
-        features = None
+        cells = {key: grid_cells(grid, *photos[key].size) for key in found}
+        features = {}
         if self.backbone:
             regions = [
-                torch.cat([grid_cells(1, *photo.size), found[i].xyxy, cells[i]])
-                for i, photo in enumerate(photos)
+                torch.cat([grid_cells(1, *photos[key].size), found[key].xyxy, cells[key]])
+                for key in found
             ]
+            described = self.backbone([photos[key] for key in found], regions)
             # Rounded as a store rounds them, so that a photo and its stored row give one caption.
-            features = [rows.half() for rows in self.backbone(photos, regions)]
+            features = {key: rows.half() for key, rows in zip(found, described, strict=True)}
+        for key, rows in features.items():
+            if not rows.isfinite().all():
+                faults[key] = f"{key}: the backbone's features are NaN, or too large for fp16"
         return [
             make_graph(
-                image_id,
-                photo.size,
-                found[i].xyxy,
-                found[i].label,
-                self.detector.classes,
-                score=found[i].score,
-                cells=cells[i],
-                features=features[i] if features else None,
+                key,
+                photos[key].size,
+                boxes.xyxy,
+                boxes.label,
+                (self.boxes or self.detector).classes,
+                score=boxes.score,
+                cells=cells[key],
+                features=features.get(key),
                 recipe=vars(self.config),
             )
-            for i, (image_id, photo) in enumerate(photos_by_id.items())
+            for key, boxes in found.items()
+            if key not in faults
         ]

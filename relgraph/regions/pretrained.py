@@ -1,7 +1,9 @@
 """Loading pretrained models from the Hugging Face hub or a folder."""
 
+from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoImageProcessor
 from transformers.utils import logging
 
@@ -14,14 +16,27 @@ def load_pretrained(auto_class: Any, name: str) -> tuple[Any, Any]:
     logging.set_verbosity_error()  # both default models print harmless warnings as they load
     logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
     try:
-        model = auto_class.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+        model, report = auto_class.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{name}: cannot load this model. Give a folder, or a name on huggingface.co, which "
-            f"needs a connection the first time. ({str(error).splitlines()[0]})"
-        ) from error
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{name}: cannot load this model. {_advice(name)} ({cause})") from error
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(None)
+    # transformers fills these with random numbers. A backbone's pooler is never used.
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise InputError(f"{name}: its weights lack {missing[0]}, so it cannot serve in this role")
     return model.float().eval().requires_grad_(False), processor
+
+
+def _advice(name: str) -> str:
+    if Path(name).is_absolute() or Path(name).exists():
+        return "It must be a folder with config.json, preprocessor_config.json and safetensors."
+    return (
+        "Give a folder, or a name on huggingface.co, which needs a connection the first time. "
+        f"To work offline, run `hf download {name} --include '*.json' --include '*.safetensors'` "
+        "where there is one, and copy the Hugging Face cache (HF_HOME) to this machine."
+    )

@@ -1,0 +1,69 @@
+"""The graphs in whatever ``relgraph draw`` is given: a graph file, a store or annotations."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+from torch_geometric.data import HeteroData
+
+from relgraph.errors import InputError
+from relgraph.io.graph_files import graph_from_dict, is_graph_file, read_graphs
+from relgraph.io.relations import AnnotatedImage, read_relations
+from relgraph.io.store import RegionStore, list_shards
+
+log = logging.getLogger(__name__)
+
+
+class Drawable(NamedTuple):
+    image_id: str
+    file_name: str
+    graph: Callable[[Image.Image | None], HeteroData]
+    """Built on demand, from the photo if there is one: annotations may not state its size."""
+    annotated: bool = False
+
+
+def drawables(source: Path, edges: str, split: str) -> list[Drawable]:
+    if not source.exists():
+        raise InputError(f"{source}: no such file or folder")
+    if list_shards(source):
+        store = RegionStore(source, edges)
+        if not store.edge_sets:
+            log.warning("%s has no edges yet; `relgraph label` adds them", source)
+        return [
+            Drawable(str(key), str(key), partial(_pick, store, row))
+            for row, key in enumerate(store.ids)
+        ]
+    files = sorted(source.rglob("*.json")) if source.is_dir() else [source]
+    if files and all(map(is_graph_file, files)):
+        graphs = [graph for file in files for graph in read_graphs(file)]
+        return [
+            Drawable(str(graph.image_id), str(graph.image_id), partial(_pick, graphs, row))
+            for row, graph in enumerate(graphs)
+        ]
+    return [
+        Drawable(image.image_id, image.file_name or image.image_id, partial(_graph, image), True)
+        for image in read_relations(source, split)
+    ]
+
+
+def _pick(graphs: RegionStore | list[HeteroData], row: int, _: object) -> HeteroData:
+    return graphs[row]
+
+
+def _graph(image: AnnotatedImage, photo: Image.Image | None) -> HeteroData:
+    """Without a stated size, take the photo's or, failing that, the extent of the boxes."""
+    extent = [max([1.0, *(box[side] for box in image.boxes)]) for side in (2, 3)]
+    width, height = image.size or (photo.size if photo else extent)
+    boxes = zip(image.labels, image.boxes, strict=True)
+    return graph_from_dict(
+        {
+            "image_id": image.image_id,
+            "width": width,
+            "height": height,
+            "boxes": [{"label": label, "xyxy": xyxy} for label, xyxy in boxes],
+            "relations": [{"subject": s, "predicate": p, "object": o} for s, p, o in image.triples],
+        }
+    )

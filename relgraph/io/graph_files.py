@@ -1,0 +1,171 @@
+"""Saving one scene graph as a file, and reading the JSON ones back."""
+
+import base64
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+from relgraph.errors import InputError
+from relgraph.geometry import as_boxes
+from relgraph.graph import UNKNOWN, make_graph, set_edges
+from relgraph.io.export import (
+    decimals,
+    edges_by_score,
+    graph_to_dict,
+    printable,
+    to_dot,
+    to_graphml,
+)
+from relgraph.io.files import atomic, check_version, expecting, read_json, write_json
+
+VERSION = 1
+DTYPES = {"float16": "<f2", "float32": "<f4"}
+LONGEST_NAME = 240  # bytes; file systems allow 255, and a suffix follows
+
+
+def save_graph(graph: HeteroData, path: str | Path) -> None:
+    """Write a scene graph as ``.json``, ``.graphml`` or ``.dot``; the suffix picks the format.
+
+    JSON keeps everything, features included, and :func:`load_graph` reads it back. For a picture,
+    use :func:`draw_graph`.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        write_json(path, {"version": VERSION} | graph_to_dict(graph) | _extras(graph))
+    elif write := {".graphml": to_graphml, ".dot": to_dot, ".gv": to_dot}.get(suffix):
+        with atomic(path) as temporary:
+            temporary.write_text(write(graph), "utf-8")
+    else:
+        raise InputError(f"{path}: use .json, .graphml or .dot, or draw_graph for a picture")
+
+
+def _extras(graph: HeteroData) -> dict[str, Any]:
+    """What the tensors hold beyond the boxes and relations that people read."""
+    extras = {
+        "classes": graph.names.classes,
+        "predicates": graph.names.predicates,
+        "edge_order": edges_by_score(graph).argsort().tolist(),
+        "cells": decimals(graph["cell"].xyxy),
+        "recipe": json.loads(graph.recipe),
+    }
+    rows = torch.cat([graph[kind].x for kind in ("image", "box", "cell")]).detach().cpu()
+    if rows.numel():
+        dtype = "float16" if rows.dtype == torch.float16 else "float32"
+        data = base64.b64encode(rows.float().numpy().astype(DTYPES[dtype]).tobytes()).decode()
+        extras["features"] = {"dtype": dtype, "shape": list(rows.shape), "base64": data}
+    return extras
+
+
+def load_graph(path: str | Path) -> HeteroData:
+    """Read a JSON file made by :func:`save_graph` or by ``relgraph graph``."""
+    graphs = read_graphs(Path(path))
+    if len(graphs) != 1:
+        raise InputError(f"{path}: holds {len(graphs)} graphs, not one")
+    return graphs[0]
+
+
+def read_graphs(path: Path) -> list[HeteroData]:
+    """Read a graph file, or the list that ``relgraph graph --json`` prints."""
+    content, graphs = read_json(path), []
+    with expecting(path, "a graph file"):
+        for record in content if isinstance(content, list) else [content]:
+            check_version(path, record.get("version", VERSION), VERSION)
+            try:
+                graphs.append(graph_from_dict(record))
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from error
+    return graphs
+
+
+def is_graph_file(path: Path) -> bool:
+    """Tell a graph file from an annotation file, which may be too large to parse twice."""
+    with path.open("rb") as file:
+        return bool(re.search(rb'"boxes"\s*:\s*\[\s*[{\]]', file.read(2**24)))
+
+
+def graph_from_dict(record: dict[str, Any]) -> HeteroData:
+    """Only the keys of ``graph_to_dict`` are needed, and scores may be left out."""
+    boxes, relations = record["boxes"], record["relations"]
+    size = float(record["width"]), float(record["height"])
+    if not all(0 < side < math.inf for side in size):
+        raise InputError(f"width and height must be above 0, not {size}")
+    order = record.get("edge_order", [])
+    if sorted(order) == list(range(len(relations))):  # else relations were added or taken out
+        relations = [relations[number] for number in order]
+    ends = [relation[end] for relation in relations for end in ("subject", "object")]
+    if strays := [end for end in ends if end not in range(len(boxes))]:
+        raise InputError(f"a relation names box {strays[0]!r}, and there are {len(boxes)}, from 0")
+    label, classes = _numbered(boxes, "label", record.get("classes", ()))
+    predicate, predicates = _numbered(relations, "predicate", record.get("predicates", ()))
+    cells = as_boxes(record.get("cells", []))
+    graph = make_graph(
+        record["image_id"],
+        size,
+        as_boxes([list(map(float, box["xyxy"])) for box in boxes]),
+        label,
+        classes,
+        score=_scores(boxes),
+        cells=cells,
+        features=_features(record.get("features"), 1 + len(boxes) + len(cells)),
+        recipe=record.get("recipe"),
+    )
+    pairs = torch.tensor(ends, dtype=torch.long).reshape(-1, 2).t().contiguous()
+    return set_edges(graph, pairs, predicate, predicates, _scores(relations))
+
+
+def _numbered(rows: list[Any], key: str, known: list[str]) -> tuple[Tensor, tuple[str, ...]]:
+    """Number each row's name by its place in ``known``, which grows by those that it lacks."""
+    names = list(known)
+    numbers = {"unknown": UNKNOWN} if key == "label" else {}
+    numbers |= {name: number for number, name in reversed(list(enumerate(names)))}
+    for row in rows:
+        if not isinstance(row[key], str):
+            raise InputError(f"a {key} must be a name, not {row[key]!r}")
+        if row[key] not in numbers:
+            numbers[row[key]] = len(names)
+            names.append(row[key])
+    return torch.tensor([numbers[row[key]] for row in rows], dtype=torch.long), tuple(names)
+
+
+def _scores(rows: list[Any]) -> Tensor:
+    scores = torch.tensor([float(row.get("score", 1)) for row in rows])
+    if not scores.isfinite().all():
+        raise InputError("a score is NaN or infinite")
+    return scores
+
+
+def _features(packed: dict[str, Any] | None, rows: int) -> Tensor | None:
+    if packed is None:
+        return None
+    values = np.frombuffer(base64.b64decode(packed["base64"]), DTYPES[packed["dtype"]])
+    features = torch.tensor(values.reshape(packed["shape"]))
+    if features.dim() != 2 or len(features) != rows:
+        raise InputError("its features do not fit its boxes; if you edit boxes, delete `features`")
+    if not features.isfinite().all():
+        raise InputError("a feature is NaN or infinite")
+    return features
+
+
+def output_path(folder: Path, image_id: str | int, suffix: str) -> Path:
+    """The file for an image, inside ``folder`` whatever its id. Plain ids keep their folders."""
+    name = str(image_id)
+    path = Path(name)
+    plain = name == path.as_posix() and path.parts and not path.anchor and ".." not in path.parts
+    if not (
+        plain
+        and name.split() == printable(name).split()
+        and "\n" not in name
+        and all(len(part.encode()) <= LONGEST_NAME for part in path.parts)
+    ):
+        digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:8]
+        name = f"{re.sub(r'[^0-9A-Za-z]+', '_', name)[-60:]}-{digest}"
+    return folder / f"{name}.{suffix}"
