@@ -1,0 +1,116 @@
+"""What every reader yields, and how it reports a corrupt record."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from relgraph.errors import InputError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Box = tuple[float, float, float, float]
+MAX_COORDINATE = 1e9  # areas stay finite in float32
+MAX_WARNINGS = 10
+
+
+@dataclass
+class AnnotatedImage:
+    """An image's labelled boxes, and its (subject, predicate, object) triples by box number.
+
+    A run fingerprints its data by ``repr``, so only the annotations are part of that.
+    """
+
+    image_id: str
+    boxes: list[Box] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    triples: list[tuple[int, str, int]] = field(default_factory=list)
+    file_name: str | None = field(default=None, repr=False)
+    size: tuple[float, float] | None = field(default=None, repr=False)
+    """The width and height in which the boxes are given, where the file states them."""
+    coco_id: str | None = field(default=None, repr=False)
+    """The same photo's id in COCO, where the file states it."""
+
+    def add_box(self, box: Box, label: str) -> int:
+        if not all(abs(side) <= MAX_COORDINATE for side in box):
+            raise ValueError(f"image {self.image_id} has a box that is not finite, or far too big")
+        if box[2] < box[0] or box[3] < box[1]:
+            raise ValueError(f"image {self.image_id} has a box that is inverted")
+        self.boxes.append(box)
+        self.labels.append(label)
+        return len(self.boxes) - 1
+
+
+class Faults:
+    """Stops at a file's first corrupt record or, with ``skip``, warns and goes on."""
+
+    def __init__(self, path: Path, skip: bool) -> None:
+        self.path, self.skip, self.count = path, skip, 0
+
+    @contextmanager
+    def at(self, place: str, row: object = None) -> Iterator[None]:
+        """Guard the reading of one record; the ids in ``row`` help the user to find it."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            keys = ("id", "object_id", "relationship_id", "image_id")
+            ids = [f"{key} {row[key]}" for key in keys if isinstance(row, dict) and key in row]
+            message = f"{self.path}: {', '.join([place, *ids])}: {cause}"
+            if not self.skip:
+                raise InputError(f"{message}; --skip-corrupt leaves such records out") from error
+            self.count += 1
+            if self.count <= MAX_WARNINGS:
+                log.warning("skipped %s", message)
+
+
+def plain_name(name: str) -> str:
+    """Names of classes and predicates match whatever their case and spacing."""
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"{name!r} is not a name for a class or predicate")
+    return " ".join(name.lower().split())
+
+
+def as_id(value: object) -> str:
+    """``42``, ``42.0`` and ``"42"`` are one id."""
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"{value!r} is not an id")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def look_up(table: Mapping[str, T], value: object, what: str) -> T:
+    if (key := as_id(value)) not in table:
+        raise ValueError(f"{what} {key} is not listed")
+    return table[key]
+
+
+def numbered(names: object) -> dict[str, str]:
+    """A list of names as a table for :func:`look_up`, counted from 0."""
+    if not isinstance(names, list):
+        raise ValueError("names must be given as a list")
+    return {str(number): plain_name(name) for number, name in enumerate(names)}
+
+
+def four_numbers(values: object) -> Box:
+    if not isinstance(values, list) or len(values) != 4 or None in values:
+        raise ValueError(f"a box is a list of four numbers, not {values!r}")
+    a, b, c, d = map(float, values)
+    return a, b, c, d
+
+
+def from_xywh(values: object) -> Box:
+    x, y, w, h = four_numbers(values)
+    return x, y, x + w, y + h
+
+
+def stated_size(row: Mapping[str, Any]) -> tuple[float, float] | None:
+    """Labelling tools write 0 or null for a size that they do not know."""
+    width, height = (float(row.get(key) or 0) for key in ("width", "height"))
+    return (
+        (width, height) if 0 < min(width, height) <= max(width, height) < MAX_COORDINATE else None
+    )

@@ -1,0 +1,97 @@
+"""VG150: ``VG-SGG.h5``, beside ``VG-SGG-dicts.json`` and ``image_data.json``."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from relgraph.errors import InputError
+from relgraph.io.files import expecting, read_json
+from relgraph.io.relations.records import AnnotatedImage, Faults, look_up, plain_name
+from relgraph.io.relations.visual_genome import read_image_data
+
+WITHOUT_A_ROW = {"1592", "1722", "4616", "4617"}  # their photos are corrupt
+TEST = 2
+
+
+def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
+    import h5py  # slow to load, and `--help` imports this package
+
+    classes, predicates = read_names(_dictionary(path))
+    about = path.parent / "image_data.json"
+    images = [image for image in read_image_data(about) if image.image_id not in WITHOUT_A_ROW]
+    try:
+        with h5py.File(path) as file:
+            splits = file["split"][:]
+            if len(splits) != len(images):
+                raise InputError(f"{path}: has {len(splits)} images, but {about} has {len(images)}")
+            tables = {k: file[k] for k in ("boxes_1024", "labels", "relationships", "predicates")}
+            boxes, relations = (
+                list(zip(file[f"img_to_first_{k}"][:], file[f"img_to_last_{k}"][:], strict=True))
+                for k in ("box", "rel")
+            )
+            images.reverse()  # popped, so that an image is freed once the caller is done with it
+            for row, part in enumerate(splits):
+                image = images.pop()
+                if split in (None, "test" if part == TEST else "train"):
+                    with faults.at(f"row {row}, image {image.image_id}"):
+                        _add_boxes(image, tables, boxes[row], classes)
+                        _add_triples(image, tables, relations[row], boxes[row][0], predicates)
+                        yield image
+    except OSError as error:
+        raise InputError(f"{path}: not a readable HDF5 file: {error}") from error
+
+
+def read_names(path: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The classes and the predicates by their ids, which start at 1."""
+    with expecting(path, "VG150's dictionary"):
+        content = read_json(path)
+        classes, predicates = (
+            {number: plain_name(name) for number, name in content[key].items()}
+            for key in ("idx_to_label", "idx_to_predicate")
+        )
+        return classes, predicates
+
+
+def _dictionary(path: Path) -> Path:
+    """``VG-SGG-with-attri.h5`` comes with ``VG-SGG-dicts-with-attri.json``."""
+    own = path.with_name(path.stem.replace("VG-SGG", "VG-SGG-dicts") + ".json")
+    return own if "VG-SGG" in path.stem and own.exists() else path.parent / "VG-SGG-dicts.json"
+
+
+def _add_boxes(
+    image: AnnotatedImage,
+    tables: Mapping[str, Any],
+    span: tuple[int, int],
+    classes: Mapping[str, str],
+) -> None:
+    """Boxes are centre and size, on the image scaled to a long side of 1024."""
+    if image.size is None:
+        raise ValueError("image_data.json gives it no size")
+    scale = max(image.size) / 1024
+    labels = _rows(tables["labels"], span).ravel().tolist()
+    for (x, y, w, h), label in zip(_rows(tables["boxes_1024"], span) * scale, labels, strict=True):
+        box = float(x - w / 2), float(y - h / 2), float(x + w / 2), float(y + h / 2)
+        image.add_box(box, look_up(classes, label, "label"))
+
+
+def _add_triples(
+    image: AnnotatedImage,
+    tables: Mapping[str, Any],
+    span: tuple[int, int],
+    first_box: int,
+    predicates: Mapping[str, str],
+) -> None:
+    """The ends count boxes over the whole file."""
+    pairs = (_rows(tables["relationships"], span) - first_box).tolist()
+    numbers = _rows(tables["predicates"], span).ravel().tolist()
+    for (subject, obj), number in zip(pairs, numbers, strict=True):
+        if not 0 <= min(subject, obj) <= max(subject, obj) < len(image.boxes):
+            raise ValueError("an end of a relation is not a box of this image")
+        image.triples.append((subject, look_up(predicates, number, "predicate"), obj))
+
+
+def _rows(table: Any, span: tuple[int, int]) -> Any:
+    first, last = span  # inclusive; -1 for none
+    if last >= len(table):
+        raise ValueError(f"{table.name} has no row {last}")
+    return table[:0] if first < 0 else table[first : last + 1]

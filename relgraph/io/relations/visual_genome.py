@@ -1,0 +1,74 @@
+"""Visual Genome as published: ``relationships.json`` or ``scene_graphs.json``."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from relgraph.io.files import expecting
+from relgraph.io.relations.records import (
+    AnnotatedImage,
+    Faults,
+    as_id,
+    from_xywh,
+    plain_name,
+    stated_size,
+)
+from relgraph.io.relations.stream import rows
+
+log = logging.getLogger(__name__)
+
+
+def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
+    """The published files hold relations to objects that they lack; those are left out."""
+    about = path.parent / "image_data.json"
+    known = {image.image_id: image for image in read_image_data(about)} if about.exists() else {}
+    dangling = []
+    for place, row in rows(path):
+        with faults.at(place, row):
+            image_id = as_id(row["image_id"])
+            blank = known.get(image_id) or AnnotatedImage(image_id, file_name=f"{image_id}.jpg")
+            image = replace(blank, boxes=[], labels=[], triples=[])
+            place = f"{place}, image {image_id}"
+            numbers: dict[str, int] = {}
+            for number, box in enumerate(row.get("objects", []), start=1):
+                with faults.at(f"{place}, object {number}", box):
+                    _add(image, numbers, box)
+            for number, relation in enumerate(row["relationships"], start=1):
+                with faults.at(f"{place}, relation {number}", relation):
+                    predicate = plain_name(relation["predicate"])
+                    subject, obj = (
+                        _add(image, numbers, relation[end])
+                        if end in relation
+                        else numbers.get(as_id(relation[f"{end}_id"]))
+                        for end in ("subject", "object")
+                    )
+                    if subject is None or obj is None:
+                        dangling.append(image_id)
+                    else:
+                        image.triples.append((subject, predicate, obj))
+            yield image
+    if dangling:
+        message = "%s: left out %d relations to objects that it lacks, the first in image %s"
+        log.warning(message, path, len(dangling), dangling[0])
+
+
+def _add(image: AnnotatedImage, numbers: dict[str, int], row: dict[str, Any]) -> int:
+    """Mentions of one object differ in name and box; the first holds."""
+    if (key := as_id(row["object_id"])) not in numbers:
+        names = row.get("names") or row["name"]
+        label = plain_name(names[0] if isinstance(names, list) else names)
+        numbers[key] = image.add_box(from_xywh([row[side] for side in "xywh"]), label)
+    return numbers[key]
+
+
+def read_image_data(path: Path) -> Iterator[AnnotatedImage]:
+    """Each image's id, size and COCO id, without annotations."""
+    with expecting(path, "Visual Genome's list of images"):
+        for _, row in rows(path):
+            image_id = as_id(row["id"] if "id" in row else row["image_id"])
+            coco_id = as_id(row["coco_id"]) if row.get("coco_id") else None
+            yield AnnotatedImage(
+                image_id, file_name=f"{image_id}.jpg", size=stated_size(row), coco_id=coco_id
+            )

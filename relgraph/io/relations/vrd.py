@@ -1,0 +1,52 @@
+"""Stanford's Visual Relationship Detection set."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from relgraph.io.files import expecting, read_json
+from relgraph.io.relations.records import (
+    AnnotatedImage,
+    Box,
+    Faults,
+    four_numbers,
+    look_up,
+    numbered,
+    stated_size,
+)
+from relgraph.io.relations.stream import entries
+
+
+def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
+    """VRD has no object ids, so ends with equal class and box are one object."""
+    classes, predicates = (_names(path.parent / f"{n}.json") for n in ("objects", "predicates"))
+    sizes = _sizes(path.parent)
+    for name, relations in entries(path):
+        with faults.at(f"image {name}"):
+            image = AnnotatedImage(name, file_name=name, size=sizes.get(Path(name).stem))
+            numbers: dict[tuple[Box, str], int] = {}
+            for number, relation in enumerate(relations, start=1):
+                with faults.at(f"image {name}, relation {number}"):
+                    predicate = look_up(predicates, relation["predicate"], "predicate")
+                    ends = []
+                    for end in (relation["subject"], relation["object"]):
+                        y1, y2, x1, x2 = four_numbers(end["bbox"])
+                        key = ((x1, y1, x2, y2), look_up(classes, end["category"], "category"))
+                        if key not in numbers:
+                            numbers[key] = image.add_box(*key)
+                        ends.append(numbers[key])
+                    image.triples.append((ends[0], predicate, ends[1]))
+            yield image
+
+
+def _names(path: Path) -> dict[str, str]:
+    with expecting(path, "VRD's list of names"):
+        return numbered(read_json(path))
+
+
+def _sizes(folder: Path) -> dict[str, tuple[float, float] | None]:
+    """By the name's stem, since one photo is a .jpg in the annotations and a .gif here."""
+    sizes = {}
+    for path in sorted(folder.glob("*_image_metadata.json")):
+        with expecting(path, "VRD's image sizes"):
+            sizes |= {Path(name).stem: stated_size(row) for name, row in entries(path)}
+    return sizes
