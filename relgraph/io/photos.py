@@ -93,8 +93,11 @@ def open_photo(photo: Photo) -> Image.Image:
             raise InputError(f"the photo {too_large if all(photo.size) else 'has no pixels'}")
         return _as_shown(photo)
     try:
-        # Pillow warns of sizes that are within our limit, and of damaged metadata that it skips.
-        with warnings.catch_warnings(action="ignore"), Image.open(photo) as image:
+        with (
+            warnings.catch_warnings(action="ignore"),  # of large sizes, and of skipped metadata
+            Path(photo).open("rb") as file,  # given a name, Pillow garbles rotated grey TIFFs
+            Image.open(file) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript

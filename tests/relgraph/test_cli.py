@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from relgraph import InputError, RegionStore
+from relgraph import InputError, RegionStore, load_graph
 
 
 def test_motifs_learns_what_the_frequency_baseline_cannot(cli, relation_run, relation_file):
@@ -33,7 +33,10 @@ def test_graph_does_the_good_photos_and_names_the_broken_one(
     assert list(graph) == ["image_id", "width", "height", "boxes", "relations"]
     assert list(graph.values())[:3] == ["inner/00.png", 40, 30]
     assert list(graph["boxes"][0]) == ["label", "score", "xyxy"]
-    assert json.loads((out / "inner/00.png.json").read_text()) == {"version": 1} | graph
+    assert (
+        json.loads((out / "inner/00.png.json").read_text()).items()
+        >= ({"version": 1} | graph).items()
+    )
     assert Image.open(out / "inner/00.png.png").width > 1000
 
 
@@ -58,6 +61,10 @@ def test_relabelling_leaves_features_and_older_edges_alone(
         ("graph nothing.jpg", "nothing.jpg: no such file"),
         ("graph . --regions.sise 3", "did you mean --regions.size"),
         ("graph . --regions.size null", "regions.size"),
+        ("graph . --regions.detector torchvision:yolo", "not one of torchvision:fasterrcnn"),
+        ("graph . --regions.checkpoint a.pth", "belong to a Faster R-CNN"),
+        ("graph . --boxes a.json --regions.max_boxes 3", "replaces the detector"),
+        ("draw nothing.json", "nothing.json: no such file"),
         ("label .", "not a region store"),
         ("label . --model .", "not a run folder"),
         ("eval --relations nothing.json", "nothing.json: No such file"),
@@ -86,3 +93,47 @@ def test_unusable_runs(cli, tmp_path, relation_run, relation_file, name, content
     run = shutil.copytree(relation_run, tmp_path / "run")
     (run / name).write_text(content)
     assert message in cli("relgraph", "eval", run, "--relations", relation_file, status=1).err
+
+
+def test_graph_writes_each_format(cli, tmp_path, write_photos, detector_flags):
+    starts = {"svg": b"<?xml", "pdf": b"%PDF", "graphml": b"<?xml", "dot": b"digraph"}
+    photos, out = write_photos(tmp_path / "photos", 1), tmp_path / "out"
+    cli("relgraph", "graph", photos, "--out", out, "--top", 1, "--format", *starts, *detector_flags)
+    assert {file.suffix[1:] for file in out.iterdir()} == set(starts)
+    assert all((out / f"00.png.{k}").read_bytes().startswith(v) for k, v in starts.items())
+
+
+def test_a_stored_graph_its_file_and_its_folder_draw_alike(
+    cli, tmp_path, write_photos, region_flags
+):
+    photos, store, out = write_photos(tmp_path / "photos", 2), tmp_path / "store", tmp_path / "out"
+    cli("relgraph", "extract", photos, "--out", store, *region_flags)
+    cli("relgraph", "label", store)
+    draw = ["relgraph", "draw", "--top", 1]
+    stored = cli(
+        *draw, store, "--id", "01.png", "--photos", photos, "--out", out, "--format", "json", "png"
+    )
+    file = out / "01.png.json"
+    assert load_graph(file)["box"].x.equal(RegionStore(store)[1]["box"].x)
+    assert cli(*draw, file, "--photos", photos / "01.png", "--out", tmp_path).out == stored.out
+    assert (tmp_path / "01.png.png").read_bytes() == (out / "01.png.png").read_bytes()
+    assert cli(*draw, out, "--out", tmp_path).out == stored.out
+    assert (tmp_path / "01.png.png").read_bytes() != (out / "01.png.png").read_bytes()
+    assert "one is '00.png'" in cli(*draw, store, "--id", "9", status=1).err
+    assert "being read" in cli(*draw, file, "--out", out, "--format", "json", status=1).err
+
+
+def test_draw_shows_annotations(cli, tmp_path, relation_file, write_photos):
+    draw = ["relgraph", "draw", "--out", tmp_path / "out", "--format", "json"]
+    printed = cli(*draw[:2], relation_file, *draw[2:], "--limit", 2)
+    assert printed.out.count("1.00  person -- ") == 2
+    assert "first 2 of 120" in printed.err
+
+    text = relation_file.read_text().replace('"image_id": 5,', '"image_id": "../5",')
+    content = json.loads(text)
+    content["images"][5] = {"id": "../5", "file_name": "val/01.png"}
+    (tmp_path / "mine.json").write_text(json.dumps(content))
+    photos = write_photos(tmp_path / "photos", 2)
+    cli(*draw[:2], tmp_path / "mine.json", *draw[2:], "--photos", photos)
+    [file] = (tmp_path / "out").glob("_5-*.json")
+    assert load_graph(file)["image"].wh.tolist() == [[41, 30]]

@@ -1,7 +1,6 @@
 import itertools
 from xml.etree import ElementTree
 
-import matplotlib as mpl
 import pytest
 import torch
 from PIL import Image
@@ -44,8 +43,7 @@ def test_no_text_covers_other_text_in_the_graph(random_graph, boxes, edges):
 def test_names_stay_text(random_graph, tmp_path):
     graph, name = random_graph(2, 1), r"<b>$\oops$ & co"
     graph.names = Names((name,) * 3, (name,) * 4)
-    with mpl.rc_context({"svg.fonttype": "none"}):
-        draw_graph(graph, PHOTO, tmp_path / "a.svg", caption=name)
+    draw_graph(graph, PHOTO, tmp_path / "a.svg", caption=name)
     texts = [element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()]
     assert texts.count(name) == 2
     assert texts.count(f"{name} 1") == 2
@@ -54,3 +52,32 @@ def test_names_stay_text(random_graph, tmp_path):
 def test_unknown_picture_type(random_graph, tmp_path):
     with pytest.raises(InputError, match=r"use \.png"):
         draw_graph(random_graph(1), PHOTO, tmp_path / "a.doc")
+
+
+def test_all_relations_are_drawn_on_request_and_without_a_photo():
+    boxes = torch.tensor([[50.0, 0, 60, 9], [50, 20, 60, 29], [0, 0, 9, 9]])
+    graph = make_graph("a", (60, 30), boxes, torch.arange(3), ("person", "horse", "sky"))
+    pairs = torch.tensor([[0, 0, 1, 1], [1, 1, 0, 1]])
+    set_edges(graph, pairs, torch.arange(4), ("on", "riding", "underneath", "licking"))
+    texts = draw_graph(graph, top=None).axes[1].texts
+    assert {text.get_text() for text in texts} == {
+        *("person", "horse\n↻ licking", "sky", "on\nriding", "underneath")
+    }
+    extents = [text.get_window_extent() for text in texts]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(extents, 2))
+
+
+@pytest.mark.parametrize("top", [None, 500])
+def test_a_huge_graph_is_cut(random_graph, top):
+    summary = summarise(random_graph(20, 300), top)
+    assert (len(summary.triplets), summary.complete) == (100, False)
+
+
+def test_control_characters_and_missing_letters(random_graph, tmp_path, caplog):
+    graph = random_graph(1)
+    graph.names = Names(("a\x01\U0010fffd",) * 3)
+    draw_graph(graph, path=tmp_path / "a.svg")
+    assert "a?\U0010fffd" in [
+        element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()
+    ]
+    assert caplog.text.count("no font here") == 1

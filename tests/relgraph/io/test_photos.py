@@ -1,8 +1,11 @@
+import struct
+
+import numpy as np
 import pytest
 from PIL import Image
 
 from relgraph import InputError
-from relgraph.io.photos import find_photos, open_photo, readable_photos
+from relgraph.io.photos import find_photos, match_photos, open_photo, readable_photos
 
 
 def test_ids_are_paths_inside_the_folder(tmp_path):
@@ -51,3 +54,87 @@ def test_broken_photos_are_named(tmp_path, write_photos, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(InputError, match=r"00\.png"):
         open_photo(path)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation_comes_out_upright(tmp_path, suffix, orientation):
+    upright = np.zeros((16, 32), np.uint8)
+    upright[:8, :16] = 255
+    flipped = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
+    turned = [upright.T, np.rot90(upright), upright[::-1, ::-1].T, np.rot90(upright, -1)]
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray([*flipped, *turned][orientation - 1]).save(tmp_path / f"a.{suffix}", exif=exif)
+    shown = np.asarray(open_photo(tmp_path / f"a.{suffix}"))[..., 0]
+    assert np.array_equal(shown > 127, upright > 127)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "shown"),
+    [
+        ("a.JPG", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
+        ("a.tif", "CMYK", (255, 0, 255, 0), (0, 255, 0)),
+        ("a.jpeg", "L", 90, (90, 90, 90)),
+        ("a.png", "LA", (0, 128), (127, 127, 127)),
+        ("a.PNG", "P", (10, 20, 200), (10, 20, 200)),
+        ("a.png", "1", 1, (255, 255, 255)),
+        ("a.gif", "P", (200, 20, 10), (200, 20, 10)),
+        ("a.WebP", "RGBA", (0, 0, 0, 0), (255, 255, 255)),
+        ("a.bmp", "RGB", (1, 20, 30), (1, 20, 30)),
+        ("a.tiff", "I;16B", 16384, (64, 64, 64)),
+        ("a.TIFF", "I", 16384, (64, 64, 64)),
+        ("a.tiff", "F", 0.25, (64, 64, 64)),
+    ],
+)
+def test_formats_and_modes_in_a_folder(tmp_path, name, mode, colour, shown):
+    Image.new(mode, (8, 8), colour).save(tmp_path / name)
+    photo = open_photo(find_photos([tmp_path])[name])
+    assert photo.mode == "RGB"
+    assert photo.getpixel((3, 3)) == pytest.approx(shown, abs=2)
+
+
+def test_an_animation_gives_its_first_frame_with_white_behind(tmp_path):
+    first, second = Image.new("RGBA", (4, 4), "red"), Image.new("RGBA", (4, 4), "blue")
+    first.putpixel((0, 0), (0, 0, 0, 0))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=[second])
+    photo = open_photo(tmp_path / "a.gif")
+    assert [photo.getpixel((n, n)) for n in (0, 1)] == [(255, 255, 255), (255, 0, 0)]
+
+
+@pytest.mark.parametrize("side", [12_300, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+    Image.new("1", (1, 1)).save(tmp_path / "a.bmp")
+    content = bytearray((tmp_path / "a.bmp").read_bytes())
+    struct.pack_into("<ii", content, 18, side, side)
+    (tmp_path / "a.bmp").write_bytes(content)
+    with pytest.raises(InputError, match=r"a\.bmp: has more than 150 megapixels"):
+        open_photo(tmp_path / "a.bmp")
+
+
+def test_what_cannot_be_opened_is_named_rather_than_missed(tmp_path):
+    (tmp_path / "a.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    (tmp_path / "b.jpg").symlink_to(tmp_path / "gone")
+    Image.new("L", (1, 1)).save(tmp_path / "c.jpg", "EPS")
+    broken = {}
+    assert not list(readable_photos(find_photos([tmp_path]).items(), broken))
+    assert "convert it to JPEG" in broken["a.HEIC"]
+    assert "No such file" in broken["b.jpg"]
+    assert "not a photo" in broken["c.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "names", "matched"),
+    [
+        (["x/a.jpg", "y/a.jpg"], ["y\\a.jpg", "x/a.jpg"], ["x/a.jpg", "y\\a.jpg"]),
+        (["x/a.jpg"], ["a.jpg"], ["a.jpg"]),
+        (["a.jpg"], ["C:/data/a.jpg"], ["C:/data/a.jpg"]),
+        (["a.jpg"], ["other/a.jpg", "photos/a.jpg"], ["photos/a.jpg"]),
+        (["a.jpg", "x/a.jpg"], ["a.jpg"], ["a.jpg", None]),
+        (["x/a.jpg", "y/a.jpg"], ["a.jpg"], [None, None]),
+        (["a.jpg"], ["x/a.jpg", "y/a.jpg"], [None]),
+    ],
+)
+def test_photos_match_names_only_where_there_is_no_doubt(tmp_path, ids, names, matched):
+    found = match_photos({key: tmp_path / "photos" / key for key in ids}, names)
+    assert [found.get(key) for key in ids] == matched

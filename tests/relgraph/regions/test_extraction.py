@@ -1,10 +1,14 @@
+import shutil
+
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from torchvision.ops import box_iou
 
 from relgraph import InputError, RegionStore
 from relgraph.io.photos import find_photos
+from relgraph.precision import choose_dtype
 from relgraph.regions import extraction
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extractor import RegionExtractor
@@ -21,7 +25,9 @@ def seen(monkeypatch):
     """The ids that reach the models."""
     ids, call = [], RegionExtractor.__call__
     monkeypatch.setattr(
-        RegionExtractor, "__call__", lambda self, photos: ids.extend(photos) or call(self, photos)
+        RegionExtractor,
+        "__call__",
+        lambda self, photos, *more: ids.extend(photos) or call(self, photos, *more),
     )
     return ids
 
@@ -86,3 +92,117 @@ def test_another_recipe_is_refused_by_name(config, tmp_path, write_photos):
     config.grid = 5
     with pytest.raises(InputError, match="grid is 2, not 5"):
         extraction.extract(photos, tmp_path / "store", config)
+
+
+def contents(store):
+    return [
+        (graph.image_id, [value.tolist() for part in graph.node_stores for value in part.values()])
+        for graph in RegionStore(store)
+    ]
+
+
+def test_processes_and_resuming_give_the_store_of_one_run(
+    cli, tmp_path, write_photos, region_flags, monkeypatch
+):
+    folder = write_photos(tmp_path / "photos", 7)
+    command = ["relgraph", "extract", *region_flags]
+    cli(*command, folder, "--out", tmp_path / "whole")
+    cli(*command, folder / "02.png", "--out", tmp_path / "parts")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank, total in ((1, 3), (2, 4), (0, 7)):
+        monkeypatch.setenv("RANK", str(rank))
+        cli(*command, folder, "--out", tmp_path / "parts")
+        assert len(RegionStore(tmp_path / "parts")) == total
+    assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
+    monkeypatch.setenv("RANK", "3")
+    assert "below WORLD_SIZE" in cli(*command, folder, "--out", tmp_path, status=1).err
+
+
+def test_from_python_every_process_extracts_everything(config, tmp_path, write_photos, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    extraction.extract(find_photos([write_photos(tmp_path / "p", 2)]), tmp_path / "s", config)
+    assert len(RegionStore(tmp_path / "s")) == 2
+
+
+def test_odd_sizes_and_equal_names(config, tmp_path):
+    sizes = {"a/p.jpg": (1, 1), "b/p.jpg": (12_000, 3), "c/p.jpg": (8660, 5774)}  # 50 megapixels
+    for name, size in sizes.items():
+        (tmp_path / name).parent.mkdir()
+        Image.new("L", size, 99).save(tmp_path / name)
+    config.square = False
+    assert not extraction.extract(find_photos([tmp_path]), tmp_path / "s", config)
+    graphs = list(RegionStore(tmp_path / "s"))
+    assert {graph.image_id: tuple(graph["image"].wh[0].tolist()) for graph in graphs} == sizes
+    assert all(len(graph["box"].x) and graph["box"].pos.max() <= 1 for graph in graphs)
+
+
+def test_a_photo_that_breaks_or_vanishes_is_named(config, tmp_path, write_photos):
+    photos = find_photos([write_photos(tmp_path / "photos", 3)])
+    extraction.extract({"00.png": photos["00.png"]}, tmp_path / "s", config)
+    photos["00.png"].write_text("no")
+    photos["01.png"].unlink()
+    broken = extraction.extract(photos, tmp_path / "s", config)
+    assert "earlier version" in broken["00.png"]
+    assert "No such file" in broken["01.png"]
+    assert RegionStore(tmp_path / "s").ids == ["00.png", "02.png"]
+
+
+def damaged(folder, to, key, value):
+    """A copy of a model with one tensor filled with ``value``, or without it."""
+    weights = shutil.copytree(folder, to) / "model.safetensors"
+    tensors = load_file(weights)
+    [name] = [name for name in tensors if name.endswith(key)]
+    tensor = tensors.pop(name)
+    save_file(tensors if value is None else tensors | {name: tensor.fill_(value)}, weights)
+    return str(to)
+
+
+@pytest.mark.parametrize("value", [torch.nan, 1e6])
+def test_features_that_are_not_finite_are_never_stored(config, tmp_path, write_photos, value):
+    config.backbone = damaged(config.backbone, tmp_path / "m", "head.mlp.fc2.bias", value)
+    photos = find_photos([write_photos(tmp_path / "photos", 1)])
+    assert "NaN" in extraction.extract(photos, tmp_path / "s", config)["00.png"]
+    assert not list((tmp_path / "s").glob("*.h5"))
+    with pytest.raises(InputError, match=r"a: .*NaN"):
+        RegionExtractor(config)({"a": Image.new("RGB", (4, 4))})
+
+
+@pytest.mark.parametrize(("value", "message"), [(torch.nan, "computes NaN"), (None, "lack")])
+def test_a_damaged_detector_is_refused(config, tmp_path, value, message):
+    config.detector = damaged(config.detector, tmp_path / "m", "classifier.bias", value)
+    with pytest.raises(InputError, match=message):
+        RegionExtractor(config)({"a": Image.new("RGB", (4, 4))})
+
+
+@pytest.mark.parametrize(("key", "limit"), [("max_boxes", 1000), ("size", 4096), ("grid", 32)])
+def test_limits(key, limit):
+    RegionExtractor(RegionConfig(**{key: limit}))
+    with pytest.raises(InputError, match=f"{key} is {limit + 1}; the limit is {limit}"):
+        RegionExtractor(RegionConfig(**{key: limit + 1}))
+
+
+@pytest.mark.parametrize("backbone", ["siglip", "dino"])
+def test_bf16_is_close_to_fp32(config, tiny_models, tmp_path, write_photos, backbone):
+    config.backbone, config.max_overlap, config.max_boxes = str(tiny_models / backbone), 1, 12
+    photos = {"a": Image.open(write_photos(tmp_path, 1) / "00.png")}
+    [exact], [fast] = (RegionExtractor(config, precision=p)(photos) for p in ("fp32", "bf16"))
+    assert exact.recipe == fast.recipe
+    assert not exact["cell"].x.equal(fast["cell"].x)
+    assert torch.cosine_similarity(exact["cell"].x.float(), fast["cell"].x.float()).min() > 0.999
+    assert box_iou(exact["box"].xyxy, fast["box"].xyxy).amax(1).min() > 0.9
+
+
+@pytest.mark.parametrize("feature", [None, "_is_amx_tile_supported", "_is_avx512_bf16_supported"])
+def test_precision_follows_the_hardware_unless_set(monkeypatch, feature):
+    for name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported"):
+        monkeypatch.setattr(torch.cpu, name, lambda name=name: name == feature)
+    chosen = [choose_dtype(setting, torch.device("cpu")) for setting in ("auto", "fp32", "bf16")]
+    assert chosen == [torch.bfloat16 if feature else torch.float32, torch.float32, torch.bfloat16]
+
+
+def test_offline_the_message_says_what_to_download(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(InputError, match="hf download facebook/detr-resnet-50"):
+        RegionExtractor(RegionConfig())({"a": Image.new("RGB", (4, 4))})
