@@ -1,48 +1,77 @@
 """``relgraph train`` and ``eval``."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
 
 from relgraph.console import print_json
 from relgraph.errors import InputError
-from relgraph.io.relations import read_relations
+from relgraph.io.relations import iter_relations
+from relgraph.regions.config import DetectorConfig
+from relgraph.relations import report
 from relgraph.relations.config import RelationConfig, RelationSet
-from relgraph.relations.evaluate import predicate_detection
+from relgraph.relations.evaluate import Evaluation
+from relgraph.relations.exclusion import Exclusion
 from relgraph.relations.model import RelationModel
+from relgraph.relations.photos import PhotoFolder
 from relgraph.relations.train import train
-from relgraph.settings import find_config, load_config
+from relgraph.runtime import chunks, progress
+from relgraph.settings import find_config, load_config, override
+
+log = logging.getLogger(__name__)
 
 
-def run_train(config: str, relations: list[str] | None, out: Path, flags: list[str]) -> None:
+def run_train(
+    config: str, relations: list[str] | None, out: Path, skip_corrupt: bool, flags: list[str]
+) -> None:
     settings = load_config(RelationConfig, find_config(config, "relgraph"), flags)
     if relations:
         settings.data = [RelationSet(path) for path in relations]
-    train(settings, out)
+    train(settings, out, skip_corrupt)
 
 
-def run_eval(run: str | None, relations: Path, as_json: bool) -> None:
-    model = RelationModel.load(run)
-    images = read_relations(relations, "test")
-    graphs = model.label_map.encode(images)
-    if not graphs:
+def run_eval(
+    *,
+    run: str | None,
+    relations: Path,
+    photos: Path | None,
+    sgdet: bool,
+    exclude: str | None,
+    k: list[int],
+    balance: float | None,
+    batch_size: int,
+    per_predicate: bool,
+    skip_corrupt: bool,
+    as_json: bool,
+    flags: list[str],
+) -> None:
+    if min(*k, batch_size) < 1:
+        raise InputError("--k and --batch-size must be above 0")
+    if flags and not (photos and sgdet):
+        raise InputError("--regions settings are for SGDet, which needs --photos")
+    model, exclusion = RelationModel.load(run), Exclusion(exclude)
+    if balance is not None:
+        model.config.predict = replace(model.config.predict, balance=balance)
+    folder = PhotoFolder(photos) if photos else None
+    detector = override(DetectorConfig(), flags, "regions") if sgdet else None
+    evaluation = Evaluation(model, k, folder, detector)
+    images = exclusion.filter(iter_relations(relations, "test", skip_corrupt=skip_corrupt))
+    for batch in chunks(progress(images, "scoring", "image"), batch_size):
+        evaluation.update(batch)
+    exclusion.report()
+    if folder and (example := evaluation.without_photo):
+        if not evaluation.counts["images"]:
+            raise folder.lacks(example)
+        message = "%s: has no photo for %d images, such as %s; they are left out"
+        log.warning(message, photos, evaluation.counts["without_photo"], example.image_id)
+    if not evaluation.counts["images"]:
         raise InputError(
             f"{relations}: has no relation in the classes and predicates of this model"
         )
-    triples = sum(graph.num_edges for graph in graphs)
-    skipped = sum(len(image.triples) for image in images) - triples
-    scores = predicate_detection(model, graphs)
+    result = evaluation.result()
     if as_json:
-        print_json(
-            {
-                "images": len(graphs),
-                "triples": triples,
-                "skipped": skipped,
-                "predicate_detection": scores,
-            }
-        )
+        print_json(result)
         return
-    print(f"Predicate detection on {triples} triples in {len(graphs)} images")
-    if skipped:
-        print(f"({skipped} more have a class or predicate that this model lacks)")
-    print(f"{'':10}{'recall':>8}{'mean recall':>13}")
-    for name, row in (("MOTIFS", scores["motifs"]), ("frequency", scores["frequency"])):
-        print(f"{name:10}{100 * row['recall']:8.1f}{100 * row['mean_recall']:13.1f}")
+    print(*report.summary(result), sep="\n")
+    if per_predicate:
+        print(*report.by_predicate(result, max(k)), sep="\n")

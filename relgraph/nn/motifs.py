@@ -10,10 +10,12 @@ from relgraph.geometry import PAIR_GEOMETRY_SIZE, centres, pair_geometry, positi
 
 CONTEXT_SCALE = 0.25
 CONTEXT_DROPOUT = 0.5
+FEATURE_SCALE = 0.1
+FEATURE_DROPOUT = 0.5
 
 
 class Motifs(nn.Module):
-    """The stacked motif network of Zellers et al. (2018), on labels and boxes.
+    """The stacked motif network of Zellers et al. (2018), on labels, boxes and optional features.
 
     One BiLSTM reads an image's boxes from left to right for object context, and a second reads the
     result for edge context. The pair head joins the two ends with their geometry, and adds a
@@ -28,10 +30,12 @@ class Motifs(nn.Module):
         num_predicates: The number of predicates, without the background.
         hidden_channels: The width of every layer. Must be even.
         dropout: The dropout rate.
+        feature_channels: The size of each box's visual features; 0 for a model without them. A row
+            of zeros stands for a box that has none.
 
     Shapes:
         - input: ``label`` [k], ``xyxy`` [k, 4], ``edge_index`` [2, E] (subject, object),
-          ``batch`` [k]
+          ``batch`` [k], ``x`` [k, feature_channels]
         - output: logits [E, num_predicates + 1]; the last column is the background, "no relation"
     """
 
@@ -41,10 +45,11 @@ class Motifs(nn.Module):
         num_predicates: int,
         hidden_channels: int = 128,
         dropout: float = 0.2,
+        feature_channels: int = 0,
     ) -> None:
         super().__init__()
         width = hidden_channels
-        self.num_classes = num_classes
+        self.num_classes, self.feature_channels = num_classes, feature_channels
         self.embedding = nn.Embedding(num_classes + 1, width)
         self.position = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width))
         self.object_context = nn.LSTM(2 * width, width // 2, batch_first=True, bidirectional=True)
@@ -61,12 +66,39 @@ class Motifs(nn.Module):
         )
         self.frequency_bias = nn.Embedding((num_classes + 1) ** 2, num_predicates + 1)
         self.dropout = nn.Dropout(dropout)
+        if feature_channels:
+            self.appearance = nn.Linear(feature_channels, width, bias=False)
+            self.feature_mean = nn.Buffer(torch.zeros(feature_channels))
+            self.feature_std = nn.Buffer(torch.ones(feature_channels))
+        self._reset_tables()
+
+    def reset_parameters(self) -> None:
+        """Draw all weights afresh. What :meth:`standardise_by` measured is kept."""
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.LSTM):
+                module.reset_parameters()
+        self._reset_tables()
+
+    def standardise_by(self, x: Tensor) -> None:
+        """From now on, scale each channel of the features by its mean and spread in ``x``."""
+        std, mean = torch.std_mean(x.float(), dim=0, correction=0)
+        self.feature_mean.copy_(mean)
+        self.feature_std.copy_(std.clamp(min=1e-3))
+
+    def _reset_tables(self) -> None:
         nn.init.normal_(self.embedding.weight, std=0.15)
         nn.init.zeros_(self.frequency_bias.weight)
 
     def forward(
-        self, label: Tensor, xyxy: Tensor, edge_index: Tensor, batch: Tensor | None = None
+        self,
+        label: Tensor,
+        xyxy: Tensor,
+        edge_index: Tensor,
+        batch: Tensor | None = None,
+        x: Tensor | None = None,
     ) -> Tensor:
+        if (channels := 0 if x is None else x.size(-1)) != self.feature_channels:
+            raise ValueError(f"x must have {self.feature_channels} channels, not {channels}")
         if len(label) == 0:
             return self.frequency_bias.weight[:0]
         batch = torch.zeros_like(label) if batch is None else batch
@@ -75,6 +107,11 @@ class Motifs(nn.Module):
         extent = (scatter(xyxy[:, 2:], batch, reduce="max")[batch] - low).clamp(min=1e-6)
         word = self.dropout(self.embedding(label))
         place = self.position(2 * position_code(xyxy - low.tile(2), extent) - 1)
+        if x is not None and channels:
+            x = (x - self.feature_mean) / self.feature_std * x.any(-1, keepdim=True)
+            place = place + FEATURE_SCALE * self.appearance(
+                F.dropout(x, FEATURE_DROPOUT, self.training)
+            )
 
         order = centres(xyxy)[:, 0].argsort(stable=True)
         order = order[batch[order].argsort(stable=True)]

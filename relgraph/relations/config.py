@@ -7,6 +7,7 @@ from typing import Literal
 from relgraph.checks import require_positive, require_share
 from relgraph.errors import InputError
 from relgraph.io.relations import plain_name
+from relgraph.regions.config import RegionConfig
 from relgraph.training.config import StageConfig
 
 
@@ -40,6 +41,8 @@ class MotifsConfig:
     """The width of every layer."""
     dropout: float = 0.2
     """The dropout rate."""
+    backbone: str = RegionConfig.backbone
+    """The vision transformer that describes the boxes, if there are `photos`."""
 
     def __post_init__(self) -> None:
         require_positive(self, "width")
@@ -84,6 +87,10 @@ class RelationConfig:
     task: Literal["relations"] = "relations"
     seed: int = 0
     data: list[RelationSet] = field(default_factory=list)
+    photos: str | None = None
+    """A folder that holds the images' photos. With it, MOTIFS also reads visual features."""
+    exclude: str | None = None
+    """A file that lists images to leave out."""
     val_share: float = 0.1
     """The share of images held out where a set has no val file; 0 keeps the last weights."""
     labels: LabelConfig = field(default_factory=LabelConfig)

@@ -7,18 +7,25 @@ from pathlib import Path
 import torch
 from torch_geometric.data import Data
 
+from relgraph.errors import InputError
 from relgraph.graph import UNKNOWN, Names
-from relgraph.io.relations import AnnotatedImage, plain_name, read_relations, split_file
+from relgraph.io.relations import AnnotatedImage, iter_relations, plain_name, split_file
 from relgraph.relations.config import LabelConfig
+from relgraph.relations.exclusion import Exclusion
 from relgraph.splits import shuffled
+
+MAX_BOXES = 1000  # every pair of boxes is scored
 
 
 def read_train_and_val(
-    path: Path, val_share: float
+    path: Path, val_share: float, exclusion: Exclusion, skip_corrupt: bool
 ) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
-    images = read_relations(path, "train")
+    def read(split: str) -> list[AnnotatedImage]:
+        return list(exclusion.filter(iter_relations(path, split, skip_corrupt=skip_corrupt)))
+
+    images = read("train")
     if split_file(path, "val"):
-        return images, read_relations(path, "val")
+        return images, read("val")
     ids = shuffled(image.image_id for image in images if image.triples)
     held_out = set(ids[: math.ceil(val_share * len(ids))])
     return (
@@ -44,15 +51,20 @@ class LabelMap:
     def class_number(self, name: str) -> int:
         return self.classes.get(plain_name(name), UNKNOWN)
 
-    def encode(self, images: Iterable[AnnotatedImage]) -> list[Data]:
-        """Return a graph for each image that is left with a relation."""
-        return [graph for graph in map(self._encode, images) if graph.num_edges]
+    def encode(self, images: Iterable[AnnotatedImage]) -> list[tuple[AnnotatedImage, Data]]:
+        """Return each image that is left with a relation, with its graph."""
+        return [(image, graph) for image in images if (graph := self.graph(image)).num_edges]
 
-    def _encode(self, image: AnnotatedImage) -> Data:
+    def graph(self, image: AnnotatedImage) -> Data:
         labels = [self.class_number(label) for label in image.labels]
         kept = [
             i for i, label in enumerate(labels) if label != UNKNOWN or not self.drop_other_classes
         ]
+        if len(kept) > MAX_BOXES:
+            raise InputError(
+                f"image {image.image_id} has {len(kept):,} boxes, and the limit is {MAX_BOXES:,}; "
+                "leave it out with --exclude"
+            )
         number = {old: new for new, old in enumerate(kept)}
         triples = [
             (number[subject], number[obj], self.predicates[predicate])

@@ -29,8 +29,8 @@ class Frequencies:
         self.counts = torch.zeros(classes, classes, predicates)
         subject, obj, predicate, count = torch.tensor(rows).t()
         self.counts[subject, obj, predicate] = count.float()
-        totals = self.counts[..., :-1].sum((0, 1)) + 1
-        self.prior = totals / totals.sum()
+        totals = self.counts.sum((0, 1)) + 1
+        self.overall, self.prior = totals / totals.sum(), totals[:-1] / totals[:-1].sum()
 
     @classmethod
     def count(cls, graphs: Iterable[Data], names: Names) -> "Frequencies":
@@ -53,11 +53,14 @@ class Frequencies:
             -1
         )
 
+    def probabilities(self, label: Tensor, edge_index: Tensor) -> Tensor:
+        """Each predicate's share of all training pairs of these classes, related or not."""
+        return self._smoothed(self.counts[label[edge_index[0]], label[edge_index[1]]], 1.0)[:, :-1]
+
     def log_ratio(self, smoothing: float = 10.0) -> Tensor:
         """How much likelier each predicate is for each pair of classes than for any pair."""
-        overall = self.counts.sum((0, 1)) + 1
-        overall = overall / overall.sum()
-        given_pair = (self.counts + smoothing * overall) / (
-            self.counts.sum(-1, keepdim=True) + smoothing
-        )
-        return (given_pair / overall).log().flatten(0, 1)
+        return (self._smoothed(self.counts, smoothing) / self.overall).log().flatten(0, 1)
+
+    def _smoothed(self, counts: Tensor, pairs: float) -> Tensor:
+        """Shares, after adding so many ``pairs`` of the overall mix."""
+        return (counts + pairs * self.overall) / (counts.sum(-1, keepdim=True) + pairs)

@@ -1,11 +1,13 @@
 """Giving graphs their edges: prune the pairs of boxes, then let MOTIFS name those that remain."""
 
 import hashlib
+import json
 import logging
 
 import torch
 from torch_geometric.data import HeteroData
 
+from relgraph.errors import InputError
 from relgraph.geometry import prune_edges
 from relgraph.graph import UNKNOWN, set_edges
 from relgraph.relations.model import RelationModel
@@ -38,15 +40,30 @@ class MotifsLabeller:
     def __call__(self, graph: HeteroData) -> HeteroData:
         """Set the graph's edges in place. Graphs go one by one, so no other can sway the result."""
         boxes = graph["box"]
+        self._check_features(graph)
         numbers = [self._class_number(graph.names.of_class(n)) for n in boxes.label.tolist()]
         pairs = prune_edges(boxes.xyxy.cpu())
         predicate, score = self.model.predict(
-            torch.tensor(numbers, dtype=torch.long), boxes.xyxy, pairs
+            torch.tensor(numbers, dtype=torch.long), boxes.xyxy, pairs, x=boxes.x
         )
         keep = score >= self.model.config.predict.threshold
         return set_edges(
             graph, pairs[:, keep], predicate[keep], self.model.names.predicates, score[keep]
         )
+
+    def _check_features(self, graph: HeteroData) -> None:
+        model, channels = self.model, graph["box"].x.size(-1)
+        if model.backbone is None:
+            return
+        backbone = json.loads(graph.recipe).get("backbone")
+        if (backbone, channels) != (model.backbone, model.network.feature_channels):
+            has = f"{channels}-channel features of {backbone or 'another source'}"
+            raise InputError(
+                f"{model.run.path}: reads {model.network.feature_channels}-channel features of "
+                f"{model.backbone}, but the boxes of {graph.image_id} have "
+                f"{has if channels else 'no features'}; extract them with that backbone, or use a "
+                "model trained without photos"
+            )
 
     def _class_number(self, name: str) -> int:
         number = self.model.label_map.class_number(name)

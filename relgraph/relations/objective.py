@@ -36,6 +36,7 @@ class RelationObjective(nn.Module):
             self._augment(batch),
             torch.cat([batch.edge_index, batch.unrelated_index], dim=1),
             batch.batch,
+            batch.x,
         )
         triples = len(batch.predicate)
         predicate = F.cross_entropy(

@@ -2,18 +2,22 @@
 
 import logging
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
 from torch_geometric.data import Batch
 
 from relgraph.errors import InputError
+from relgraph.regions.config import RegionConfig
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.data import LabelMap, choose_names, read_train_and_val, unrelated_pairs
 from relgraph.relations.evaluate import predicate_detection
+from relgraph.relations.exclusion import Exclusion
 from relgraph.relations.frequency import Frequencies
 from relgraph.relations.model import RelationModel
 from relgraph.relations.objective import RelationObjective
+from relgraph.relations.photos import BoxFeatures, PhotoFolder, add_features
 from relgraph.splits import fingerprint
 from relgraph.training.loop import Stage, fit
 from relgraph.training.run import Run
@@ -21,21 +25,30 @@ from relgraph.training.run import Run
 log = logging.getLogger(__name__)
 
 PRIOR_SHARE = 0.25  # the frequency bias starts from a weakened prior, since the full one overfits
+IMAGES_TO_STANDARDISE_BY = 5000
 
 
-def train(config: RelationConfig, out: Path) -> None:
+def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None:
     if not config.data:
         raise InputError("no data: give --relations, or list data sets under `data` in the config")
-    sources = [replace(s, relations=str(Path(s.relations).resolve())) for s in config.data]
-    config = replace(config, data=sources)
-    splits = [read_train_and_val(Path(s.relations), config.val_share) for s in sources]
+    config = _located(config)
+    sources, exclusion = config.data, Exclusion(config.exclude)
+    splits = [
+        read_train_and_val(Path(s.relations), config.val_share, exclusion, skip_corrupt)
+        for s in sources
+    ]
+    exclusion.report()
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
     names = choose_names(train_images, config.labels)
     label_map = LabelMap(names, config.labels)
-    train_graphs, val_graphs = label_map.encode(train_images), label_map.encode(val_images)
+    train_pairs, val_pairs = (label_map.encode(images) for images in (train_images, val_images))
+    train_graphs, val_graphs = ([graph for _, graph in pairs] for pairs in (train_pairs, val_pairs))
     if not train_graphs:
         paths = ", ".join(s.relations for s in sources)
         raise InputError(f"{paths}: no image with a usable relation is left to train on")
+    photos = PhotoFolder(Path(config.photos)) if config.photos else None
+    if photos and not any(photos.find(image) for image, _ in train_pairs):
+        raise photos.lacks(train_pairs[0][0])
     for graph in train_graphs:
         graph.unrelated_index = unrelated_pairs(graph)
     frequencies = Frequencies.count(train_graphs, names)
@@ -46,10 +59,17 @@ def train(config: RelationConfig, out: Path) -> None:
 
     run = Run.begin(out, config)
     run.record("data", {"fingerprint": fingerprint(splits)})
-    run.record("labels", vars(names) | {"counts": frequencies.rows})
+    labels = vars(names) | {"counts": frequencies.rows}
+    if photos:
+        features = BoxFeatures(config.model.backbone, cache=run.path / "stores" / "features")
+        labels["feature_channels"] = add_features(train_pairs + val_pairs, photos, features)
+    run.record("labels", labels)
     torch.manual_seed(config.seed)
     model = RelationModel(run, config)
     model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
+    if photos:
+        described = (graph.x for graph in train_graphs if graph.x.any())
+        model.network.standardise_by(torch.cat(list(islice(described, IMAGES_TO_STANDARDISE_BY))))
     stage = Stage(
         name="xe",
         config=config.xe,
@@ -61,3 +81,18 @@ def train(config: RelationConfig, out: Path) -> None:
         monitor="mean_recall" if config.predict.balance else "recall",
     )
     fit(stage, run, config.seed)
+
+
+def _located(config: RelationConfig) -> RelationConfig:
+    """Spell each path so that the run can be resumed and used from any directory."""
+
+    def locate(path: str) -> str:
+        return str(Path(path).resolve())
+
+    return replace(
+        config,
+        data=[replace(source, relations=locate(source.relations)) for source in config.data],
+        photos=locate(config.photos) if config.photos else None,
+        exclude=locate(config.exclude) if config.exclude else None,
+        model=replace(config.model, backbone=RegionConfig(backbone=config.model.backbone).backbone),
+    )

@@ -1,0 +1,100 @@
+"""Annotated images' photos, and the visual features of their boxes."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch_geometric.data import Data
+
+from relgraph.errors import InputError
+from relgraph.io.photos import SUFFIXES, content_hash, find_photos, open_photo
+from relgraph.io.relations import AnnotatedImage
+from relgraph.runtime import default_device, progress
+from relgraph.training.run import load_tensors, save_tensors
+
+if TYPE_CHECKING:
+    from relgraph.regions.backbone import Backbone
+
+log = logging.getLogger(__name__)
+
+
+class PhotoFolder:
+    """Finds an image's photo by its path in the folder, or else by its name without the suffix."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.photos = path, find_photos([path])
+        self.by_stem = defaultdict(list)
+        for file in self.photos.values():
+            self.by_stem[file.stem.lower()].append(file)
+
+    def find(self, image: AnnotatedImage) -> Path | None:
+        name = PureWindowsPath(image.file_name or image.image_id)  # takes either kind of slash
+        if name.as_posix() in self.photos:
+            return self.photos[name.as_posix()]
+        stem = name.stem if name.suffix.lower() in SUFFIXES else name.name
+        found = self.by_stem.get(stem.lower(), [])
+        if len(found) > 1:
+            raise InputError(f"{found[0]} and {found[1]} could both be image {image.image_id}")
+        return found[0] if found else None
+
+    def lacks(self, example: AnnotatedImage) -> InputError:
+        name = example.file_name or example.image_id
+        return InputError(f"{self.path}: has a photo for none of the images, such as {name}")
+
+
+def on_photo(xyxy: Tensor, image: AnnotatedImage, photo: Image.Image) -> Tensor:
+    """Move annotated boxes onto a photo that may have been resized since."""
+    return xyxy * (torch.tensor(photo.size) / torch.tensor(image.size or photo.size)).tile(2)
+
+
+class BoxFeatures:
+    """Describes boxes as a region store would, a photo at a time, so that no other sways them."""
+
+    def __init__(self, backbone: str, cache: Path | None = None) -> None:
+        self.name, self.cache = backbone, cache
+
+    @cached_property
+    def backbone(self) -> "Backbone":
+        from relgraph.regions.backbone import Backbone
+
+        return Backbone(self.name, default_device())
+
+    def describe(self, photo: Image.Image, xyxy: Tensor) -> Tensor:
+        return self.backbone([photo], [xyxy])[0].half()
+
+    def of_annotations(self, path: Path, image: AnnotatedImage, xyxy: Tensor) -> Tensor:
+        about = repr([self.name, content_hash(path), image.size, xyxy.tolist()])
+        name = f"{hashlib.sha256(about.encode()).hexdigest()[:32]}.safetensors"
+        if self.cache and (self.cache / name).exists():
+            return load_tensors(self.cache / name)["x"].clone()  # lets go of the mapped file
+        photo = open_photo(path)
+        x = self.describe(photo, on_photo(xyxy, image, photo))
+        if self.cache:
+            save_tensors(self.cache / name, {"x": x})
+        return x
+
+
+def add_features(
+    pairs: Sequence[tuple[AnnotatedImage, Data]], photos: PhotoFolder, features: BoxFeatures
+) -> int:
+    """Give each graph ``x``, zeros if it has no photo, and return the number of channels."""
+    missing = []
+    for image, graph in progress(pairs, "features", "photo"):
+        if path := photos.find(image):
+            graph.x = features.of_annotations(path, image, graph.xyxy)
+            channels = graph.x.size(1)
+        else:
+            missing.append((image, graph))
+    for _, graph in missing:
+        graph.x = torch.zeros(1, 1, dtype=torch.half).expand(graph.num_nodes, channels)
+    if missing:
+        message = "%s: has no photo for %d images, such as %s; they train without features"
+        log.warning(message, photos.path, len(missing), missing[0][0].image_id)
+    return channels
