@@ -80,11 +80,7 @@ class Evaluation:
             return
         truths = [truth for truth, _ in scenes]
         _name_given_pairs(self.model, Batch.from_data_list(truths), self.given_pairs)
-        given = [
-            _candidates(t.label, t.xyxy, torch.ones(t.num_nodes), t.x, t.label >= UNKNOWN)
-            for t in truths
-        ]
-        self._rank("predcls", truths, given)
+        self._rank("predcls", truths, [_candidates(t.label, t.xyxy, x=t.x) for t in truths])
         if self.extractor:
             self._rank("sgdet", truths, [found for _, found in scenes])
 
@@ -114,8 +110,10 @@ class Evaluation:
             [graph] = self.extractor({"photo": photo})
             boxes, number = graph["box"], self.model.label_map.class_number
             label = torch.tensor([number(graph.names.of_class(n)) for n in boxes.label.tolist()])
+            found = _candidates(label.long(), boxes.xyxy, boxes.score)
             # A class that the model lacks is context, but can match nothing and takes no rank.
-            found = _candidates(label.long(), boxes.xyxy, boxes.score, None, label != UNKNOWN)
+            known = (label[found.edge_index] != UNKNOWN).all(0)
+            found.edge_index = found.edge_index[:, known]
         if self.features:
             graphs = [truth] if found is None else [truth, found]
             x = self.features.describe(photo, torch.cat([graph.xyxy for graph in graphs]))
@@ -165,7 +163,10 @@ class Evaluation:
         return result
 
 
-def _candidates(label: Tensor, xyxy: Tensor, score: Tensor, x: Tensor | None, ends: Tensor) -> Data:
-    """Boxes with every ordered pair of those that may be ``ends``."""
-    pairs = (ends[:, None] & ends).fill_diagonal_(False).nonzero().t()
+def _candidates(
+    label: Tensor, xyxy: Tensor, score: Tensor | None = None, x: Tensor | None = None
+) -> Data:
+    """Boxes with every ordered pair of them."""
+    pairs = (~torch.eye(len(label), dtype=torch.bool)).nonzero().t()
+    score = torch.ones(len(label)) if score is None else score
     return Data(x=x, label=label, xyxy=xyxy, score=score, edge_index=pairs, num_nodes=len(label))

@@ -12,6 +12,7 @@ def test_vrd_boxes_are_reordered_and_merged(tmp_path):
     rows = [{"subject": s, "predicate": p, "object": o} for s, p, o in triples]
     files = {
         "annotations_test": {"a.jpg": rows},
+        "test_image_metadata": {"a.gif": {"width": 20, "height": 10}},
         "objects": ["person", "hat"],
         "predicates": ["wear", "on"],
     }
@@ -22,6 +23,8 @@ def test_vrd_boxes_are_reordered_and_merged(tmp_path):
         [(2, 1, 5, 9), (3, 0, 4, 2)],
         ["person", "hat"],
         [(0, "wear", 1), (1, "on", 0), (0, "on", 0)],
+        "a.jpg",
+        (20, 10),
     )
     assert read_relations(tmp_path, "test") == [expected]
     with pytest.raises(InputError, match=r"no train\.json"):
@@ -44,6 +47,11 @@ def test_coco_style_ends_are_annotation_ids(relation_file):
         (lambda c: c["annotations"][0].update(bbox=[0, 0, -5, 5]), "inverted"),
         (lambda c: c["categories"][0].update(name=None), "None is not a name"),
         (lambda c: c["annotations"][1].update(id=0), "two annotations"),
+        (lambda c: c["annotations"][0].update(bbox="1234"), "list of four numbers"),
+        (lambda c: c["annotations"][2].pop("bbox"), "record 3 of annotations, id 2, image_id 1"),
+        (lambda c: c["images"][1].update(id=0), "two images"),
+        (lambda c: c["categories"][1].update(id=1), "both 'person' and 'horse'"),
+        (lambda c: c.update(rel_annotations={}), "is not a list"),
     ],
 )
 def test_faults_name_the_file_and_cause(tmp_path, relation_file, spoil, message):

@@ -50,3 +50,25 @@ def test_a_label_past_the_last_class_is_an_error(model, random_graph):
     graph["box"].label[0] = 7
     with pytest.raises(IndexError):
         logits(model, graph)
+
+
+def test_reset_parameters_redraws_every_weight():
+    model = Motifs(3, 4, 16, feature_channels=8)
+    for parameter in model.parameters():
+        parameter.data.fill_(7)
+    model.reset_parameters()
+    assert all(parameter.abs().max() < 2 for parameter in model.parameters())
+    assert not model.frequency_bias.weight.any()
+
+
+def test_features_are_standardised_and_zeros_stand_for_none(random_graph):
+    model, graph = Motifs(3, 4, 16, feature_channels=8).eval(), random_graph(4, 6)
+    inputs, x = (graph["box"].label, graph["box"].xyxy, graph[EDGE].edge_index), torch.randn(4, 8)
+    x = (x - x.mean(0)) / x.std(0, correction=0)
+    seen, blind = model(*inputs, x=x), model(*inputs, x=0 * x)
+    assert not torch.allclose(seen, blind)
+    model.standardise_by(5 * x + 3)
+    torch.testing.assert_close(model(*inputs, x=5 * x + 3), seen)
+    torch.testing.assert_close(model(*inputs, x=0 * x), blind)
+    with pytest.raises(ValueError, match="8 channels, not 0"):
+        model(*inputs)

@@ -9,10 +9,10 @@ from relgraph.io.relations import AnnotatedImage, read_relations
 from relgraph.nn import Motifs
 from relgraph.relations.config import LabelConfig, RelationStageConfig
 from relgraph.relations.data import LabelMap, choose_names, unrelated_pairs
-from relgraph.relations.evaluate import PredicateRecall
 from relgraph.relations.frequency import Frequencies
 from relgraph.relations.model import RelationModel
 from relgraph.relations.objective import RelationObjective
+from relgraph.relations.recall import PredicateRecall
 
 IMAGE = AnnotatedImage(
     "a",
@@ -25,7 +25,7 @@ IMAGE = AnnotatedImage(
 def encode(images, config=None):
     config = config or LabelConfig()
     names = choose_names(images, config)
-    graphs = LabelMap(names, config).encode(images)
+    graphs = [graph for _, graph in LabelMap(names, config).encode(images)]
     for graph in graphs:
         graph.unrelated_index = unrelated_pairs(graph)
     return names, graphs
@@ -92,11 +92,34 @@ def test_balance_favours_the_rare_predicate(relation_run):
     assert not model.predict(*arguments)[0].any()
 
 
+def test_balance_divides_by_frequency_and_keeps_the_chance_of_any_relation(relation_run):
+    model, [graph] = RelationModel.load(relation_run), encode([IMAGE])[1]
+    model.frequencies.prior = torch.tensor([0.1, 0.9])
+    arguments = (graph.label % 2, graph.xyxy, graph.edge_index)
+    plain = model.probabilities(*arguments).tolist()
+    model.config.predict.balance = 0.5
+    for (rare, common), row in zip(plain, model.probabilities(*arguments).tolist(), strict=True):
+        weights = [rare / 0.1**0.5, common / 0.9**0.5]
+        assert row == pytest.approx([(rare + common) * w / sum(weights) for w in weights], rel=1e-3)
+
+
+def test_the_baseline_counts_unrelated_pairs_too():
+    names, [graph] = encode([IMAGE])  # on, rid, wear: 1, 2 and 1 times; 4 unrelated pairs
+    shares = Frequencies.count([graph], names).probabilities(graph.label, torch.tensor([[0], [2]]))
+    expected = [(own + (overall + 1) / 12) / 4 for own, overall in [(1, 1), (2, 2), (0, 1)]]
+    assert shares.tolist() == [pytest.approx(expected)]
+
+
+def test_too_many_boxes_are_refused():
+    crowd = AnnotatedImage("crowd", IMAGE.boxes * 334, IMAGE.labels * 334, IMAGE.triples)
+    with pytest.raises(InputError, match="crowd has 1,002 boxes"):
+        encode([crowd])
+
+
 @pytest.mark.real_data
 def test_frequency_baseline_on_vrd(data):
     names, graphs = encode(read_relations(data / "relations/vrd", "train"))
-    test = Batch.from_data_list(
-        LabelMap(names, LabelConfig()).encode(read_relations(data / "relations/vrd", "test"))
-    )
+    pairs = LabelMap(names, LabelConfig()).encode(read_relations(data / "relations/vrd", "test"))
+    test = Batch.from_data_list([graph for _, graph in pairs])
     best = Frequencies.count(graphs, names).best_predicate(test.label, test.edge_index)
     assert (best == test.predicate).float().mean() == pytest.approx(0.522, abs=0.005)

@@ -1,0 +1,264 @@
+"""One set of scenes, written in every format."""
+
+import json
+import random
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+
+from relgraph import InputError
+from relgraph.io.relations import AnnotatedImage, iter_relations, read_relations, vg_sgg
+
+CLASSES, PREDICATES = ["person", "horse", "café"], ["on", "next to"]
+
+
+def scenes(count=4):
+    """Every box is in a relation, first mentioned in order, so all formats can hold them."""
+    rng, images = random.Random(count), []
+    for number in range(count):
+        image = AnnotatedImage(
+            str(5000 + number), file_name=f"{5000 + number}.jpg", size=(256, 512)
+        )
+        for _ in range(0 if number == 1 else rng.randint(2, 5)):
+            x, y, w, h = (rng.randint(1, 120) for _ in range(4))
+            box = image.add_box((x, y, x + w, y + h), rng.choice(CLASSES))
+            image.triples += [(box - 1, rng.choice(PREDICATES), box)] if box else []
+        images.append(image)
+    return images
+
+
+def dump(path, content):
+    path.write_text(json.dumps(content, ensure_ascii=False), "utf-8")
+    return path
+
+
+def size(image):
+    return dict(zip(("width", "height"), image.size, strict=True))
+
+
+def xywh(box):
+    return dict(zip("xywh", (*box[:2], box[2] - box[0], box[3] - box[1]), strict=True))
+
+
+def image_data(folder, images):
+    rows = [{"image_id": int(i.image_id), "coco_id": None, **size(i)} for i in images]
+    dump(folder / "image_data.json", [{"image_id": 1592, "width": 1, "height": 1}, *rows])
+
+
+def write_coco(folder, images):
+    content = {"info": {"version": 1}, "annotations": [], "rel_annotations": []}
+    for image in images:
+        first, of = len(content["annotations"]), {"image_id": float(image.image_id)}
+        for n, (box, label) in enumerate(zip(image.boxes, image.labels, strict=True)):
+            row = {"category_id": str(CLASSES.index(label)), "bbox": list(xywh(box).values())}
+            content["annotations"].append({"id": first + n} | of | row)
+        for s, p, o in image.triples:
+            ends = {"subject_id": first + s, "object_id": first + o}
+            content["rel_annotations"].append(of | ends | {"predicate_id": PREDICATES.index(p)})
+    content["images"] = [{"id": i.image_id, "file_name": i.file_name, **size(i)} for i in images]
+    for key, names in (("categories", CLASSES), ("rel_categories", PREDICATES)):
+        content[key] = [{"id": n, "name": name.title()} for n, name in enumerate(names)]
+    return dump(folder / "Train.JSON", content)
+
+
+def write_vrd(folder, images):
+    def end(image, n):
+        x1, y1, x2, y2 = image.boxes[n]
+        return {"category": CLASSES.index(image.labels[n]), "bbox": [y1, y2, x1, x2]}
+
+    dump(folder / "objects.json", CLASSES)
+    dump(folder / "predicates.json", PREDICATES)
+    dump(folder / "train_image_metadata.json", {i.file_name: size(i) for i in images})
+    content = {
+        i.file_name: [
+            {"predicate": PREDICATES.index(p), "subject": end(i, s), "object": end(i, o)}
+            for s, p, o in i.triples
+        ]
+        for i in images
+    }
+    return dump(folder / "annotations_train.json", content)
+
+
+def vg_object(image, n):
+    name = {"name": image.labels[n].upper()} if n % 2 else {"names": [image.labels[n], "thing"]}
+    return {"object_id": 70 + n} | name | xywh(image.boxes[n])
+
+
+def write_relationships(folder, images):
+    image_data(folder, images)
+    content = [
+        {
+            "relationships": [
+                {"predicate": p.upper(), "subject": vg_object(i, s), "object": vg_object(i, o)}
+                for s, p, o in i.triples
+            ],
+            "image_id": int(i.image_id),
+        }
+        for i in images
+    ]
+    return dump(folder / "relationships.json", content)
+
+
+def write_scene_graphs(folder, images):
+    image_data(folder, images)
+    content = [
+        {
+            "image_id": int(i.image_id),
+            "objects": [vg_object(i, n) for n in range(len(i.boxes))],
+            "relationships": [
+                {"predicate": p, "subject_id": 70 + s, "object_id": 70 + o}
+                for s, p, o in [*i.triples, (0, "on", 99)]  # the last one dangles
+            ],
+        }
+        for i in images
+    ]
+    return dump(folder / "scene_graphs.json", content)
+
+
+def write_gqa(folder, images):
+    def box(image, n):
+        relations = [{"name": p, "object": f"b{o}"} for s, p, o in image.triples if s == n]
+        return {"name": image.labels[n], "relations": relations} | xywh(image.boxes[n])
+
+    content = {
+        i.image_id: size(i) | {"objects": {f"b{n}": box(i, n) for n in range(len(i.boxes))}}
+        for i in images
+    }
+    return dump(folder / "train_sceneGraphs.json", content)
+
+
+def write_psg(folder, images):
+    data = [
+        {"image_id": i.image_id, "file_name": i.file_name, "coco_image_id": None}
+        | size(i)
+        | {
+            "annotations": [
+                {"bbox": box, "category_id": CLASSES.index(label)}
+                for box, label in zip(i.boxes, i.labels, strict=True)
+            ],
+            "relations": [[s, o, PREDICATES.index(p)] for s, p, o in i.triples],
+        }
+        for i in images
+    ]
+    names = {"thing_classes": CLASSES[:2], "stuff_classes": CLASSES[2:]}
+    rest = {"predicate_classes": PREDICATES, "test_image_ids": [images[-1].image_id]}
+    return dump(folder / "psg.json", {"data": data} | names | rest)
+
+
+def write_vg150(folder, images):
+    image_data(folder, images)
+    names = {"idx_to_label": CLASSES, "idx_to_predicate": PREDICATES}
+    dump(folder / "VG-SGG-dicts.json", {key: dict(enumerate(n, 1)) for key, n in names.items()})
+    boxes, labels, ends, predicates, spans = [], [], [], [], []
+    for i in images:
+        span = [
+            len(boxes),
+            len(boxes) + len(i.boxes) - 1,
+            len(ends),
+            len(ends) + len(i.triples) - 1,
+        ]
+        spans.append(span if i.boxes else [-1] * 4)
+        ends += [[len(boxes) + s, len(boxes) + o] for s, _, o in i.triples]
+        predicates += [PREDICATES.index(p) + 1 for _, p, _ in i.triples]
+        boxes += [[x1 + x2, y1 + y2, 2 * (x2 - x1), 2 * (y2 - y1)] for x1, y1, x2, y2 in i.boxes]
+        labels += [[CLASSES.index(label) + 1] for label in i.labels]
+    with h5py.File(folder / "VG-SGG.h5", "w") as file:
+        file.update(boxes_1024=boxes, labels=labels, relationships=ends, predicates=predicates)
+        file["split"] = [0] * (len(images) - 1) + [2]
+        keys = ["first_box", "last_box", "first_rel", "last_rel"]
+        file.update({f"img_to_{k}": v for k, v in zip(keys, np.array(spans).T, strict=True)})
+    return folder / "VG-SGG.h5"
+
+
+STREAMED = [write_vrd, write_relationships, write_scene_graphs, write_gqa, write_psg]
+
+
+@pytest.mark.parametrize("write", [write_coco, write_vg150, *STREAMED])
+def test_every_format_gives_the_same_scenes(tmp_path, write):
+    expected = scenes(12)
+    file = write(tmp_path, expected)
+    for image in expected if write is write_vrd else []:
+        image.image_id = image.file_name
+    assert read_relations(file) == read_relations(tmp_path) == expected
+
+
+@pytest.mark.parametrize("write", [write_vg150, write_psg])
+def test_splits_inside_a_file(tmp_path, write):
+    write(tmp_path, images := scenes())
+    assert read_relations(tmp_path, "train") == images[:-1]
+    assert read_relations(tmp_path, "test") == images[-1:]
+
+
+def test_a_folder_without_splits_is_not_taken_for_test_data(tmp_path):
+    write_relationships(tmp_path, scenes())
+    with pytest.raises(InputError, match=r"no test\.json"):
+        read_relations(tmp_path, "test")
+
+
+@pytest.mark.parametrize("write", [write_coco, write_vg150, *STREAMED])
+def test_a_corrupt_record_is_named_or_skipped(tmp_path, caplog, write):
+    images = scenes()
+    images[2].boxes[-1] = (9, 9, 5, 5)
+    file = write(tmp_path, images)
+    with pytest.raises(InputError, match=rf"{file.name}: .*5002.*inverted.*--skip-corrupt"):
+        read_relations(file)
+    found = read_relations(file, skip_corrupt=True)
+    assert [i.triples for i in found[:2] + found[-1:]] == [images[n].triples for n in (0, 1, 3)]
+    assert (9, 9, 5, 5) not in [box for image in found for box in image.boxes]
+    assert "corrupt records skipped" in caplog.text
+
+
+@pytest.mark.parametrize("write", [write_relationships, write_gqa, write_psg])
+def test_ten_times_the_images_take_no_more_memory(tmp_path, write):
+    peaks = []
+    for count in (200, 2000):
+        file = write(tmp_path, scenes(count))
+        (tmp_path / "image_data.json").unlink(missing_ok=True)
+        tracemalloc.start()
+        assert sum(1 for _ in iter_relations(file)) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'{"images": [{"id": 1}', "not valid JSON"),
+        ("a.json", b"", "not valid JSON"),
+        ("a.json", '{"images": []}'.encode("utf-16"), "not UTF-8"),
+        ("a.json", b'[{"image_id": 1, "caption": "a"}]', "not a relation file in a known format"),
+        ("a.json", b'{"idx_to_label": {}}', "give VG-SGG.h5"),
+        ("VG-SGG.h5", b"cut", "not a readable HDF5 file"),
+        ("image_data.json", b"[]", "has 4 images, but"),
+    ],
+)
+def test_unreadable_files(tmp_path, name, content, message):
+    write_vg150(tmp_path, scenes())
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_relations(tmp_path / name if name == "a.json" else tmp_path)
+
+
+@pytest.mark.real_data
+def test_the_real_samples(data):
+    samples = data / "samples"
+    with pytest.raises(InputError, match="record 15: 'image_id' is missing"):
+        read_relations(samples / "vg_relationships.json")
+    vg = read_relations(samples / "vg_relationships.json", skip_corrupt=True)
+    assert (len(vg), sum(len(image.triples) for image in vg)) == (14, 550)
+    assert (vg[0].labels[:2], vg[0].triples[0]) == (["shade", "sidewalk"], (0, "on", 1))
+    assert vg[0].boxes[0] == (119, 338, 393, 530)
+
+    gqa = read_relations(samples / "gqa_sceneGraphs.json")
+    assert [len(image.triples) for image in gqa] == [61, 26, 76, 15]
+    assert (gqa[0].labels[0], gqa[0].boxes[0]) == ("pipe", (104, 1, 121, 168))
+
+    [psg] = read_relations(samples / "psg_record.json")
+    assert (psg.coco_id, psg.size, psg.boxes[0]) == ("417720", (480, 640), (49, 162, 207, 617))
+    assert psg.triples[1] == (0, "predicate 14", 6)
+
+    classes, predicates = vg_sgg.read_names(samples / "VG-SGG-dicts.json")
+    assert (len(classes), len(predicates), classes["1"]) == (150, 50, "airplane")

@@ -1,0 +1,153 @@
+"""Training on a user's own files: few images, photos, and images to leave out."""
+
+import json
+import random
+
+import pytest
+from PIL import Image
+
+from relgraph import EDGE, InputError, LabelEdges, RegionStore, graph_from_boxes
+from relgraph.io.relations import AnnotatedImage
+from relgraph.regions.config import DetectorConfig
+from relgraph.regions.extractor import RegionExtractor
+from relgraph.relations.exclusion import Exclusion
+from relgraph.relations.labeller import MotifsLabeller
+from relgraph.relations.model import RelationModel
+from relgraph.relations.photos import BoxFeatures, PhotoFolder
+
+
+def write_relations(path, count, predicates, boxes):
+    """Image ``n`` has predicate ``n % len(predicates)`` between ``boxes(n)``."""
+    content = {
+        "images": [{"id": n, "file_name": f"{n:02d}.png"} for n in range(count)],
+        "categories": [{"id": 0, "name": "Valve"}, {"id": 1, "name": "pump"}],
+        "rel_categories": [{"id": n, "name": name} for n, name in enumerate(predicates)],
+        "annotations": [
+            {"id": end, "image_id": n, "category_id": end, "bbox": box}
+            for n in range(count)
+            for end, box in enumerate(boxes(n))
+        ],
+        "rel_annotations": [
+            {"image_id": n, "subject_id": 0, "object_id": 1, "predicate_id": n % len(predicates)}
+            for n in range(count)
+        ],
+    }
+    path.write_text(json.dumps(content))
+    return path
+
+
+def test_twenty_images_with_new_names_become_a_model(cli, tmp_path):
+    rng, places = random.Random(0), {"mounted on": (10, -15), "feeds": (-25, 10), "in": (10, 10)}
+
+    def boxes(n):
+        x, y = (100 + v + rng.uniform(-4, 4) for v in list(places.values())[n % 3])
+        return [x, y, 20, 20], [100, 100, 40, 40]
+
+    file, run = write_relations(tmp_path / "plant.json", 20, places, boxes), tmp_path / "run"
+    cli("relgraph", "train", "--config", "motifs", "--relations", file, "--out", run)
+    for predicate, (x, y) in places.items():
+        xyxy = [[50 + x, 50 + y, 70 + x, 70 + y], [50, 50, 90, 90]]
+        graph = graph_from_boxes(xyxy, ["valve", "pump"], (200, 200), model=run)
+        assert graph[EDGE].edge_index.tolist() == [[0], [1]]
+        assert graph.names.predicates[graph[EDGE].predicate] == predicate
+
+
+def test_features_tell_what_boxes_cannot(
+    cli, tmp_path, monkeypatch, write_photos, tiny_models, detector_flags, region_flags
+):
+    photos, run = write_photos(tmp_path / "photos", 24), tmp_path / "run"
+    same_boxes = [[0, 0, 20, 20], [10, 5, 25, 25]]
+    file = write_relations(tmp_path / "a.json", 25, ["red", "green", "blue"], lambda n: same_boxes)
+    train = ["relgraph", "train", "--config", "motifs", "--relations", file, "--out", run]
+    train += ["--photos", photos, "--model.backbone", tiny_models / "siglip", "--model.width", 32]
+    train += ["--xe.batch_size", 8, "--xe.lr", 0.01, "--val_share", 0]
+    assert "no photo for 1 images, such as 24" in cli(*train).err
+    with monkeypatch.context() as patch:
+        patch.delattr(BoxFeatures, "describe")
+        assert "finished 20 of 20" in cli(*train).err  # the features are cached
+
+    score = ["relgraph", "eval", run, "--relations", file, "--json"]
+    assert "give --photos" in cli(*score, status=1).err
+    result = json.loads(cli(*score, "--photos", photos, *detector_flags).out)
+    assert result["predicate_detection"]["motifs"]["recall"] > 0.9
+    assert result["predicate_detection"]["frequency"]["recall"] == pytest.approx(1 / 3)
+    assert result["sgdet"]["no_constraint"]["motifs"]["R@100"] == 0  # no detector knows valves
+    assert "sgdet" not in json.loads(cli(*score, "--photos", photos, "--no-sgdet").out)
+
+    model = RelationModel.load(run)
+    regions = model.regions(DetectorConfig(str(tiny_models / "detector"), size=32, min_score=0))
+    [graph] = RegionExtractor(regions)({"green": Image.open(photos / "01.png")})
+    model.config.predict.threshold = 0
+    named = MotifsLabeller(model)(graph)[EDGE].predicate
+    assert graph.names.predicates[named.mode().values] == "green"
+
+    store, other = tmp_path / "store", tmp_path / "other"
+    cli("relgraph", "extract", photos / "00.png", "--out", store, *region_flags)
+    cli("relgraph", "label", store, "--model", run)
+    assert RegionStore(store)[0].names.predicates == ("blue", "green", "red")
+    dino = ["--regions.backbone", tiny_models / "dino"]
+    cli("relgraph", "extract", photos / "00.png", "--out", other, *detector_flags, *dino)
+    with pytest.raises(InputError, match=r"features of .*siglip, but .*dino"):
+        LabelEdges(run)(RegionStore(other, None)[0])
+    with pytest.raises(InputError, match="have no features"):
+        graph_from_boxes([[0, 0, 1, 1]], ["valve"], (2, 2), model=run)
+
+
+def test_the_wrong_photo_folder_is_refused_before_a_run_is_made(
+    cli, tmp_path, write_photos, relation_file
+):
+    command = ["train", "--config", "motifs", "--relations", relation_file, "--out", tmp_path / "r"]
+    printed = cli("relgraph", *command, "--photos", write_photos(tmp_path / "p", 1), status=1)
+    assert "a photo for none of the images" in printed.err
+    assert not (tmp_path / "r").exists()
+
+
+def test_photos_are_found_by_path_and_then_by_name(tmp_path, write_photos):
+    write_photos(tmp_path / "a", 2), write_photos(tmp_path / "b", 1)
+    find = PhotoFolder(tmp_path).find
+    assert find(AnnotatedImage("x", file_name="b\\00.png")) == tmp_path / "b/00.png"
+    assert find(AnnotatedImage("x", file_name="C:/old/01.JPG")) == tmp_path / "a/01.png"
+    with pytest.raises(InputError, match="could both be image 00"):
+        find(AnnotatedImage("00"))
+
+
+IMAGES = [
+    AnnotatedImage("7", coco_id="42"),
+    AnnotatedImage("42"),
+    AnnotatedImage("9", file_name="val/Barn Door.jpg"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "left"),
+    [
+        ("ids.txt", "42\n", ["7", "9"]),
+        ("ids.txt", "coco:42\nbarn door.JPG", ["42"]),
+        ("ids.txt", "COCO_val2014_000000000042.jpg", ["42", "9"]),
+        ("ids.txt", "7, 9", ["42"]),
+        ("ids.csv", '\ufeffImage ID;\r\n\r\n"007";\r\n9.0;\r\n', ["42"]),
+        ("ids.json", '[7, "42"]', ["9"]),
+    ],
+)
+def test_exclusion_lists(tmp_path, name, text, left):
+    (tmp_path / name).write_text(text, "utf-8")
+    assert [image.image_id for image in Exclusion(str(tmp_path / name)).filter(IMAGES)] == left
+
+
+def test_a_list_with_two_columns_is_refused(tmp_path):
+    (tmp_path / "ids.csv").write_text("0,7\n1,9\n")
+    with pytest.raises(InputError, match="line 1 has several columns"):
+        Exclusion(str(tmp_path / "ids.csv"))
+
+
+def test_excluded_and_corrupt_records_stay_out_of_training_and_scores(cli, tmp_path, relation_file):
+    content = json.loads(relation_file.read_text())
+    content["rel_annotations"][-1]["predicate_id"] = 99
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    (tmp_path / "ids.txt").write_text("\n".join(map(str, range(100))))
+    data = ["--relations", tmp_path / "a.json", "--exclude", tmp_path / "ids.txt", "--skip-corrupt"]
+    train = ["train", "--config", "motifs", "--xe.epochs", 1, "--out", tmp_path / "run"]
+    assert "17 training and 2 validation images" in cli("relgraph", *train, *data).err
+    assert (
+        json.loads(cli("relgraph", "eval", tmp_path / "run", *data, "--json").out)["images"] == 19
+    )
