@@ -23,6 +23,20 @@ def intersection(a: Tensor, b: Tensor) -> Tensor:
     return overlap.clamp(min=0).prod(-1)
 
 
+def iou(a: Tensor, b: Tensor) -> Tensor:
+    """Intersection over union, broadcast like :func:`intersection`. Empty boxes give 0."""
+    shared = intersection(a, b)
+    return shared / (sides(a).prod(-1) + sides(b).prod(-1) - shared).clamp(min=1e-12)
+
+
+def best_matches(boxes: Tensor, candidates: Tensor, min_iou: float = 0.5) -> Tensor:
+    """For each box, the candidate with the highest IoU, or -1 if none reaches ``min_iou``."""
+    if not len(candidates):
+        return torch.full((len(boxes),), -1)
+    overlap, best = iou(boxes[:, None], candidates).max(-1)
+    return best.masked_fill(overlap < min_iou, -1)
+
+
 def prune_edges(xyxy: Tensor) -> Tensor:
     """Return the ordered pairs of boxes that may be related (VisRelNet, eq. 1-2).
 
@@ -42,7 +56,7 @@ def prune_edges(xyxy: Tensor) -> Tensor:
     return keep.fill_diagonal_(False).nonzero().t().contiguous()
 
 
-def as_boxes(xyxy: object) -> Tensor:
+def as_boxes(xyxy: object, allow_empty: bool = True) -> Tensor:
     """Turn a tensor, array or list of boxes into a checked float ``[k, 4]`` tensor."""
     boxes = torch.as_tensor(xyxy, dtype=torch.float32)
     if boxes.numel() == 0:
@@ -55,6 +69,9 @@ def as_boxes(xyxy: object) -> Tensor:
     if bad.any():
         row = int(bad.nonzero()[0])
         raise InputError(f"box {row} is {boxes[row].tolist()}, which is not x1, y1, x2, y2")
+    if not allow_empty and (empty := (sides(boxes) == 0).any(-1)).any():
+        row = int(empty.nonzero()[0])
+        raise InputError(f"box {row} is {boxes[row].tolist()}, which has no area")
     return boxes
 
 

@@ -5,7 +5,7 @@
 ``graph["cell"]``   ``x`` [c, D], ``xyxy`` [c, 4], ``pos`` [c, 6]
 ``graph["image"]``  ``x`` [1, D], ``wh`` [1, 2]
 ``graph[EDGE]``     ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``
-``graph.image_id``  the image's name
+``graph.image_id``  the image's name or number
 ``graph.names``     what ``label`` and ``predicate`` stand for
 ``graph.recipe``    how the boxes and features were made, as JSON
 ==================  ===============================================================

@@ -1,8 +1,8 @@
-"""The HDF5 files of a region store. ``docs/formats.md`` describes their layout."""
+"""The HDF5 files of a region store. ``docs/features.md`` describes their layout."""
 
 import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,22 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.graph import EDGE, make_graph, set_edges
+from relgraph.geometry import position_code
+from relgraph.graph import EDGE, Direction, Names
 from relgraph.io.files import atomic, check_version
 
 VERSION = 1
+_IDENTITY = ("ids", "integer_ids", "hashes")
+_UNREADABLE = "not a readable part of a region store"
+_POSITION = position_code(torch.eye(4), torch.ones(2)).numpy()  # the code is a linear map
 
 
 def write_regions(
     path: Path, graphs: Sequence[HeteroData], hashes: Sequence[str], recipe: Mapping[str, Any]
 ) -> None:
     arrays = {
-        "ids": np.array([graph.image_id for graph in graphs], dtype=h5py.string_dtype()),
+        "ids": np.array([str(graph.image_id) for graph in graphs], dtype=h5py.string_dtype()),
+        "integer_ids": np.array([isinstance(graph.image_id, int) for graph in graphs]),
         "hashes": np.array(hashes, dtype=h5py.string_dtype()),
         "sizes": torch.cat([graph["image"].wh for graph in graphs]),
         "features": torch.cat(
@@ -40,15 +45,19 @@ def write_regions(
     _write(path, arrays, {"recipe": recipe, "classes": graphs[0].names.classes})
 
 
-def write_edges(path: Path, graphs: Sequence[HeteroData]) -> None:
-    edges = [graph[EDGE] for graph in graphs]
+def write_edges(path: Path, graphs: Iterable[HeteroData], source: str | None = None) -> None:
+    """Write the graphs' edges, holding on to nothing else. ``source`` identifies their file."""
+    edges, about = [], dict[str, Any]({"source": source} if source else {})
+    for graph in graphs:
+        edges.append(graph[EDGE])
+        about.setdefault("predicates", graph.names.predicates)
     arrays = {
-        "offsets": np.cumsum([0] + [edge.num_edges for edge in edges]),
+        "offsets": np.cumsum([0] + [len(edge.predicate) for edge in edges]),
         "pairs": torch.cat([edge.edge_index.t() for edge in edges]).int(),
         "predicates": torch.cat([edge.predicate for edge in edges]).int(),
         "scores": torch.cat([edge.score for edge in edges]),
     }
-    _write(path, arrays, {"predicates": graphs[0].names.predicates})
+    _write(path, arrays, about)
 
 
 def _write(path: Path, arrays: Mapping[str, Any], about: Mapping[str, Any]) -> None:
@@ -60,57 +69,107 @@ def _write(path: Path, arrays: Mapping[str, Any], about: Mapping[str, Any]) -> N
 
 
 class Shard:
-    """An open file of regions or of edges."""
+    """A file of regions or of edges.
+
+    HDF5 is asked once where each array lies, and rows are then read as plain bytes, which is many
+    times faster. No file stays open, so any number of shards can be kept, pickled and forked.
+    """
 
     def __init__(self, path: Path) -> None:
-        try:
-            self.file = h5py.File(path, "r", locking=False)
-            check_version(path, int(self.file.attrs["version"]), VERSION)
-            self.about = json.loads(self.file.attrs["about"])
-        except (OSError, KeyError) as error:
-            raise InputError(f"{path}: not a readable part of a region store: {error}") from error
-        self.arrays = dict(self.file)  # looking a data set up by name costs more than reading a row
+        self.path = path
+        with self._hdf5() as file:
+            check_version(path, int(file.attrs["version"]), VERSION)
+            self.about, self.names, self.recipe = _parse(file.attrs["about"])
+            arrays = {name: array for name, array in file.items() if name not in _IDENTITY}
+            self._offsets = {name: arrays[name][:] for name in arrays if name.endswith("offsets")}
+            self._places = {
+                name: (array.id.get_offset(), array.dtype, array.shape[1:])
+                for name, array in arrays.items()
+            }
 
     def strings(self, name: str) -> list[str]:
-        return list(self.arrays[name].asstr()[:])
+        with self._hdf5() as file:
+            return list(file[name].asstr()[:])
 
-    def read_regions(self, row: int) -> HeteroData:
-        boxes, cells = self._span("box_offsets", row), self._span("cell_offsets", row)
-        features = slice(row + boxes.start + cells.start, row + 1 + boxes.stop + cells.stop)
-        return make_graph(
-            self.arrays["ids"][row].decode(),
-            tuple(self.arrays["sizes"][row].tolist()),
-            self._read("boxes", boxes),
-            self._read("labels", boxes).long(),
-            tuple(self.about["classes"]),
-            score=self._read("scores", boxes),
-            cells=self._read("cells", cells),
-            features=self._read("features", features),
-            recipe=self.about["recipe"],
+    def ids(self) -> list[str | int]:
+        with self._hdf5() as file:
+            ids = file["ids"].asstr()[:]
+            integer = file["integer_ids"][:] if "integer_ids" in file else [False] * len(ids)
+            return [int(key) if flag else key for key, flag in zip(ids, integer, strict=True)]
+
+    def graph(self, row: int, image_id: str | int, edges: "Shard | None" = None) -> HeteroData:
+        """What ``make_graph`` and ``set_edges`` would build, at a fraction of their cost."""
+        first_box, boxes = self._span("box_offsets", row)
+        first_cell, cells = self._span("cell_offsets", row)
+        wh, x, box_xyxy, label, score, cell_xyxy = self._read(
+            sizes=(row, 1),
+            features=(row + first_box + first_cell, 1 + boxes + cells),
+            boxes=(first_box, boxes),
+            labels=(first_box, boxes),
+            scores=(first_box, boxes),
+            cells=(first_cell, cells),
+        )
+        scale = np.concatenate([wh, wh], axis=1)
+        box, cell = (
+            {"x": features, "xyxy": xyxy, "pos": (xyxy / scale) @ _POSITION}
+            for features, xyxy in ((x[1 : 1 + boxes], box_xyxy), (x[1 + boxes :], cell_xyxy))
+        )
+        if edges is None:
+            pairs, predicate, certainty = np.empty((0, 2)), np.empty(0), np.empty(0, np.float32)
+        else:
+            span = edges._span("offsets", row)
+            pairs, predicate, certainty = edges._read(pairs=span, predicates=span, scores=span)
+        parts: dict[Any, dict[str, np.ndarray]] = {
+            "image": {"x": x[:1], "wh": wh},
+            "box": box | {"label": label.astype(np.int64), "score": score},
+            "cell": cell,
+            EDGE: {
+                "edge_index": pairs.T.astype(np.int64, order="C"),
+                "predicate": predicate.astype(np.int64),
+                "direction": np.full(len(predicate), Direction.FORWARD.value, np.int64),
+                "score": certainty,
+            },
+        }
+        names = Names(self.names.classes, edges.names.predicates if edges else ())
+        return HeteroData.from_dict(
+            {"_global_store": {"image_id": image_id, "names": names, "recipe": self.recipe}}
+            | {
+                kind: {name: torch.from_numpy(array) for name, array in arrays.items()}
+                for kind, arrays in parts.items()
+            }
         )
 
-    def read_edges(self, row: int, graph: HeteroData) -> HeteroData:
-        edges = self._span("offsets", row)
-        return set_edges(
-            graph,
-            self._read("pairs", edges).long().t().contiguous(),
-            self._read("predicates", edges).long(),
-            tuple(self.about["predicates"]),
-            self._read("scores", edges),
-        )
+    def _span(self, offsets: str, row: int) -> tuple[int, int]:
+        start, stop = self._offsets[offsets][row : row + 2].tolist()
+        return start, stop - start
 
-    def _span(self, offsets: str, row: int) -> slice:
-        return slice(*self.arrays[offsets][row : row + 2].tolist())
+    def _read(self, **spans: tuple[int, int]) -> Iterator[np.ndarray]:
+        """Read each named array's ``(first row, number of rows)``."""
+        with self.path.open("rb", buffering=0) as file:
+            for name, (start, count) in spans.items():
+                offset, dtype, shape = self._places[name]
+                rows = np.empty((count, *shape), dtype)
+                if rows.size and offset is None:  # another tool has chunked or compressed it
+                    with self._hdf5() as packed:
+                        rows = packed[name][start : start + count]
+                elif rows.size:
+                    file.seek(offset + start * rows.strides[0])
+                    if file.readinto(rows.data) != rows.nbytes:
+                        raise InputError(f"{self.path}: {_UNREADABLE}: it is cut short")
+                yield rows
 
-    def _read(self, name: str, rows: slice) -> Tensor:
-        return torch.from_numpy(self.arrays[name][rows])
+    @contextmanager
+    def _hdf5(self) -> Iterator[h5py.File]:
+        try:
+            with h5py.File(self.path, "r", locking=False) as file:
+                yield file
+        except (OSError, KeyError, json.JSONDecodeError) as error:
+            raise InputError(f"{self.path}: {_UNREADABLE}: {error}") from error
 
 
-@lru_cache(maxsize=200)  # below the smallest common limit on open files, 256
-def open_shard(path: Path) -> Shard:
-    """Open a shard once per process. A shard never changes, and its name is never used again."""
-    return Shard(path)
-
-
-if hasattr(os, "register_at_fork"):  # HDF5 handles do not survive a fork
-    os.register_at_fork(after_in_child=open_shard.cache_clear)
+@lru_cache(maxsize=16)
+def _parse(text: str) -> tuple[dict[str, Any], Names, str]:
+    """A store's shards say the same, so they share one copy of it."""
+    about = json.loads(text)
+    names = Names(tuple(about.get("classes", ())), tuple(about.get("predicates", ())))
+    return about, names, json.dumps(about.get("recipe", {}))

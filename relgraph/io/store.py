@@ -1,21 +1,25 @@
 """The region store: a folder of HDF5 shards that reads as a data set of scene graphs."""
 
+import copy
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch_geometric.data import Dataset, HeteroData
 
 from relgraph.errors import InputError
-from relgraph.io.shards import open_shard, write_regions
+from relgraph.io.shards import Shard, write_regions
 
 
 class RegionStore(Dataset):
-    """The scene graphs in a store, read from disk one at a time. Features come as fp16.
+    """The scene graphs in a store, read from disk on demand. Features come as fp16.
+
+    Images are in the order of their ids, integers first.
 
     Args:
-        path: A folder made by ``relgraph extract``.
+        path: A folder made by ``relgraph extract`` or ``relgraph import``.
         edges: Which labeller's edges to read: one of :attr:`edge_sets`, ``None`` for no edges, or
             ``"auto"`` for the only set there is, if any.
         transform: Applied to each graph as it is read.
@@ -29,16 +33,12 @@ class RegionStore(Dataset):
     ) -> None:
         super().__init__(transform=transform)
         self.path = Path(path).absolute()
-        self._shards = list_shards(self.path)
+        self._shards = [Shard(shard) for shard in list_shards(self.path)]
         if not self._shards:
-            raise InputError(f"{path}: not a region store; make one with `relgraph extract`")
-        newest = {
-            image_id: (shard, row)
-            for shard in self._shards
-            for row, image_id in enumerate(open_shard(shard).strings("ids"))
-        }
-        self._ids = sorted(newest)
-        self._rows = [newest[image_id] for image_id in self._ids]
+            raise InputError(
+                f"{path}: not a region store; make one with `relgraph extract` or `relgraph import`"
+            )
+        self._rows, self._names = _index(self._shards)
         if edges == "auto":
             names = self._labellers()
             if len(names) > 1:
@@ -46,22 +46,30 @@ class RegionStore(Dataset):
                     f"{path}: has several sets of edges; name one of {', '.join(names)}"
                 )
             edges = names[0] if names else None
-        self._edges = edges
         if edges is not None and edges not in self.edge_sets:
             raise InputError(
                 f"{path}: has no complete set of edges called {edges!r} "
                 f"(it has: {', '.join(self.edge_sets) or 'none'}); run `relgraph label`"
             )
+        self._edges = [
+            None if edges is None else Shard(edges_path(shard.path, edges))
+            for shard in self._shards
+        ]
 
     @property
-    def ids(self) -> list[str]:
+    def ids(self) -> list[str | int]:
         """The image ids, in the order of the data set."""
-        return [self._ids[index] for index in self.indices()]
+        return [self._locate(index)[2] for index in self.indices()]
 
     @property
     def recipe(self) -> dict[str, Any]:
         """The settings that the regions were made with."""
-        return dict(open_shard(self._shards[0]).about["recipe"])
+        return copy.deepcopy(self._shards[0].about["recipe"])
+
+    @property
+    def predicates(self) -> tuple[str, ...]:
+        """The names of the predicates in the chosen set of edges."""
+        return self._edges[0].names.predicates if self._edges[0] else ()
 
     @property
     def edge_sets(self) -> list[str]:
@@ -70,7 +78,7 @@ class RegionStore(Dataset):
         return [
             name
             for name in names
-            if all(edges_path(shard, name).exists() for shard in self._shards)
+            if all(edges_path(shard.path, name).exists() for shard in self._shards)
         ]
 
     def _labellers(self) -> list[str]:
@@ -81,11 +89,37 @@ class RegionStore(Dataset):
         return len(self._rows)
 
     def get(self, idx: int) -> HeteroData:
-        shard, row = self._rows[idx]
-        graph = open_shard(shard).read_regions(row)
-        if self._edges is not None:
-            open_shard(edges_path(shard, self._edges)).read_edges(row, graph)
-        return graph
+        shard, row, image_id = self._locate(idx)
+        return self._shards[shard].graph(row, image_id, self._edges[shard])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[HeteroData]:
+        """Read a batch, as ``[self[index] for index in indices]`` would."""
+        chosen = self.indices()
+        graphs = [self.get(chosen[index]) for index in indices]
+        return graphs if self.transform is None else list(map(self.transform, graphs))
+
+    def _locate(self, idx: int) -> tuple[int, int, str | int]:
+        shard, row, integer, start, stop = self._rows[idx].tolist()
+        name = self._names[start:stop]
+        return shard, row, int(name) if integer else name
+
+
+def _index(shards: Sequence[Shard]) -> tuple[np.ndarray, str]:
+    """Each image's shard, row, kind of id, and the place of that id in one long string.
+
+    Two objects in all, so forked workers share them instead of copying an object per image.
+    """
+    newest = {
+        str(image_id): (image_id, number, row)
+        for number, shard in enumerate(shards)
+        for row, image_id in enumerate(shard.ids())
+    }
+    names = sorted(newest, key=lambda name: (isinstance(newest[name][0], str), newest[name][0]))
+    rows, stop = np.empty((len(names), 5), np.int32), 0
+    for index, name in enumerate(names):
+        image_id, number, row = newest[name]
+        rows[index] = number, row, isinstance(image_id, int), stop, (stop := stop + len(name))
+    return rows, "".join(names)
 
 
 def list_shards(store: Path) -> list[Path]:
@@ -99,14 +133,15 @@ def edges_path(shard: Path, labeller: str) -> Path:
 
 def shard_graphs(shard: Path) -> Iterator[HeteroData]:
     """Every row of a shard, also those that a newer shard replaces."""
-    for row in range(len(open_shard(shard).arrays["ids"])):
-        yield open_shard(shard).read_regions(row)
+    regions = Shard(shard)
+    for row, image_id in enumerate(regions.ids()):
+        yield regions.graph(row, image_id)
 
 
 def stored_hashes(store: Path) -> dict[str, str]:
-    """The content hash of the photo behind each id's newest row."""
+    """The content hash of the photo or imported row behind each id, by the id as text."""
     hashes: dict[str, str] = {}
-    for shard in map(open_shard, list_shards(store)):
+    for shard in map(Shard, list_shards(store)):
         hashes.update(zip(shard.strings("ids"), shard.strings("hashes"), strict=True))
     return hashes
 
@@ -123,7 +158,7 @@ def add_shard(
 
 def require_recipe(store: Path, wanted: Mapping[str, Any]) -> None:
     for shard in list_shards(store):
-        check_recipe(str(store), open_shard(shard).about["recipe"], wanted)
+        check_recipe(str(store), Shard(shard).about["recipe"], wanted)
 
 
 def check_recipe(name: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -1,9 +1,13 @@
+import pickle
+from pathlib import Path
+
 import h5py
 import pytest
 import torch
 from torch_geometric.loader import DataLoader
 
-from relgraph import EDGE, InputError, RegionStore
+from relgraph import EDGE, AddDirections, InputError, RegionStore
+from relgraph.graph import make_graph
 from relgraph.io.shards import write_edges
 from relgraph.io.store import add_shard, edges_path, list_shards
 
@@ -65,3 +69,73 @@ def test_missing_damaged_and_newer_stores(tmp_path, random_graph):
     (tmp_path / "regions-000000-cut.h5").write_bytes(shard.read_bytes()[:500])
     with pytest.raises(InputError, match=r"cut\.h5: not a readable"):
         RegionStore(tmp_path)
+
+
+def plain_rows(shard):
+    """Every row of a shard, as h5py and ``make_graph`` give it."""
+    with h5py.File(shard) as file:
+        ids = file["ids"].asstr()[:]
+        a = {name: torch.from_numpy(file[name][:]) for name in file if file[name].dtype != object}
+    first = 0
+    for row, image_id in enumerate(ids):
+        boxes, cells = (slice(*a[f"{kind}_offsets"][row : row + 2]) for kind in ("box", "cell"))
+        count = 1 + len(a["boxes"][boxes]) + len(a["cells"][cells])
+        yield make_graph(
+            image_id,
+            a["sizes"][row].tolist(),
+            a["boxes"][boxes],
+            a["labels"][boxes].long(),
+            ("person", "horse", "dog"),
+            score=a["scores"][boxes],
+            cells=a["cells"][cells],
+            features=a["features"][first : first + count],
+        )
+        first += count
+
+
+@pytest.mark.parametrize("layout", ["today's", "without integer_ids", "compressed"])
+def test_a_batch_equals_a_plain_h5py_read(layout, tmp_path, random_graph):
+    sizes = torch.randint(6, (30, 2)).tolist()
+    add(tmp_path, [random_graph(k, 0, c, image_id=f"{n:02d}") for n, (k, c) in enumerate(sizes)])
+    [shard] = list_shards(tmp_path)
+    with h5py.File(shard, "a") as file:
+        if layout == "without integer_ids":
+            del file["integer_ids"]
+        if layout == "compressed":
+            file.create_dataset("features", data=file.pop("features")[:], compression="gzip")
+    plain, order = list(plain_rows(shard)), torch.randint(30, (50,)).tolist()
+    for index, graph in zip(order, RegionStore(tmp_path, None).__getitems__(order), strict=True):
+        assert_same(graph, plain[index])
+
+
+def test_integer_ids_stay_integers(tmp_path, random_graph):
+    add(tmp_path, [random_graph(1, image_id=key) for key in ("b", 10, "11", 9, "3")])
+    add(tmp_path, [random_graph(2, image_id=3)])
+    store = RegionStore(tmp_path)
+    assert store.ids == [graph.image_id for graph in store] == [3, 9, 10, "11", "b"]
+    assert store[-1].image_id == "b"
+
+
+def test_subsets_transforms_pickling_and_workers(tmp_path, random_graph):
+    for number in range(8):
+        add(tmp_path, [random_graph(3, number % 4, image_id=number)])
+    store = pickle.loads(pickle.dumps(RegionStore(tmp_path, transform=AddDirections())[2:]))
+    batches = list(DataLoader(store, batch_size=3, num_workers=2))
+    assert [batch.image_id.tolist() for batch in batches] == [[2, 3, 4], [5, 6, 7]]
+    assert [batch[EDGE].num_edges for batch in batches] == [2 * 5 + 9, 2 * 6 + 9]
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="open files cannot be listed here")
+def test_no_file_stays_open(tmp_path, random_graph):
+    add(tmp_path, [random_graph(3, 2)])
+    store = RegionStore(tmp_path)
+    assert store[0].num_edges == 2
+    assert not any(tmp_path in fd.resolve().parents for fd in Path("/proc/self/fd").iterdir())
+
+
+def test_a_shard_that_is_cut_after_opening_is_refused(tmp_path, random_graph):
+    add(tmp_path, [random_graph(3, 2)])
+    store = RegionStore(tmp_path)
+    list_shards(tmp_path)[0].write_bytes(b"")
+    with pytest.raises(InputError, match="cut short"):
+        store[0]
