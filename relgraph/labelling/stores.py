@@ -5,18 +5,25 @@ from pathlib import Path
 
 from relgraph.io.shards import write_edges
 from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
+from relgraph.labelling.labellers import Labeller, StoredEdges, require_classes
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.runtime import progress
 
 log = logging.getLogger(__name__)
 
 
-def label_store(store: Path, labeller: MotifsLabeller) -> RegionStore:
+def label_store(store: Path, labeller: Labeller | MotifsLabeller) -> RegionStore:
     """Write edges beside each shard that lacks this labeller's, and open the store with them."""
     name = labeller.name
+    if isinstance(labeller, StoredEdges):
+        labelled = RegionStore(store, name)
+        labeller.predicates = labelled.predicates
+        return labelled
     missing = [shard for shard in list_shards(store) if not edges_path(shard, name).exists()]
     if missing:
+        if isinstance(labeller, MotifsLabeller):
+            require_classes(str(store), next(shard_graphs(missing[0])))
         log.info("labelling the edges of %s", store)
     for shard in progress(missing, "labelling", "shard"):
-        write_edges(edges_path(shard, name), [labeller(graph) for graph in shard_graphs(shard)])
+        write_edges(edges_path(shard, name), map(labeller, shard_graphs(shard)))
     return RegionStore(store, name)

@@ -1,0 +1,154 @@
+"""Filling a region store from feature files, in a way that can be stopped and taken up again."""
+
+import hashlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch_geometric.data import HeteroData
+
+from relgraph.errors import InputError
+from relgraph.graph import UNKNOWN, make_graph
+from relgraph.io.features.classes import DetectorClasses, ScoreClasses
+from relgraph.io.features.rows import Regions, Row, checked
+from relgraph.io.features.sizes import Sizes
+from relgraph.io.photos import content_hash, open_photo
+from relgraph.io.store import add_shard, require_recipe, stored_hashes
+from relgraph.runtime import progress
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 2**25  # of features: what an import holds in memory
+SHARD_ROWS = 2048
+SHARD_SECONDS = 120  # the most work that a killed import loses
+NO_BOXES = "have no boxes, so every region covers the whole image and gets no edges"
+UNUSED_SCORES = "have class scores, which are left out; --classes NAMES would keep the classes"
+
+
+class CorruptRow(InputError):
+    """A fault in one row, which need not stop the others."""
+
+
+class Importer:
+    """Adds the rows that a store lacks or holds in another state. An id's first good row counts."""
+
+    def __init__(
+        self,
+        store: Path,
+        sizes: Sizes,
+        classes: ScoreClasses | DetectorClasses | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.store, self.sizes, self.classes, self.name = store, sizes, classes, name
+        self.remarks = Counter[str]()  # each is said once, with its number of images
+        self._recipe: dict[str, Any] = {}
+        self._stored = stored_hashes(store)
+        self._pending: list[tuple[HeteroData, str]] = []
+        self._bytes, self._flushed_at = 0, time.monotonic()
+
+    def run(self, rows: Iterable[Row], skip_corrupt: bool = False) -> int:
+        """Import ``rows``, and return the number of their images that the store now holds."""
+        seen: set[str] = set()
+        try:
+            for row in progress(rows, "importing", "image"):
+                if str(row.image_id) in seen:
+                    self.remarks["rows repeat an earlier row's id, and are left out"] += 1
+                    continue
+                try:
+                    self._add(row)
+                    seen.add(str(row.image_id))
+                except CorruptRow as error:
+                    if not skip_corrupt:
+                        raise InputError(f"{error} (--skip-corrupt skips such rows)") from error
+                    log.warning("skipping %s", error)
+                    self.remarks["corrupt rows were skipped"] += 1
+        finally:
+            self._flush()
+        for remark, count in self.remarks.items():
+            log.warning("%d %s", count, remark)
+        return len(seen)
+
+    def _add(self, row: Row) -> None:
+        photo, names = None, tuple[str, ...]()
+        try:
+            regions = checked(row)
+            size, boxes, remark = self.sizes.place(row.image_id, regions)
+            label, score = torch.full((len(boxes),), UNKNOWN), torch.ones(len(boxes))
+            if isinstance(self.classes, ScoreClasses):
+                (label, score), names = self.classes(regions.class_scores), self.classes.names
+            elif self.classes:
+                photo = self._photo(row, regions)
+            self._check_like_the_others(regions)
+            digest = hashlib.sha256(repr([size, photo and content_hash(photo)]).encode())
+            digest.update("\n".join(names).encode())
+            for part in (regions.features, boxes, label, score):
+                digest.update(part.contiguous().numpy().data)
+            stored = self._stored.pop(str(row.image_id), None)
+            wanted = stored != digest.hexdigest()
+            image = open_photo(photo) if photo and wanted else None
+        except (InputError, OSError, ValueError) as error:
+            raise CorruptRow(f"{row.place}, image {row.image_id!r:.80}: {error}") from error
+
+        if not self._recipe:
+            self._recipe = self._recipe_of(regions)
+            require_recipe(self.store, self._recipe)
+        remarks = [
+            remark,
+            regions.boxes is None and NO_BOXES,
+            regions.class_scores is not None and not self.classes and UNUSED_SCORES,
+            stored and ("replace other rows of the same id" if wanted else "were already stored"),
+        ]
+        self.remarks.update(f"images {remark}" for remark in remarks if remark)
+        if not wanted:
+            return
+        if image and isinstance(self.classes, DetectorClasses):
+            label, score, names = self.classes(image, size, boxes)
+            self.remarks['boxes match a detected box; the others are "unknown"'] += int(
+                (label != UNKNOWN).sum()
+            )
+        graph = make_graph(
+            row.image_id, size, boxes, label, names, score=score, features=regions.features
+        )
+        self._pending.append((graph, digest.hexdigest()))
+        self._bytes += regions.features.nbytes
+        full = self._bytes >= SHARD_BYTES or len(self._pending) >= SHARD_ROWS
+        if full or time.monotonic() - self._flushed_at > SHARD_SECONDS:
+            self._flush()
+
+    def _photo(self, row: Row, regions: Regions) -> Path:
+        if regions.boxes is None:
+            raise InputError("has no boxes for the detector's to be matched with")
+        if (photo := self.sizes.photo(row.image_id)) is None:
+            raise InputError("has no photo in --photos for the detector")
+        return photo
+
+    def _recipe_of(self, regions: Regions) -> dict[str, Any]:
+        """What tells one kind of features from another. The file's name and format do not."""
+        detector = self.classes.settings if isinstance(self.classes, DetectorClasses) else None
+        return {
+            "source": "imported",
+            "name": self.name,
+            "channels": regions.features.size(1),
+            "boxes": regions.boxes is not None,
+            "classes": detector or ("scores" if self.classes else None),
+        }
+
+    def _check_like_the_others(self, regions: Regions) -> None:
+        channels, boxes = regions.features.size(1), regions.boxes is not None
+        if self._recipe.get("channels", channels) != channels:
+            raise InputError(
+                f"has {channels} channels, and the rows before it {self._recipe['channels']}"
+            )
+        if self._recipe.get("boxes", boxes) != boxes:
+            raise InputError(f"has {'' if boxes else 'no '}boxes, unlike the rows before it")
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending:
+            graphs, hashes = zip(*pending, strict=True)
+            add_shard(self.store, graphs, hashes, self._recipe)
+        self._bytes, self._flushed_at = 0, time.monotonic()

@@ -1,0 +1,37 @@
+"""Finding an image under another of its names."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import Generic, TypeVar
+
+from relgraph.errors import InputError
+from relgraph.io.photos import SUFFIXES
+
+T = TypeVar("T")
+
+
+def short_id(name: str | int) -> str:
+    """``val2014/COCO_val2014_000000000042.jpg``, ``000000000042``, ``42.png`` and 42 give "42"."""
+    path = PurePosixPath(str(name).replace("\\", "/"))
+    stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
+    number = re.fullmatch(r"(?:COCO_\w+_)?0*([0-9]+)", stem)
+    return number[1] if number else stem
+
+
+class ByImage(Generic[T]):
+    """Values by image: under the very name that is asked for, or else the same :func:`short_id`."""
+
+    def __init__(self, items: Iterable[tuple[str | int, T]]) -> None:
+        self._values = {str(name): value for name, value in items}
+        self._names: dict[str, list[str]] = {}
+        for name in self._values:
+            self._names.setdefault(short_id(name), []).append(name)
+
+    def get(self, image_id: str | int) -> T | None:
+        if str(image_id) in self._values:
+            return self._values[str(image_id)]
+        names = self._names.get(short_id(image_id), [])
+        if rival := next((n for n in names[1:] if self._values[n] != self._values[names[0]]), None):
+            raise InputError(f"image {image_id} could be {names[0]} or {rival}")
+        return self._values[names[0]] if names else None

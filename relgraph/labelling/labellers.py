@@ -1,0 +1,78 @@
+"""What a labeller is, and how one is chosen."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from torch_geometric.data import HeteroData
+
+from relgraph.errors import InputError
+from relgraph.labelling.spatial import SpatialLabeller
+from relgraph.relations.labeller import MotifsLabeller
+from relgraph.relations.model import RelationModel
+
+STORED = "edges:"
+
+
+class Labeller(Protocol):
+    @property
+    def name(self) -> str:
+        """The name of its set of edges in a store."""
+
+    @property
+    def predicates(self) -> tuple[str, ...]: ...
+
+    def __call__(self, graph: HeteroData) -> HeteroData:
+        """Set the graph's edges in place."""
+
+
+class CheckedMotifs(MotifsLabeller):
+    """MOTIFS, which refuses imported regions that it could only guess about."""
+
+    @cached_property
+    def predicates(self) -> tuple[str, ...]:
+        return self.model.names.predicates
+
+    def __call__(self, graph: HeteroData) -> HeteroData:
+        require_classes(f"image {graph.image_id}", graph)
+        return super().__call__(graph)
+
+
+def require_classes(where: str, graph: HeteroData) -> None:
+    if json.loads(graph.recipe).get("boxes") is False:
+        raise InputError(
+            f"{where}: its regions have no boxes, which MOTIFS needs. Import them to a new store "
+            "with --boxes DIR, or choose the labeller `spatial`, which gives them no edges"
+        )
+    if len(graph["box"].label) and not graph.names.classes:
+        raise InputError(
+            f"{where}: its boxes have no classes, which MOTIFS needs. Import them to a new store "
+            "with `--classes NAMES` (if the file has class scores) or `--classes detector --photos "
+            "DIR`; or choose the labeller `spatial`; or bring your own edges with "
+            "`relgraph label STORE --edges FILE`"
+        )
+
+
+class StoredEdges:
+    """A set of edges that a store already has. ``label_store`` fills in its predicates."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.predicates: tuple[str, ...] = ()
+
+    def __call__(self, graph: HeteroData) -> HeteroData:
+        raise InputError(
+            f"image {graph.image_id}: the edges called {self.name!r} came from a file, and cannot "
+            "be made for other images; put the image in a store, and add its edges with "
+            f"`relgraph label STORE --edges FILE --name {self.name}`"
+        )
+
+
+def load_labeller(spec: str | Path | None = None) -> Labeller:
+    """``None`` is the starter model; ``"spatial"``; ``"edges:NAME"``, a stored set; or a run."""
+    if spec == SpatialLabeller.name:
+        return SpatialLabeller()
+    if isinstance(spec, str) and spec.startswith(STORED):
+        return StoredEdges(spec.removeprefix(STORED))
+    return CheckedMotifs(RelationModel.load(spec))

@@ -1,0 +1,177 @@
+"""The user's own edges, carried over from annotated boxes to a store's."""
+
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import HeteroData
+
+from relgraph.errors import InputError
+from relgraph.geometry import as_boxes, best_matches
+from relgraph.graph import set_edges
+from relgraph.io import export
+from relgraph.io.files import check_version, expecting, read_json
+from relgraph.io.ids import ByImage
+from relgraph.io.relations import AnnotatedImage, iter_relations, plain_name
+from relgraph.io.relations.records import as_id, stated_size
+from relgraph.io.relations.stream import events, rows
+from relgraph.io.shards import Shard, write_edges
+from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
+from relgraph.runtime import progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Annotation:
+    boxes: np.ndarray
+    size: tuple[float, float] | None
+    triples: list[tuple[int, str, int]]
+    scores: list[float]
+
+
+class OwnEdges:
+    """Each end of a triple goes to the stored box that it overlaps most, from an IoU of 0.5."""
+
+    def __init__(self, paths: Sequence[Path], skip_corrupt: bool = False) -> None:
+        digest, names = hashlib.sha256(), set[str]()
+        keyed: list[list[tuple[str, _Annotation]]] = [[], [], []]
+        for path in paths:
+            for image, scores in _read(path, skip_corrupt):
+                keys = image.file_name, image.image_id, image.coco_id
+                digest.update(repr([image, keys, image.size, scores]).encode())
+                boxes = np.array(image.boxes, np.float32).reshape(-1, 4)
+                annotation = _Annotation(boxes, image.size, image.triples, scores)
+                for items, key in zip(keyed, keys, strict=True):
+                    items += [(key, annotation)] if key else []
+                names.update(predicate for _, predicate, _ in image.triples)
+        self.source, self.predicates = digest.hexdigest(), tuple(sorted(names))
+        self._numbers = {name: number for number, name in enumerate(self.predicates)}
+        self._tables = [
+            ByImage(items) for items in keyed[:2] if items and len(dict(items)) == len(items)
+        ]
+        if keyed[1] and not self._tables:
+            [(key, _)] = Counter(key for key, _ in keyed[1]).most_common(1)
+            raise InputError(f"{paths[-1]}: image {key} is given more than once")
+        self._images = ByImage(keyed[2])
+        self._tables.append(self._images)
+
+    def fit(self, graphs: Iterable[HeteroData]) -> Counter[str]:
+        """Go by file name, id or COCO id, whichever gives most edges, and count what matches.
+
+        One file's id may be another photo's name, so the three are never mixed.
+        """
+        counts = [Counter[str]() for _ in self._tables]
+        for graph in graphs:
+            edges: dict[_Annotation, int] = {}
+            for table, count in zip(self._tables, counts, strict=True):
+                if image := table.get(graph.image_id):
+                    if image not in edges:
+                        edges[image] = len(self._edges(image, graph))
+                    count.update(images=1, triples=len(image.triples), edges=edges[image])
+        self._images, count = max(
+            zip(self._tables, counts, strict=True), key=lambda x: (x[1]["edges"], x[1]["images"])
+        )
+        return count
+
+    def __call__(self, graph: HeteroData) -> HeteroData:
+        image = self._images.get(graph.image_id)
+        edges = self._edges(image, graph) if image else {}
+        table = torch.tensor(list(edges), dtype=torch.long).reshape(-1, 3).t()
+        scores = torch.tensor(list(edges.values()))
+        return set_edges(graph, table[:2], table[2], self.predicates, scores)
+
+    def _edges(self, image: _Annotation, graph: HeteroData) -> dict[tuple[int, int, int], float]:
+        match, edges = _match(image, graph), dict[tuple[int, int, int], float]()
+        for (s, predicate, o), score in zip(image.triples, image.scores, strict=True):
+            if -1 not in (match[s], match[o]) and match[s] != match[o]:
+                edges.setdefault((match[s], match[o], self._numbers[predicate]), score)
+        return edges
+
+
+def _match(image: _Annotation, graph: HeteroData) -> list[int]:
+    """One of the two may describe a resized copy; stretch the boxes if more of them then match."""
+    boxes, stored = torch.from_numpy(image.boxes), graph["box"].xyxy
+    tries = [boxes]
+    if image.size:
+        tries.append(boxes * (graph["image"].wh[0] / torch.tensor(image.size)).tile(2))
+    if len(boxes) == len(stored) and torch.allclose(boxes, stored, atol=0.01):
+        return list(range(len(boxes)))  # the very same list, in which boxes may coincide
+    matches = [best_matches(boxes, stored) for boxes in reversed(tries)]
+    return max(matches, key=lambda match: int((match >= 0).sum())).tolist()
+
+
+def add_own_edges(
+    store: Path, paths: Sequence[Path], name: str, skip_corrupt: bool = False
+) -> RegionStore:
+    """Store the files' edges as the set ``name``. A set never changes once it is written."""
+    if not re.fullmatch(r"(?!motifs-|(?:spatial|auto)$)\w[\w.-]{0,63}", name, re.IGNORECASE):
+        raise InputError(
+            f"{name!r} cannot name a set of edges: use up to 64 letters, digits, - and _, "
+            "and not spatial, auto or motifs-..."
+        )
+    graphs, own = RegionStore(store, edges=None), OwnEdges(paths, skip_corrupt)
+    files = {shard: edges_path(shard, name) for shard in list_shards(store)}
+    if any(f.exists() and Shard(f).about.get("source") != own.source for f in files.values()):
+        raise InputError(
+            f"{store}: already has other edges called {name!r}, which a run may rely on; "
+            "choose another --name"
+        )
+    counts = own.fit(progress(graphs, "matching", "image"))  # first, so a wrong file writes nothing
+    images, triples, edges = (counts[key] for key in ("images", "triples", "edges"))
+    if not edges:
+        cause = "no relation's boxes match stored boxes (IoU 0.5)"
+        cause = cause if images else f"has none of the store's images, such as {graphs.ids[0]}"
+        raise InputError(f"{', '.join(map(str, paths))}: {cause}")
+    for shard, file in progress(files.items(), "labelling", "shard"):
+        if not file.exists():
+            write_edges(file, map(own, shard_graphs(shard)), own.source)
+    log.info(
+        "%d of %d images are annotated; %d of their %d relations join two stored boxes",
+        *(images, len(graphs), edges, triples),
+    )
+    return RegionStore(store, name)
+
+
+def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, list[float]]]:
+    files = sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]
+    if not files or not _holds_graphs(files[0]):
+        for image in iter_relations(path, skip_corrupt=skip_corrupt):
+            yield image, [1.0] * len(image.triples)
+        return
+    for file in files:
+        with expecting(file, "a graph file"):
+            listed = next(events(file))[0] == "start_array"
+            for content in (row for _, row in rows(file)) if listed else [read_json(file)]:
+                check_version(file, content.get("version", 1), export.VERSION)
+                try:
+                    yield _from_graph(content)
+                except InputError as error:
+                    raise InputError(f"{file}: image {content['image_id']}: {error}") from error
+
+
+def _holds_graphs(path: Path) -> bool:
+    """Of the formats with relations, only graph JSON has a key called ``boxes`` or ``xyxy``."""
+    return path.suffix.lower() == ".json" and any(
+        event == "map_key" and value in ("boxes", "xyxy")
+        for event, value in islice(events(path), 200_000)
+    )
+
+
+def _from_graph(content: dict[str, Any]) -> tuple[AnnotatedImage, list[float]]:
+    image = AnnotatedImage(as_id(content["image_id"]), size=stated_size(content))
+    image.boxes = as_boxes([box["xyxy"] for box in content["boxes"]]).tolist()
+    for relation in content["relations"]:
+        ends = relation["subject"], relation["object"]
+        if not all(isinstance(end, int) and 0 <= end < len(image.boxes) for end in ends):
+            raise InputError(f"an end of {relation} is not the number of a box, counted from 0")
+        image.triples.append((ends[0], plain_name(relation["predicate"]), ends[1]))
+    return image, [float(relation.get("score", 1)) for relation in content["relations"]]
