@@ -18,10 +18,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
+from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
 from relgraph.geometry import position_code
 
@@ -70,13 +72,31 @@ def make_graph(
     features = torch.empty(sum(counts), 0) if features is None else features
     image_x, box_x, cell_x = features.split(counts)
 
-    graph = HeteroData(image_id=image_id, names=Names(classes), recipe=json.dumps(recipe or {}))
-    graph["image"].update({"x": image_x, "wh": wh[None]})
-    graph["box"].update({"x": box_x, "xyxy": xyxy, "pos": position_code(xyxy, wh), "label": label})
-    graph["box"].score = torch.ones(len(xyxy)) if score is None else score
-    graph["cell"].update({"x": cell_x, "xyxy": cells, "pos": position_code(cells, wh)})
+    score = torch.ones(len(xyxy)) if score is None else score
+    box = {"x": box_x, "xyxy": xyxy, "pos": position_code(xyxy, wh), "label": label, "score": score}
+    cell = {"x": cell_x, "xyxy": cells, "pos": position_code(cells, wh)}
+    parts = {"image": {"x": image_x, "wh": wh[None]}, "box": box, "cell": cell}
+    graph = assemble(image_id, Names(classes), json.dumps(recipe or {}), parts)
     no_edges = torch.empty(2, 0, dtype=torch.long)
     return set_edges(graph, no_edges, no_edges[0], ())
+
+
+def assemble(
+    image_id: str | int, names: Names, recipe: str, parts: Mapping[Any, dict[str, Tensor]]
+) -> HeteroData:
+    """Put each node or edge type's tensors in a graph.
+
+    PyG's storages are restored as pickle would restore them: setting their attributes one by one
+    costs as much as reading the image from disk.
+    """
+    graph = HeteroData()
+    graph._global_store._mapping.update(image_id=image_id, names=names, recipe=recipe)
+    for kind, tensors in parts.items():
+        cls = EdgeStorage if kind == EDGE else NodeStorage
+        storage = cls.__new__(cls)
+        storage.__setstate__({"_mapping": tensors, "_key": kind, "_parent": graph})
+        (graph._edge_store_dict if kind == EDGE else graph._node_store_dict)[kind] = storage
+    return graph
 
 
 def set_edges(

@@ -15,7 +15,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import position_code
-from relgraph.graph import EDGE, Direction, Names
+from relgraph.graph import EDGE, Direction, Names, assemble
 from relgraph.io.files import atomic, check_version
 
 VERSION = 1
@@ -131,13 +131,11 @@ class Shard:
             },
         }
         names = Names(self.names.classes, edges.names.predicates if edges else ())
-        return HeteroData.from_dict(
-            {"_global_store": {"image_id": image_id, "names": names, "recipe": self.recipe}}
-            | {
-                kind: {name: torch.from_numpy(array) for name, array in arrays.items()}
-                for kind, arrays in parts.items()
-            }
-        )
+        tensors = {
+            kind: {name: torch.from_numpy(array) for name, array in arrays.items()}
+            for kind, arrays in parts.items()
+        }
+        return assemble(image_id, names, self.recipe, tensors)
 
     def _span(self, offsets: str, row: int) -> tuple[int, int]:
         start, stop = self._offsets[offsets][row : row + 2].tolist()

@@ -4,6 +4,7 @@ from pathlib import Path
 import h5py
 import pytest
 import torch
+from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader
 
 from relgraph import EDGE, AddDirections, InputError, RegionStore
@@ -139,3 +140,16 @@ def test_a_shard_that_is_cut_after_opening_is_refused(tmp_path, random_graph):
     list_shards(tmp_path)[0].write_bytes(b"")
     with pytest.raises(InputError, match="cut short"):
         store[0]
+
+
+def test_a_graph_is_the_one_that_pyg_would_build(tmp_path, random_graph):
+    add(tmp_path, [random_graph(3, 2, 1)])
+    graph = RegionStore(tmp_path)[0]
+    plain = HeteroData.from_dict(graph.to_dict())
+    assert vars(graph).keys() == vars(plain).keys()
+    for ours, theirs in zip(graph.stores, plain.stores, strict=True):
+        assert (type(ours), ours._key) == (type(theirs), theirs._key)
+        assert vars(ours).keys() == vars(theirs).keys()
+        assert ours._parent() is graph
+    assert graph.validate()
+    assert_same(pickle.loads(pickle.dumps(graph.clone())), plain)
