@@ -163,6 +163,9 @@ def require_recipe(store: Path, wanted: Mapping[str, Any]) -> None:
 
 def check_recipe(name: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse regions that were made in another way, and name what differs."""
+    if (imported := found.get("source") == "imported") != (wanted.get("source") == "imported"):
+        ours, theirs = ("imported", "extracted") if imported else ("extracted", "imported")
+        raise InputError(f"{name}: its regions were {ours}, and cannot stand in for {theirs} ones")
     differences = [
         f"{key} is {found.get(key)!r}, not {value!r}"
         for key, value in wanted.items()

@@ -1,6 +1,7 @@
 """What a labeller is, and how one is chosen."""
 
 import json
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +13,10 @@ from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
 
+log = logging.getLogger(__name__)
+
 STORED = "edges:"
+MAX_WARNINGS = 10  # imported features may bring 1,600 classes
 
 
 class Labeller(Protocol):
@@ -37,6 +41,14 @@ class CheckedMotifs(MotifsLabeller):
     def __call__(self, graph: HeteroData) -> HeteroData:
         require_classes(f"image {graph.image_id}", graph)
         return super().__call__(graph)
+
+    def _class_number(self, name: str) -> int:
+        if len(self._known_unknown) > MAX_WARNINGS:
+            return self.model.label_map.class_number(name)
+        number = super()._class_number(name)
+        if len(self._known_unknown) > MAX_WARNINGS:
+            log.warning("further classes that the relation model lacks are not listed")
+        return number
 
 
 def require_classes(where: str, graph: HeteroData) -> None:

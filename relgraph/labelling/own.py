@@ -6,23 +6,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.geometry import as_boxes, best_matches
-from relgraph.graph import set_edges
-from relgraph.io import export
-from relgraph.io.files import check_version, expecting, read_json
+from relgraph.geometry import best_matches
+from relgraph.graph import EDGE, set_edges
+from relgraph.io.graph_files import is_graph_file, read_graphs
 from relgraph.io.ids import ByImage
-from relgraph.io.relations import AnnotatedImage, iter_relations, plain_name
-from relgraph.io.relations.records import as_id, stated_size
-from relgraph.io.relations.stream import events, rows
+from relgraph.io.relations import AnnotatedImage, iter_relations
 from relgraph.io.shards import Shard, write_edges
 from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
 from relgraph.runtime import progress
@@ -143,35 +138,17 @@ def add_own_edges(
 
 def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, list[float]]]:
     files = sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]
-    if not files or not _holds_graphs(files[0]):
+    if not files or not is_graph_file(files[0]):
         for image in iter_relations(path, skip_corrupt=skip_corrupt):
             yield image, [1.0] * len(image.triples)
         return
-    for file in files:
-        with expecting(file, "a graph file"):
-            listed = next(events(file))[0] == "start_array"
-            for content in (row for _, row in rows(file)) if listed else [read_json(file)]:
-                check_version(file, content.get("version", 1), export.VERSION)
-                try:
-                    yield _from_graph(content)
-                except InputError as error:
-                    raise InputError(f"{file}: image {content['image_id']}: {error}") from error
-
-
-def _holds_graphs(path: Path) -> bool:
-    """Of the formats with relations, only graph JSON has a key called ``boxes`` or ``xyxy``."""
-    return path.suffix.lower() == ".json" and any(
-        event == "map_key" and value in ("boxes", "xyxy")
-        for event, value in islice(events(path), 200_000)
-    )
-
-
-def _from_graph(content: dict[str, Any]) -> tuple[AnnotatedImage, list[float]]:
-    image = AnnotatedImage(as_id(content["image_id"]), size=stated_size(content))
-    image.boxes = as_boxes([box["xyxy"] for box in content["boxes"]]).tolist()
-    for relation in content["relations"]:
-        ends = relation["subject"], relation["object"]
-        if not all(isinstance(end, int) and 0 <= end < len(image.boxes) for end in ends):
-            raise InputError(f"an end of {relation} is not the number of a box, counted from 0")
-        image.triples.append((ends[0], plain_name(relation["predicate"]), ends[1]))
-    return image, [float(relation.get("score", 1)) for relation in content["relations"]]
+    for graph in (graph for file in files for graph in read_graphs(file)):
+        edges, names = graph[EDGE], graph.names.predicates
+        ends = zip(edges.edge_index.t().tolist(), edges.predicate.tolist(), strict=True)
+        image = AnnotatedImage(
+            str(graph.image_id),
+            boxes=graph["box"].xyxy.tolist(),
+            triples=[(s, names[predicate], o) for (s, o), predicate in ends],
+            size=graph["image"].wh[0].tolist(),
+        )
+        yield image, edges.score.tolist()

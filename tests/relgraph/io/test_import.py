@@ -328,3 +328,9 @@ def test_a_karpathy_file_leads_from_ids_to_photos(bring, source, store, tmp_path
     assert "add --photos" in bring(path, "--sizes", listing, status=1)
     bring(path, "--sizes", listing, "--photos", tmp_path)
     assert RegionStore(store)[0]["image"].wh.tolist() == [[40, 50]]
+
+
+def test_imported_and_extracted_regions_are_kept_apart(bring, cli, source, store, write_photos):
+    bring(write_tsv(source, rows()))
+    printed = cli("relgraph", "extract", write_photos(source, 1), "--out", store, status=1)
+    assert "were imported" in printed.err
