@@ -36,8 +36,9 @@ class Regions:
 
 
 def parse_id(text: str) -> str | int:
-    """An id is an integer if it is written as one, so ``007`` stays text."""
-    return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text
+    """An id is an integer if it is written as one (``7``, or pandas' ``7.0``); ``007`` is text."""
+    number = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0)?", text)
+    return int(number[1]) if number else text
 
 
 def check_count(count: int) -> None:
@@ -55,6 +56,8 @@ def checked(row: Row) -> Regions:
     name = str(row.image_id)
     if not name or not name.isprintable():
         raise InputError("the id is empty, or is not printable UTF-8 text")
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+\d+|\d{1,3}(,\d{3})+", name):
+        raise InputError("a spreadsheet has reformatted this id; write it as plain digits")
     arrays = row.load()
     features = _numbers(arrays, "features")
     if features.dim() not in (2, 3) or features.size(-1) == 0:

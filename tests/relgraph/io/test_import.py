@@ -334,3 +334,9 @@ def test_imported_and_extracted_regions_are_kept_apart(bring, cli, source, store
     bring(write_tsv(source, rows()))
     printed = cli("relgraph", "extract", write_photos(source, 1), "--out", store, status=1)
     assert "were imported" in printed.err
+
+
+def test_ids_that_a_spreadsheet_has_touched(bring, source, store):
+    path = write_tsv(source, rows(["11.0", "1.2E+09", "1,300"]))
+    assert bring(path, "--skip-corrupt").count("plain digits") == 2
+    assert RegionStore(store).ids == [11]
