@@ -1,22 +1,24 @@
 """One-line ways to a scene graph."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import astuple
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.geometry import as_boxes
+from relgraph.geometry import as_boxes, grid_cells
 from relgraph.graph import make_graph
 from relgraph.io.photos import Photo, open_photo, photo_name
-from relgraph.regions.config import DetectorConfig, RegionConfig
+from relgraph.regions.config import OWN_BOXES, DetectorConfig, RegionConfig
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.transforms import LabelEdges
-
-_BOXES_ONLY = RegionExtractor(DetectorConfig())
-_WITH_FEATURES = RegionExtractor(RegionConfig())
+from relgraph.relations.labeller import MotifsLabeller
+from relgraph.relations.model import RelationModel
 
 
 def graph_from_photo(
@@ -30,9 +32,10 @@ def graph_from_photo(
         features: Give the graph that a model reads, as ``relgraph extract`` makes it: with
             features, grid cells and less certain boxes. Otherwise it is ``relgraph graph``'s.
     """
-    image, label_edges = open_photo(photo), LabelEdges(model)
-    [graph] = (_WITH_FEATURES if features else _BOXES_ONLY)({photo_name(photo): image})
-    return label_edges(graph.apply(lambda x: x.float(), "x"))
+    image, labeller = open_photo(photo), MotifsLabeller(RelationModel.load(model))
+    config = labeller.model.regions(RegionConfig() if features else DetectorConfig())
+    [graph] = _extractor(type(config), *astuple(config))({photo_name(photo): image})
+    return labeller(graph.apply(lambda x: x.float(), "x"))
 
 
 def graph_from_boxes(
@@ -41,6 +44,7 @@ def graph_from_boxes(
     size: tuple[float, float],
     *,
     model: str | Path | None = None,
+    photo: Photo | None = None,
 ) -> HeteroData:
     """Label the relations between boxes that you already have.
 
@@ -49,12 +53,34 @@ def graph_from_boxes(
         labels: Each box's class name.
         size: The image's width and height.
         model: A run made by ``relgraph train``; by default, the starter model.
+        photo: Gives the boxes and grid cells features, which a model trained on photos needs.
+            It may be a resized copy.
     """
     boxes = as_boxes(xyxy).cpu()
     if len(labels) != len(boxes):
         raise InputError(f"there are {len(boxes)} boxes but {len(labels)} labels")
-    if len(size) != 2 or min(size) <= 0:
+    if len(size) != 2 or not all(0 < side < math.inf for side in size):
         raise InputError(f"size must be a width and a height above 0, not {size}")
     classes = tuple(dict.fromkeys(labels))
     numbers = torch.tensor([classes.index(label) for label in labels], dtype=torch.long)
-    return LabelEdges(model)(make_graph("boxes", size, boxes, numbers, classes))
+    labeller = MotifsLabeller(RelationModel.load(model))
+    if photo is None:
+        return labeller(make_graph("boxes", size, boxes, numbers, classes))
+    image, config = open_photo(photo), labeller.model.regions(RegionConfig(OWN_BOXES))
+    extractor = _extractor(type(config), *astuple(config))
+    cells = grid_cells(extractor.grid, *size)
+    scale = (torch.tensor(image.size) / torch.tensor(size)).tile(2)
+    regions = torch.cat([grid_cells(1, *size), boxes, cells]) * scale
+    name = photo_name(photo)
+    features = extractor.describe({name: image}, {name: regions})[name].float()
+    return labeller(
+        make_graph(
+            name, size, boxes, numbers, classes, cells=cells, features=features, recipe=vars(config)
+        )
+    )
+
+
+@lru_cache(maxsize=3)
+def _extractor(config: type[DetectorConfig], *values: Any) -> RegionExtractor:
+    """Keeps the models loaded from one call to the next."""
+    return RegionExtractor(config(*values))

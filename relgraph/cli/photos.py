@@ -41,9 +41,8 @@ def add_commands(line: CommandLine) -> None:
     add("--edges", default="auto", metavar="NAME", help="which of a store's sets of edges")
     add(
         "--split",
-        default="train",
         choices=("train", "val", "test"),
-        help="of annotations that have splits (default: train)",
+        help="of annotations that have splits (default: all)",
     )
 
     add = line.add("extract", "photos", "store photos' boxes and features", RegionConfig, "regions")

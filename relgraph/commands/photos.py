@@ -14,7 +14,8 @@ from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.io.export import graph_to_dict, printable
 from relgraph.io.graph_files import output_path, save_graph
-from relgraph.io.photos import find_photos, match_photos, open_photo, readable_photos
+from relgraph.io.ids import ByImage
+from relgraph.io.photos import SUFFIXES, find_photos, match_photos, open_photo, readable_photos
 from relgraph.precision import Precision
 from relgraph.regions.config import OWN_BOXES, DetectorConfig, RegionConfig
 from relgraph.regions.extraction import extract
@@ -48,8 +49,8 @@ def run_graph(
     pictures = {output_path(out, key, "png").resolve() for key in found}  # from an earlier call
     found = {image_id: path for image_id, path in found.items() if path.resolve() not in pictures}
     own = OwnBoxes(boxes, found) if boxes else None
-    extractor = RegionExtractor(config, boxes=own, precision=precision)
     labeller = MotifsLabeller(RelationModel.load(model))
+    extractor = RegionExtractor(labeller.model.regions(config), boxes=own, precision=precision)
     results, broken = [], dict[str, str]()
     bar = progress(found.items(), "graphs", "photo")
     for image_id, photo in readable_photos(bar, broken):
@@ -62,7 +63,7 @@ def run_graph(
     if as_json:
         print_json(results)
     if len(broken) < len(found):
-        log.info("wrote %s files to %s", " and ".join(formats).upper(), out)
+        log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
     report_broken(broken)
 
 
@@ -74,20 +75,14 @@ def run_draw(
     formats: list[str] | None,
     limit: int | None,
     edges: str,
-    split: str,
+    split: str | None,
     **shown: int | None,
 ) -> None:
     formats = formats or ["png"]
     listed = [item for source in sources for item in drawables(source, edges, split)]
     names = ", ".join(map(str, sources))
     found = find_photos(photos or [])
-    matches = match_photos(found, {item.file_name for item in listed})
-    # Features and annotations are often keyed by the photo's name without its suffix.
-    stems = Counter(path.stem for path in found.values())
-    files = {path.stem: path for path in found.values() if stems[path.stem] == 1}
-    files |= {name: found[image_id] for image_id, name in matches.items()}
-    if photos and len(listed) == len(found) == 1:  # there is no doubt, whatever it is called
-        files = {listed[0].file_name: next(iter(found.values()))}
+    files = _photo_files(listed, found)
     chosen = _choose(listed, ids, names)
     if photos and not ids:
         chosen = [item for item in chosen if item.file_name in files]
@@ -118,8 +113,19 @@ def run_draw(
         _write(graph, photo, out, formats, top)
         bar.write(_triplets(graph, top))
     if len(broken) < len(chosen):
-        log.info("wrote %s files to %s", " and ".join(formats).upper(), out)
+        log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
     report_broken(broken)
+
+
+def _photo_files(listed: list[Drawable], found: dict[str, Path]) -> dict[str, Path]:
+    """The photo for each file name that has one."""
+    names = {item.file_name for item in listed}
+    if len(names) == len(found) == 1:  # there is no doubt, whatever it is called
+        return dict(zip(names, found.values(), strict=True))
+    files = {name: found[image_id] for image_id, name in match_photos(found, names).items()}
+    by_id = ByImage(found.items())
+    bare = (name for name in names - files.keys() if Path(name).suffix.lower() not in SUFFIXES)
+    return files | {name: path for name in bare if (path := by_id.get(name))}
 
 
 def _choose(listed: list[Drawable], ids: list[str] | None, names: str) -> list[Drawable]:
@@ -128,7 +134,7 @@ def _choose(listed: list[Drawable], ids: list[str] | None, names: str) -> list[D
     by_id = {item.image_id: item for item in listed}
     if len(by_id) < len(listed):
         [(twice, _)] = Counter(item.image_id for item in listed).most_common(1)
-        raise InputError(f"{names}: two graphs have the id {twice!r}; draw them separately")
+        raise InputError(f"{names}: two graphs have the id {twice!r}; give one source or --split")
     known = {item.file_name: item for item in listed} | by_id
     if missing := [key for key in ids or [] if key not in known]:
         raise InputError(f"{names}: has no image {missing[0]!r}; one is {listed[0].image_id!r}")

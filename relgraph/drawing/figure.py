@@ -76,7 +76,7 @@ def draw_graph(
     foot = MARGIN + (0.1 + 0.3 * len(lines) if lines else 0)
     size = np.array([total, foot + canvas[1] + MARGIN])
 
-    with _plain_text():
+    with _plain_text(own_fonts=Path(path or "").suffix.lower() == ".svg"):
         figure = Figure(figsize=tuple(size), dpi=DPI, facecolor="white")
         FigureCanvasAgg(figure)
         left, right = (
@@ -93,8 +93,11 @@ def draw_graph(
 
 
 @contextmanager
-def _plain_text() -> Iterator[None]:
-    """Names are never read as TeX, stay text in SVG and PDF, and warn once if no font has them."""
+def _plain_text(own_fonts: bool) -> Iterator[None]:
+    """Names are never read as TeX, and stay text in SVG and PDF.
+
+    Letters that no font has get one warning, unless the viewer will use its ``own_fonts``.
+    """
     fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
     settings: Any = {"text.parse_math": False, "text.usetex": False, "font.family": fonts}
     settings |= {"svg.fonttype": "none", "pdf.fonttype": 42}
@@ -104,7 +107,7 @@ def _plain_text() -> Iterator[None]:
     for message in {str(warning.message) for warning in caught}:
         if not message.startswith("Glyph"):
             log.warning(message)
-    if any(str(warning.message).startswith("Glyph") for warning in caught):
+    if not own_fonts and any(str(warning.message).startswith("Glyph") for warning in caught):
         log.warning("no font here has all these letters; install %s, or use SVG", FONTS[0])
 
 
@@ -185,7 +188,9 @@ def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) 
         np.array(list(room.values())).reshape(-1, 2),
         canvas,
     )
-    zoom = min(MAX_ZOOM, *canvas / (2 * abs(centres - canvas / 2) + node_sizes).max(0))
+    places = np.array([*centres, *(centres[list(edge)].mean(0) for edge in room)])
+    sizes = np.array([*node_sizes, *room.values()])
+    zoom = min(MAX_ZOOM, *canvas / (2 * abs(places - canvas / 2) + sizes).max(0))
     centres, node_sizes = canvas / 2 + zoom * (centres - canvas / 2), zoom * node_sizes
     for text in [*nodes, *labels.values()]:
         text.set_fontsize(zoom * float(text.get_fontsize()))

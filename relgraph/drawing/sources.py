@@ -25,7 +25,7 @@ class Drawable(NamedTuple):
     annotated: bool = False
 
 
-def drawables(source: Path, edges: str, split: str) -> list[Drawable]:
+def drawables(source: Path, edges: str, split: str | None) -> list[Drawable]:
     if not source.exists():
         raise InputError(f"{source}: no such file or folder")
     if list_shards(source):

@@ -47,6 +47,7 @@ class RegionExtractor:
             raise InputError(f"with your own boxes, detector must be {OWN_BOXES!r}")
         self.config, self.boxes, self.precision = config, boxes, precision
         self.device = device or default_device()
+        self.grid = config.grid if isinstance(config, RegionConfig) else 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -90,12 +91,31 @@ class RegionExtractor:
         for batch in chunks(photos_by_id, 1 if self.device.type == "cpu" else len(photos_by_id)):
             photos = {image_id: photos_by_id[image_id] for image_id in batch}
             if found := self._find(photos, faults):
-                graphs += self._describe(photos, found, faults)
-        if broken is not None:
-            broken.update(faults)
-        elif faults:
-            raise InputError("\n".join(faults.values()))
+                graphs += self._graphs(photos, found, faults)
+        _report(faults, broken)
         return graphs
+
+    def describe(
+        self,
+        photos: Mapping[str, Image.Image],
+        regions: Mapping[str, Tensor],
+        broken: dict[str, str] | None = None,
+    ) -> dict[str, Tensor]:
+        """Features for each photo's regions, rounded as a store rounds them.
+
+        So a photo and its stored row give one caption.
+        """
+        if not self.backbone:
+            return {}
+        described = self.backbone([photos[key] for key in regions], list(regions.values()))
+        features = {key: rows.half() for key, rows in zip(regions, described, strict=True)}
+        faults = {
+            key: f"{key}: the backbone's features are NaN, or too large for fp16"
+            for key, rows in features.items()
+            if not rows.isfinite().all()
+        }
+        _report(faults, broken)
+        return features
 
     def _find(
         self, photos: Mapping[str, Image.Image], faults: dict[str, str]
@@ -110,26 +130,18 @@ class RegionExtractor:
                 faults[image_id] = str(error)
         return found
 
-    def _describe(
+    def _graphs(
         self,
         photos: Mapping[str, Image.Image],
         found: Mapping[str, Detections],
         faults: dict[str, str],
     ) -> list[HeteroData]:
-        grid = self.config.grid if isinstance(self.config, RegionConfig) else 0
-        cells = {key: grid_cells(grid, *photos[key].size) for key in found}
-        features = {}
-        if self.backbone:
-            regions = [
-                torch.cat([grid_cells(1, *photos[key].size), found[key].xyxy, cells[key]])
-                for key in found
-            ]
-            described = self.backbone([photos[key] for key in found], regions)
-            # Rounded as a store rounds them, so that a photo and its stored row give one caption.
-            features = {key: rows.half() for key, rows in zip(found, described, strict=True)}
-        for key, rows in features.items():
-            if not rows.isfinite().all():
-                faults[key] = f"{key}: the backbone's features are NaN, or too large for fp16"
+        cells = {key: grid_cells(self.grid, *photos[key].size) for key in found}
+        regions = {
+            key: torch.cat([grid_cells(1, *photos[key].size), found[key].xyxy, cells[key]])
+            for key in found
+        }
+        features = self.describe(photos, regions, faults)
         return [
             make_graph(
                 key,
@@ -145,3 +157,10 @@ class RegionExtractor:
             for key, boxes in found.items()
             if key not in faults
         ]
+
+
+def _report(faults: Mapping[str, str], broken: dict[str, str] | None) -> None:
+    if broken is not None:
+        broken.update(faults)
+    elif faults:
+        raise InputError("\n".join(faults.values()))

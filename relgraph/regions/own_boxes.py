@@ -2,19 +2,19 @@
 
 import json
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
 
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES, sides
-from relgraph.io.files import expecting, read_json
+from relgraph.io.files import expecting
 from relgraph.io.photos import match_photos
+from relgraph.io.relations.records import MAX_COORDINATE, as_id, look_up, stated_size
+from relgraph.io.relations.stream import rows
 from relgraph.regions.detections import Detections, clipped
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,8 @@ class OwnBoxes:
         self._files = ", ".join(map(str, files))
         entries: dict[str, _Entry] = {}
         for file in files:
-            content = read_json(file)
             with expecting(file, "a COCO instances file"):
-                self._read(file, content, entries)
+                self._read(file, entries)
         self.classes = tuple(self._numbers)
         self._entries = {key: entries[name] for key, name in match_photos(photos, entries).items()}
         if not self._entries:
@@ -48,32 +47,29 @@ class OwnBoxes:
                 f"{self._files}: lists none of these photos, such as {next(iter(photos))}"
             )
 
-    def _read(self, file: Path, content: Any, entries: dict[str, _Entry]) -> None:
-        if not isinstance(content, dict):
-            raise ValueError("it must have images, categories and annotations")
-        labels = {
-            str(row["id"]): self._numbers.setdefault(row["name"].strip(), len(self._numbers))
-            for row in content["categories"]
-        }
+    def _read(self, file: Path, entries: dict[str, _Entry]) -> None:
+        labels: dict[str, int] = {}
+        for _, row in rows(file, "categories"):
+            number = self._numbers.setdefault(as_id(row["name"]), len(self._numbers))
+            if labels.setdefault(as_id(row["id"]), number) != number:
+                raise InputError(f"{file}: category {row['id']} is listed twice")
         images: dict[str, _Entry] = {}
-        for row in content["images"]:
-            name, size = row["file_name"].strip(), (row.get("width"), row.get("height"))
-            if name in entries or str(row["id"]) in images:
-                raise InputError(f"{file}: image {row['id']} ({name}) is listed twice")
-            stated = (float(size[0] or 0), float(size[1] or 0))
-            known = all(0 < side < math.inf for side in stated)
-            images[str(row["id"])] = entries[name] = _Entry(file, stated if known else None)
+        for _, row in rows(file, "images"):
+            image_id, name = as_id(row["id"]), as_id(row["file_name"])
+            if name in entries or image_id in images:
+                raise InputError(f"{file}: image {image_id} ({name}) is listed twice")
+            images[image_id] = entries[name] = _Entry(file, stated_size(row))
         empty = []
-        for row in content["annotations"]:
-            which = f"annotation {row.get('id', row)}"
-            for key, table in (("image_id", images), ("category_id", labels)):
-                if str(row[key]) not in table:
-                    raise InputError(f"{file}: the {key} of {which}, {row[key]!r}, is not listed")
-            entry, score = images[str(row["image_id"])], float(row.get("score", 1))
-            if float(row.get("iscrowd") or 0):
-                continue
-            box = list(map(float, row["bbox"]))
-            if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
+        for place, row in rows(file, "annotations"):
+            which = f"annotation {row['id']}" if "id" in row else place
+            with expecting(file, f"a COCO instances file, at {which}"):
+                entry = look_up(images, row["image_id"], "image_id")
+                label = look_up(labels, row["category_id"], "category_id")
+                if float(row.get("iscrowd") or 0):
+                    continue
+                box, score = list(map(float, row["bbox"])), float(row.get("score", 1))
+            sane = len(box) == 4 and all(abs(number) <= MAX_COORDINATE for number in box)
+            if not sane or min(box[2:]) < 0:
                 entry.fault = f"{which} has the bbox {box}, which is not x, y, width, height"
             elif not 0 <= score <= 1:
                 entry.fault = f"{which} has the score {score}, which is not between 0 and 1"
@@ -81,7 +77,7 @@ class OwnBoxes:
                 empty.append(which)
             else:
                 entry.boxes.append([box[0], box[1], box[0] + box[2], box[1] + box[3]])
-                entry.labels.append(labels[str(row["category_id"])])
+                entry.labels.append(label)
                 entry.scores.append(score)
         if empty:
             log.warning("%s: left out %d empty boxes, such as %s", file, len(empty), empty[0])

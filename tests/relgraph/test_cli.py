@@ -135,5 +135,6 @@ def test_draw_shows_annotations(cli, tmp_path, relation_file, write_photos):
     (tmp_path / "mine.json").write_text(json.dumps(content))
     photos = write_photos(tmp_path / "photos", 2)
     cli(*draw[:2], tmp_path / "mine.json", *draw[2:], "--photos", photos)
+    assert load_graph(tmp_path / "out/0.json")["image"].wh.tolist() == [[40, 30]]  # 0 is 00.png
     [file] = (tmp_path / "out").glob("_5-*.json")
     assert load_graph(file)["image"].wh.tolist() == [[41, 30]]

@@ -80,4 +80,6 @@ def test_control_characters_and_missing_letters(random_graph, tmp_path, caplog):
     assert "a?\U0010fffd" in [
         element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()
     ]
+    assert not caplog.text
+    draw_graph(graph, path=tmp_path / "a.png")
     assert caplog.text.count("no font here") == 1

@@ -3,7 +3,7 @@ import json
 import pytest
 from PIL import Image
 
-from relgraph import InputError, RegionStore
+from relgraph import EDGE, InputError, RegionStore, graph_from_boxes, load_graph
 from relgraph.io.photos import find_photos
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extractor import RegionExtractor
@@ -80,10 +80,10 @@ def test_boxes_are_scaled_to_a_resized_photo(photos, instances):
     ("change", "message"),
     [
         ({"bbox": [9, 9, -3, 4]}, "annotation 2 has the bbox"),
-        ({"bbox": [9, 9, float("nan"), 4]}, "annotation 2 has the bbox"),
+        ({"bbox": [9, 9, "nan", 4]}, "annotation 2 has the bbox"),
         ({"bbox": [50, 9, 3, 4]}, "outside"),
         ({"score": 80}, "between 0 and 1"),
-        ({"category_id": 4}, "category_id of annotation 2"),
+        ({"category_id": 4}, "annotation 2: category_id 4 is not listed"),
         ({"image": {"width": 30, "height": 40}}, "EXIF"),
         ({"image": {"file_name": "01.png"}}, "listed twice"),
         ({"more": [{}] * 999}, "1001 boxes; the limit is 1000"),
@@ -92,3 +92,23 @@ def test_boxes_are_scaled_to_a_resized_photo(photos, instances):
 def test_faults_name_the_file_and_the_cause(photos, instances, change, message):
     with pytest.raises(InputError, match=rf"instances\.json.*{message}"):
         OwnBoxes([instances(**change)], find_photos([photos]))("00.png", PHOTO)
+
+
+def test_a_model_trained_on_photos_gets_its_features(cli, tmp_path, photos, instances, tiny_models):
+    file, run = instances(bbox=[5, 9, 24, 21]), tmp_path / "run"
+    relation = {"image_id": 7, "subject_id": 1, "object_id": 2, "predicate_id": 1}
+    relations = {"rel_categories": [{"id": 1, "name": "on"}], "rel_annotations": [relation]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | relations))
+    train = ["--config", "motifs", "--relations", file, "--photos", photos, "--out", run]
+    train += ["--model.backbone", tiny_models / "siglip", "--model.width", 8, "--val_share", 0]
+    cli("relgraph", "train", *train, "--xe.epochs", 1, "--predict.threshold", 0)
+    options = ["--boxes", file, "--model", run, "--out", tmp_path, "--format", "json"]
+    cli("relgraph", "graph", photos, *options)
+    saved = load_graph(tmp_path / "00.png.json")
+    doubled = 2 * saved["box"].xyxy
+    graph = graph_from_boxes(
+        doubled, ["person", "horse"], (80, 60), model=run, photo=photos / "00.png"
+    )
+    assert (graph["box"].x.shape, graph[EDGE].num_edges) == ((2, 16), 2)
+    assert (graph["box"].x - saved["box"].x).abs().max() < 2e-3
+    assert graph[EDGE].score.tolist() == pytest.approx(saved[EDGE].score.tolist(), abs=1e-3)
