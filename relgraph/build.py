@@ -34,7 +34,9 @@ def graph_from_photo(
     """
     image, labeller = open_photo(photo), MotifsLabeller(RelationModel.load(model))
     config = labeller.model.regions(RegionConfig() if features else DetectorConfig())
-    [graph] = _extractor(type(config), *astuple(config))({photo_name(photo): image})
+    [graph] = _extractor(isinstance(config, RegionConfig), *astuple(config))(
+        {photo_name(photo): image}
+    )
     return labeller(graph.apply(lambda x: x.float(), "x"))
 
 
@@ -67,7 +69,7 @@ def graph_from_boxes(
     if photo is None:
         return labeller(make_graph("boxes", size, boxes, numbers, classes))
     image, config = open_photo(photo), labeller.model.regions(RegionConfig(OWN_BOXES))
-    extractor = _extractor(type(config), *astuple(config))
+    extractor = _extractor(isinstance(config, RegionConfig), *astuple(config))
     cells = grid_cells(extractor.grid, *size)
     scale = (torch.tensor(image.size) / torch.tensor(size)).tile(2)
     regions = torch.cat([grid_cells(1, *size), boxes, cells]) * scale
@@ -81,6 +83,6 @@ def graph_from_boxes(
 
 
 @lru_cache(maxsize=3)
-def _extractor(config: type[DetectorConfig], *values: Any) -> RegionExtractor:
+def _extractor(features: bool, *values: Any) -> RegionExtractor:
     """Keeps the models loaded from one call to the next."""
-    return RegionExtractor(config(*values))
+    return RegionExtractor((RegionConfig if features else DetectorConfig)(*values))

@@ -12,6 +12,8 @@ from relgraph.graph import EDGE, Direction
 if TYPE_CHECKING:
     import networkx as nx
 
+VERSION = 1  # of graph files
+
 
 def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
     """The layout of ``relgraph graph --json``. Relations come with the highest score first."""

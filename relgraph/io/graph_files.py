@@ -17,6 +17,7 @@ from relgraph.errors import InputError
 from relgraph.geometry import as_boxes
 from relgraph.graph import UNKNOWN, make_graph, set_edges
 from relgraph.io.export import (
+    VERSION,
     decimals,
     edges_by_score,
     graph_to_dict,
@@ -26,7 +27,6 @@ from relgraph.io.export import (
 )
 from relgraph.io.files import atomic, check_version, expecting, read_json, write_json
 
-VERSION = 1
 DTYPES = {"float16": "<f2", "float32": "<f4"}
 LONGEST_NAME = 240  # bytes; file systems allow 255, and a suffix follows
 
@@ -78,7 +78,7 @@ def read_graphs(path: Path) -> list[HeteroData]:
     content, graphs = read_json(path), []
     with expecting(path, "a graph file"):
         for record in content if isinstance(content, list) else [content]:
-            check_version(path, record.get("version", VERSION), VERSION)
+            check_version(path, int(record.get("version", VERSION)), VERSION)
             try:
                 graphs.append(graph_from_dict(record))
             except InputError as error:
@@ -98,15 +98,15 @@ def graph_from_dict(record: dict[str, Any]) -> HeteroData:
     size = float(record["width"]), float(record["height"])
     if not all(0 < side < math.inf for side in size):
         raise InputError(f"width and height must be above 0, not {size}")
-    order = record.get("edge_order", [])
+    order = list(map(int, record.get("edge_order", [])))
     if sorted(order) == list(range(len(relations))):  # else relations were added or taken out
         relations = [relations[number] for number in order]
-    ends = [relation[end] for relation in relations for end in ("subject", "object")]
-    if strays := [end for end in ends if end not in range(len(boxes))]:
-        raise InputError(f"a relation names box {strays[0]!r}, and there are {len(boxes)}, from 0")
+    ends = [float(relation[end]) for relation in relations for end in ("subject", "object")]
+    if strays := [end for end in ends if not (end.is_integer() and 0 <= end < len(boxes))]:
+        raise InputError(f"a relation names box {strays[0]:g} of {len(boxes)}; they count from 0")
     label, classes = _numbered(boxes, "label", record.get("classes", ()))
     predicate, predicates = _numbered(relations, "predicate", record.get("predicates", ()))
-    cells = as_boxes(record.get("cells", []))
+    cells = as_boxes([list(map(float, cell)) for cell in record.get("cells", [])])
     graph = make_graph(
         record["image_id"],
         size,
@@ -147,7 +147,7 @@ def _features(packed: dict[str, Any] | None, rows: int) -> Tensor | None:
     if packed is None:
         return None
     values = np.frombuffer(base64.b64decode(packed["base64"]), DTYPES[packed["dtype"]])
-    features = torch.tensor(values.reshape(packed["shape"]))
+    features = torch.tensor(values.reshape(list(map(int, packed["shape"]))))
     if features.dim() != 2 or len(features) != rows:
         raise InputError("its features do not fit its boxes; if you edit boxes, delete `features`")
     if not features.isfinite().all():

@@ -64,8 +64,8 @@ def match_photos(photos: Mapping[str, Path], names: Iterable[str]) -> dict[str, 
             name: math.inf if "/".join(parts) == image_id else _shared_end(parts, path)
             for name, parts in by_file[path.name].items()
         }
-        if (name := _only_best(fits)) is not None:
-            claims[name][image_id] = fits[name]
+        if (best := _only_best(fits)) is not None:
+            claims[best][image_id] = fits[best]
     winners = ((_only_best(fits), name) for name, fits in claims.items())
     return {image_id: name for image_id, name in winners if image_id is not None}
 

@@ -72,7 +72,7 @@ class FasterRCNN:
     @torch.no_grad()
     def describe(self, photos: Sequence[Image.Image], boxes: Sequence[Tensor]) -> list[Tensor]:
         """A row for each of each photo's pixel ``boxes``. Reuses the pass that detected them."""
-        done = {id(photo): rest for photo, *rest in self._detected}
+        done = {id(photo): (pixels, maps) for photo, pixels, maps in self._detected}
         heads, features = self.model.roi_heads, []
         for photo, xyxy in zip(photos, boxes, strict=True):
             pixels, maps = done.get(id(photo)) or self._trunk(photo)
@@ -120,8 +120,9 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise InputError(
             f"{path}: is damaged, or holds more than tensors; save the model's state_dict() alone"
         ) from error
-    for state in [content, *content.values()] if isinstance(content, Mapping) else []:
-        for key in map(str, state) if isinstance(state, Mapping) else []:
+    nested: list[Any] = [content, *content.values()] if isinstance(content, Mapping) else []
+    for state in (part for part in nested if isinstance(part, Mapping)):
+        for key in map(str, state):
             if key.endswith(CLASSIFIER):
                 prefix = key.removesuffix(CLASSIFIER)
                 return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}

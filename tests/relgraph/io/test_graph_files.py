@@ -59,6 +59,14 @@ def test_a_file_with_only_boxes_and_relations_loads(tmp_path):
     assert FIRST_LAYOUT.items() <= json.loads((tmp_path / "b.json").read_text()).items()
 
 
+@pytest.mark.parametrize("number", [str, float])
+def test_numbers_may_be_text_or_have_a_point(random_graph, tmp_path, number):
+    graph, path = random_graph(3, 4, 2), tmp_path / "a.json"
+    save_graph(graph, path)
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=number, parse_float=number)))
+    assert_same(graph, load_graph(path))
+
+
 def test_edits_by_hand_count(random_graph, tmp_path):
     path = tmp_path / "a.json"
     save_graph(random_graph(3, 4), path)
