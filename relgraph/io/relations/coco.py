@@ -21,10 +21,10 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
     images: dict[str, AnnotatedImage] = {}
     for place, row in rows(path, "images"):
         with faults.at(place, row):
-            if (image_id := as_id(row["id"])) in images:
-                raise ValueError("two images have this id")
             name = as_id(row["file_name"]) if row.get("file_name") else None
-            images[image_id] = AnnotatedImage(image_id, file_name=name, size=stated_size(row))
+            image = AnnotatedImage(as_id(row["id"]), file_name=name, size=stated_size(row))
+            if images.setdefault(image.image_id, image) != image:
+                raise ValueError("two images have this id")
     numbers: dict[tuple[str, str], int] = {}
     for place, row in rows(path, "annotations"):
         with faults.at(place, row):

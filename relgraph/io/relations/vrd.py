@@ -45,7 +45,7 @@ def _names(path: Path) -> dict[str, str]:
 
 def _sizes(folder: Path) -> dict[str, tuple[float, float] | None]:
     """By the name's stem, since one photo is a .jpg in the annotations and a .gif here."""
-    sizes = {}
+    sizes: dict[str, tuple[float, float] | None] = {}
     for path in sorted(folder.glob("*_image_metadata.json")):
         with expecting(path, "VRD's image sizes"):
             sizes |= {Path(name).stem: stated_size(row) for name, row in entries(path)}

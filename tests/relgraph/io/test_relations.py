@@ -49,7 +49,7 @@ def test_coco_style_ends_are_annotation_ids(relation_file):
         (lambda c: c["annotations"][1].update(id=0), "two annotations"),
         (lambda c: c["annotations"][0].update(bbox="1234"), "list of four numbers"),
         (lambda c: c["annotations"][2].pop("bbox"), "record 3 of annotations, id 2, image_id 1"),
-        (lambda c: c["images"][1].update(id=0), "two images"),
+        (lambda c: c["images"][1].update(id=0, file_name="b.jpg"), "two images"),
         (lambda c: c["categories"][1].update(id=1), "both 'person' and 'horse'"),
         (lambda c: c.update(rel_annotations={}), "is not a list"),
     ],
