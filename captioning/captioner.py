@@ -46,7 +46,7 @@ class Captioner:
         return graph
 
     def caption(self, photo: Photo | HeteroData) -> str:
-        """Caption a file, a Pillow image, or a graph from :meth:`graph`."""
+        """Caption a file, a Pillow image, or a graph from :meth:`graph` or from a store."""
         return self.caption_many([photo])[0]
 
     def caption_many(self, photos: Iterable[Photo | HeteroData]) -> list[str]:

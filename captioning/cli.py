@@ -7,6 +7,7 @@ from captioning.config import CaptionConfig, SearchConfig
 from relgraph.console import JSON_FLAG, CommandLine
 
 MODEL_HELP = "a run made by `captioning train` (default: the starter); several make an ensemble"
+SKIP_FLAG = {"action": "store_true", "help": "name each corrupt caption row and go on without it"}
 OFFICIAL_FLAG = {
     "action": "store_true",
     "help": "run pycocoevalcap, with METEOR and SPICE (needs Java)",
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = line.add("caption", "photos", "caption photos, or a region store", SearchConfig, "search")
     add("photos", nargs="*", metavar="PHOTO|DIR")
     add("--store", type=Path, metavar="STORE", help="caption this store instead of photos")
+    add("--images", type=Path, metavar="FILE", help="only this COCO file's images, by their ids")
     add("--model", action="append", default=[], metavar="RUN", help=MODEL_HELP)
     add("--json", **JSON_FLAG)
 
@@ -38,10 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         add("--captions", metavar="PATH", help="a caption file")
         add("--photos", metavar="DIR", help="their photos; those not stored yet are extracted")
         add("--store", metavar="STORE", help="their region store")
+        add("--skip-corrupt", **SKIP_FLAG)
 
     add = line.add("score", "scoring", "score a COCO results file")
     add("results", type=Path, metavar="RESULTS")
     add("--references", type=Path, required=True, metavar="PATH", help="a caption file")
+    add("--skip-corrupt", **SKIP_FLAG)
     add("--official", **OFFICIAL_FLAG)
     add("--json", **JSON_FLAG)
 

@@ -14,6 +14,7 @@ from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionConfig
 from captioning.data.batch import collate_scenes
+from captioning.data.sets import require_photos_fit
 from captioning.data.synthetic import NAME as SYNTHETIC
 from captioning.data.vocabulary import Vocabulary
 from captioning.nn.model import CaptionModel
@@ -21,10 +22,10 @@ from captioning.search.decode import decode
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
 from relgraph.io.store import RegionStore, check_recipe, require_recipe
+from relgraph.labelling.labellers import STORED, Labeller, StoredEdges, load_labeller
+from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.relations.labeller import MotifsLabeller
-from relgraph.relations.model import RelationModel
 from relgraph.runtime import autocast, chunks, default_device
 from relgraph.settings import load_config
 from relgraph.splits import fingerprint
@@ -37,6 +38,18 @@ SEARCH_BATCH = 50
 class Candidate(NamedTuple):
     caption: str
     score: float  # its log-probability, normalised for length by eq. 31
+
+
+def is_relation_run(labeller: str | None) -> bool:
+    return labeller != SpatialLabeller.name and not (labeller or "").startswith(STORED)
+
+
+def run_labeller(run: Run, config: CaptionConfig) -> Labeller | None:
+    """What gives a run's graphs their edges. Of a relation model, the run has its own copy."""
+    if not config.reads_edges:
+        return None
+    spec = config.graph.labeller
+    return load_labeller(run.path / "labeller" if is_relation_run(spec) else spec)
 
 
 class TrainedModel:
@@ -54,7 +67,11 @@ class TrainedModel:
             config.model, channels, len(self.predicates), len(self.vocabulary), config.region_tasks
         )
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
-        self.recipe = {"source": SYNTHETIC} if self.synthetic else asdict(config.regions)
+        self.recipe = (
+            {"source": SYNTHETIC}
+            if self.synthetic
+            else recipe.get("regions") or asdict(config.regions)
+        )
         self.extractor = RegionExtractor(config.regions)
 
     @classmethod
@@ -78,9 +95,14 @@ class TrainedModel:
             check_recipe(str(model.run.path), model.recipe, first.recipe)
             if model.vocabulary.words != first.vocabulary.words:
                 raise InputError(f"{model.run.path}: has another vocabulary than {first.run.path}")
-            if not first.synthetic and model.labeller.name != first.labeller.name:
-                raise InputError(f"{model.run.path}: has another labeller than {first.run.path}")
         first.partners = partners
+        readers = [model for model in models if model.config.reads_edges and not model.synthetic]
+        kinds = [(model._labeller and model._labeller.name, model.predicates) for model in readers]
+        for model, kind in zip(readers, kinds, strict=True):
+            if kind != kinds[0]:
+                raise InputError(
+                    f"{model.run.path}: has another labeller than {readers[0].run.path}"
+                )
         return first
 
     @property
@@ -90,35 +112,69 @@ class TrainedModel:
         return path.parent.parent if path.parent.name == "stages" else self.run.path
 
     @cached_property
-    def labeller(self) -> MotifsLabeller:
+    def _labeller(self) -> Labeller | None:
+        return run_labeller(self.run, self.config)
+
+    @property
+    def _edge_reader(self) -> "TrainedModel | None":
+        """The first of the ensemble that reads edges. All that do have the same labeller."""
+        return next((m for m in (self, *self.partners) if m.config.reads_edges), None)
+
+    @property
+    def labeller(self) -> Labeller | None:
+        """What labels this model's graphs, or its ensemble's; ``None`` if no edges are read."""
         if self.synthetic:
             raise InputError(
                 f"{self.run.path}: was trained on synthetic scenes, and cannot caption photos"
             )
-        return MotifsLabeller(RelationModel.load(self.run.path / "labeller"))
+        reader = self._edge_reader
+        return reader._labeller if reader else None
 
     def photo_graphs(self, photos: Iterable[tuple[str, Image.Image]]) -> Iterator[HeteroData]:
+        require_photos_fit(self.run.path, self.recipe)
         labeller = self.labeller
+        if isinstance(labeller, StoredEdges):
+            raise InputError(
+                f"{self.run.path}: reads the stored edges {labeller.name!r}, which a photo lacks; "
+                "give --store, after `relgraph extract` and "
+                f"`relgraph label STORE --edges FILE --name {labeller.name}`"
+            )
         for batch in chunks(photos, BATCH_SIZE):
-            yield from map(labeller, self.extractor(dict(batch)))
+            graphs = self.extractor(dict(batch))
+            yield from map(labeller, graphs) if labeller else graphs
 
-    def stored_graphs(self, path: Path) -> Iterator[HeteroData]:
+    def stored_graphs(self, path: Path, rows: Iterable[int] | None = None) -> Iterator[HeteroData]:
         """A store's graphs with this run's edges. Nothing is written, so it may be read-only."""
         store = RegionStore(path, edges=None)
         require_recipe(path, self.recipe)
-        edges = SYNTHETIC if self.synthetic else self.labeller.name
-        if self.synthetic or edges in store.edge_sets:
-            return iter(RegionStore(path, edges))
-        return map(self.labeller, store)
+        labeller = None if self.synthetic else self.labeller
+        if self.synthetic:
+            store = RegionStore(path, SYNTHETIC)
+        elif labeller and (isinstance(labeller, StoredEdges) or labeller.name in store.edge_sets):
+            store, labeller = RegionStore(path, labeller.name), None
+            self.require_predicates(store)
+        graphs = map(store.get, range(len(store)) if rows is None else rows)
+        return map(labeller, graphs) if labeller else graphs
+
+    def require_predicates(self, store: RegionStore) -> None:
+        """Two stores may call different sets of edges by one name."""
+        if (reader := self._edge_reader) and store.predicates != reader.predicates:
+            raise InputError(
+                f"{store.path}: its edges have other predicates than {reader.run.path} was "
+                "trained on; label it with the same files, under the same name"
+            )
 
     def checked(self, graph: HeteroData) -> HeteroData:
         """Refuse a user's graph unless it was made as this model's training graphs were."""
         check_recipe(graph.image_id, json.loads(graph.recipe), self.recipe)
-        if graph.names.predicates != self.predicates:
-            raise InputError(f"{graph.image_id}: lacks this model's edges; use Captioner.graph")
+        if (reader := self._edge_reader) and graph.names.predicates != reader.predicates:
+            raise InputError(
+                f"{graph.image_id}: lacks this model's edges; use Captioner.graph, or a store "
+                "with the edges of its labeller"
+            )
         return graph
 
-    def captions(self, graphs: Iterable[HeteroData]) -> Iterator[tuple[str, list[Candidate]]]:
+    def captions(self, graphs: Iterable[HeteroData]) -> Iterator[tuple[str | int, list[Candidate]]]:
         """Yield each graph's image id and its ``search.n_best`` captions, the best first."""
         for batch in chunks(graphs, SEARCH_BATCH):
             yield from zip((graph.image_id for graph in batch), self._search(batch), strict=True)

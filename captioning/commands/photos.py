@@ -1,40 +1,61 @@
 """``captioning caption`` and ``demo``."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from captioning.captioner import Captioner
+from captioning.data.matching import among_photos, in_store
+from captioning.data.readers import CaptionedImage, read_image_list
 from captioning.trained import Candidate, TrainedModel
 from relgraph.build import graph_from_photo
 from relgraph.console import print_json, report_broken
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.io.photos import find_photos, readable_photos
+from relgraph.io.store import RegionStore
 from relgraph.runtime import progress
 from relgraph.settings import override
+
+T = TypeVar("T")
 
 # "Coffee cup" by Rachel Michetti, courtesy of Pikolo Espresso Bar; CC0, as shipped by scikit-image.
 DEMO_PHOTO = Path(__file__).parent.parent / "demo.jpg"
 
 
 def run_caption(
-    photos: list[str], store: Path | None, model: list[str], as_json: bool, flags: list[str]
+    photos: list[str],
+    store: Path | None,
+    images: Path | None,
+    model: list[str],
+    as_json: bool,
+    flags: list[str],
 ) -> None:
     if bool(photos) == bool(store):
         raise InputError("give either photos or --store")
     found, broken = find_photos(photos), dict[str, str]()
+    listed = read_image_list(images) if images else None
     trained = TrainedModel.load_to_caption(model)
     trained.config.search = override(trained.config.search, flags, "search")
+    ids: dict[Any, str | int] = {}  # from a photo's or a row's id to that in the list
     if store:
-        graphs = progress(trained.stored_graphs(store), "captioning", "image")
+        rows = None
+        if listed:
+            regions = RegionStore(store, edges=None)
+            rows, stored = _every(listed, in_store(listed, regions), store, images), regions.ids
+            ids = {stored[row]: image.typed_id for row, image in zip(rows, listed, strict=True)}
+        graphs = progress(trained.stored_graphs(store, rows), "captioning", "image")
     else:
+        if listed:
+            keys = _every(listed, among_photos(listed, found), ", ".join(photos), images)
+            ids = {key: image.typed_id for key, image in zip(keys, listed, strict=True)}
+            found = {key: found[key] for key in keys}
         graphs = trained.photo_graphs(
             readable_photos(progress(found.items(), "captioning", "photo"), broken)
         )
     several = trained.config.search.n_best > 1
-    results = (_result(image_id, found, several) for image_id, found in trained.captions(graphs))
+    results = (_result(ids.get(key, key), best, several) for key, best in trained.captions(graphs))
     if as_json:
         print_json(list(results))
     else:
@@ -43,6 +64,21 @@ def run_caption(
                 score = f"\t{row['score']:.3f}" if "score" in row else ""
                 tqdm.write(f"{result['image_id']}\t{row['caption']}{score}")
     report_broken(broken)
+
+
+def _every(
+    listed: list[CaptionedImage], found: list[T | None], source: object, images: Path | None
+) -> list[T]:
+    """A test server takes no file with an image missing, so say so before the work is done."""
+    if missing := [image for image, key in zip(listed, found, strict=True) if key is None]:
+        raise InputError(
+            f"{source}: lacks {len(missing)} of the {len(listed)} images in {images}, "
+            f"such as {missing[0].file_name}"
+        )
+    matched = [key for key in found if key is not None]
+    if len(set(matched)) < len(matched):
+        raise InputError(f"{images}: lists one file name under two ids")
+    return matched
 
 
 def _result(image_id: str | int, found: list[Candidate], several: bool) -> dict[str, Any]:

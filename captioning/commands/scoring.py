@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from captioning.data import scripts
 from captioning.data.readers import read_captions, read_results
 from captioning.metrics.official import official_scores
 from captioning.metrics.scores import score_captions
@@ -13,6 +14,8 @@ from relgraph.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# Punctuation and signs outside ASCII that both tokenizers know.
+_IN_ENGLISH = str.maketrans("", "", "\u2018\u2019\u201c\u201d\u2013\u2014…£€")
 TITLES = {
     "CIDEr": "CIDEr-D",
     "ROUGE_L": "ROUGE-L",
@@ -25,8 +28,10 @@ TITLES = {
 } | {f"Bleu_{n}": f"BLEU-{n}" for n in range(1, 5)}
 
 
-def run_score(results: Path, references: Path, official: bool, as_json: bool) -> None:
-    captions, images = read_results(results), read_captions(references)
+def run_score(
+    results: Path, references: Path, skip_corrupt: bool, official: bool, as_json: bool
+) -> None:
+    captions, images = read_results(results), read_captions(references, skip_corrupt)
     # `captioning caption` names images by file, and COCO's own results by id.
     names = [image.file_name.rpartition("/")[2] for image in images]
     counts = Counter(names)
@@ -44,6 +49,17 @@ def run_score(results: Path, references: Path, official: bool, as_json: bool) ->
     report(f"{len(captions)} images", list(captions.values()), texts, {}, official, as_json)
 
 
+def _warn_of_other_tokens(texts: Sequence[str]) -> None:
+    """Java lacks the step that adapts other scripts to the English tokenizer."""
+    plain = ((text, text.translate(_IN_ENGLISH)) for text in texts)
+    if other := [text for text, rest in plain if scripts.prepare(rest).split() != rest.split()]:
+        log.warning(
+            "--official uses Java's English tokenizer, which splits %d of %d captions differently "
+            "from training, such as %.60r; score other languages without it",
+            *(len(other), len(texts), other[0]),
+        )
+
+
 def report(
     title: str,
     captions: Sequence[str],
@@ -53,6 +69,8 @@ def report(
     as_json: bool,
 ) -> None:
     """Score and print. In JSON a missing metric is null, and the reason goes to stderr."""
+    if official:
+        _warn_of_other_tokens([*captions, *(text for texts in references for text in texts)])
     scores, missing = (
         official_scores(captions, references)
         if official

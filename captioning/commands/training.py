@@ -9,7 +9,7 @@ from typing import Any
 
 from captioning.commands.scoring import report
 from captioning.config import CaptionConfig, CaptionSet, Split
-from captioning.data.readers import read_captions
+from captioning.data.readers import read_catalogue
 from captioning.data.sets import Example, real_examples, resolved, synthetic_examples, with_stores
 from captioning.evaluate import caption_examples, synthetic_scores
 from captioning.metrics.style import describe_captions
@@ -28,13 +28,14 @@ def run_train(
     captions: str | None,
     photos: str | None,
     store: str | None,
+    skip_corrupt: bool,
     out: Path,
     flags: list[str],
 ) -> None:
     settings = load_config(CaptionConfig, find_config(config, "captioning"), flags)
     if captions or photos or store:
         settings.data = [_with_paths(settings.data, CaptionSet(captions, photos, store))]
-    train(settings, out)
+    train(replace(settings, data=_skipping(settings.data, skip_corrupt)), out)
 
 
 def run_eval(
@@ -43,6 +44,7 @@ def run_eval(
     captions: str | None,
     photos: str | None,
     store: str | None,
+    skip_corrupt: bool,
     results: Path | None,
     official: bool,
     as_json: bool,
@@ -52,13 +54,14 @@ def run_eval(
     model.config.search = override(model.config.search, flags, "search")
     sources = [s for s in with_stores(model.config.data, model.home) if s.captions or s.synthetic]
     if captions or photos or store:
-        sources = [_to_score(sources, CaptionSet(captions, photos, store), split)]
+        given = CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt)
+        sources = [_to_score(sources, given, split)]
     if not sources:
         raise InputError("this model names no data: give --captions with --photos or --store")
     with tempfile.TemporaryDirectory() as scratch:
         examples = [
             example
-            for source in with_stores(sources, Path(scratch))
+            for source in with_stores(_skipping(sources, skip_corrupt), Path(scratch))
             for example in _examples(model, source, split)
         ]
         for member in (model, *model.partners) if split != "train" else ():
@@ -72,14 +75,16 @@ def run_eval(
         if not processes().is_main_process:
             return
         if results:
-            ids = (
-                int(e.image.image_id) if e.image.numbered else e.image.image_id for e in examples
-            )
+            ids = (example.image.typed_id for example in examples)
             rows = [{"image_id": i, "caption": text} for i, text in zip(ids, found, strict=True)]
             with atomic(results) as temporary:  # in ASCII, which pycocotools reads in any locale
                 temporary.write_text(json.dumps(rows, indent=1))
         title = f"{len(examples)} {split} {'scenes (synthetic)' if model.synthetic else 'images'}"
         report(title, found, references, extra, official, as_json)
+
+
+def _skipping(data: list[CaptionSet], skip_corrupt: bool) -> list[CaptionSet]:
+    return [replace(source, skip_corrupt=True) for source in data] if skip_corrupt else data
 
 
 def _with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:
@@ -104,7 +109,7 @@ def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> 
     path = Path(given.captions).resolve()
     if known := [source for source in trained_on if source.captions == str(path)]:
         return resolved(_with_paths(known[:1], given))
-    if any(image.split for image in read_captions(path)):
+    if any(image.split for image in read_catalogue(path, given.skip_corrupt)):
         return resolved(given)
     log.info("%s has no splits, so all its images are scored", given.captions)
     return resolved(replace(given, split=split))
@@ -124,4 +129,7 @@ def _unseen(model: TrainedModel, examples: list[Example]) -> list[Example]:
 def _examples(model: TrainedModel, source: CaptionSet, split: Split) -> list[Example]:
     if source.synthetic:
         return synthetic_examples(source, [split])
-    return real_examples(source, [split], model.config.regions, model.labeller)
+    examples = real_examples(source, [split], model.recipe, model.labeller)
+    if examples:
+        model.require_predicates(examples[0].store)
+    return examples

@@ -54,6 +54,11 @@ class CaptionConfig:
         return {name: getattr(self, name) for name in names if getattr(self, name).epochs}
 
     @property
+    def reads_edges(self) -> bool:
+        """Only the explicit branch does, so any other model needs no labeller."""
+        return "explicit" in self.model.branches
+
+    @property
     def region_tasks(self) -> list[str]:
         """Region BERT's tasks that have a weight in any stage, and so need a head."""
         tasks = {task for stage in self.stages.values() for task in stage.weights.region_tasks}

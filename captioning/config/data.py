@@ -20,6 +20,8 @@ class CaptionSet:
     """Put every image in this split. Unset, use the file's splits, or else a fixed random one."""
     synthetic: int | None = None
     """Instead of the above, generate this many synthetic scenes."""
+    skip_corrupt: bool = False
+    """Name each corrupt row of the caption file, and go on without it."""
 
     def __post_init__(self) -> None:
         if self.synthetic is not None:
@@ -37,7 +39,7 @@ class SplitConfig:
 @dataclass
 class GraphConfig:
     labeller: str | None = None
-    """The relation run that labels edges. Unset, the starter relation model does."""
+    """A relation run, `spatial`, or `edges:NAME` for a store's own. Unset, the starter model."""
 
 
 @dataclass

@@ -1,9 +1,9 @@
 """The images that a stage learns from, and their captions as tokens."""
 
+from array import array
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 
-import numpy as np
 import torch
 
 from captioning.data.batch import CaptionBatch, SceneBatch, collate_captions, collate_scenes
@@ -18,17 +18,13 @@ class Corpus:
         self, examples: Sequence[Example], vocabulary: Vocabulary, max_words: int, cells: bool
     ) -> None:
         self.examples, self.vocabulary, self.cells = examples, vocabulary, cells
-        lengths: list[int] = []
-
-        def encode(words: Sequence[str]) -> list[int]:
-            tokens = vocabulary.encode(words, max_words)
-            lengths.append(len(tokens))
-            return tokens
-
-        texts = (words for example in examples for words in example.words())
-        self._tokens = np.fromiter(chain.from_iterable(map(encode, texts)), np.int32)
-        self._token_offsets = np.cumsum([0, *lengths])
-        self._caption_offsets = np.cumsum([0, *(len(e.image.captions) for e in examples)])
+        self._tokens = array("H" if len(vocabulary) <= 2**16 else "I")
+        self._token_offsets, self._caption_offsets = array("q", [0]), array("q", [0])
+        for example in examples:
+            for words in example.words():
+                self._tokens.extend(vocabulary.encode(words, max_words))
+                self._token_offsets.append(len(self._tokens))
+            self._caption_offsets.append(len(self._token_offsets) - 1)
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -2,24 +2,25 @@
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionSet
-from captioning.data.readers import CaptionedImage, read_captions
+from captioning.data.matching import IMPORTED, among_photos, in_store
+from captioning.data.readers import CaptionedImage, Catalogue, read_catalogue
 from captioning.data.synthetic import synthetic_set
 from captioning.data.tokenizer import tokenize
 from relgraph.errors import InputError
 from relgraph.io.photos import find_photos
 from relgraph.io.store import RegionStore, require_recipe
+from relgraph.labelling.labellers import Labeller
 from relgraph.labelling.stores import label_store
-from relgraph.regions.config import RegionConfig
+from relgraph.regions.config import OWN_BOXES, RegionConfig
 from relgraph.regions.extraction import extract
-from relgraph.relations.labeller import MotifsLabeller
 from relgraph.splits import fingerprint, shuffled
 
 log = logging.getLogger(__name__)
@@ -28,22 +29,40 @@ HELD_OUT_SHARE = 0.05
 HELD_OUT_MOST = 5000
 
 
-@dataclass(slots=True)
 class Example:
-    image: CaptionedImage
-    store: RegionStore
-    row: int
+    """An image's captions and its graph. Both may stay on disk until they are asked for."""
+
+    __slots__ = ("_images", "_number", "row", "store")
+
+    def __init__(self, image: CaptionedImage, store: RegionStore, row: int) -> None:
+        self._images: Catalogue | tuple[CaptionedImage] = (image,)
+        self._number, self.store, self.row = 0, store, row
+
+    @classmethod
+    def listed(cls, images: Catalogue, number: int, store: RegionStore, row: int) -> "Example":
+        example = cls.__new__(cls)
+        example._images, example._number, example.store, example.row = images, number, store, row
+        return example
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Example, (self.image, self.store, self.row)  # for loaders that are not forked
+
+    @property
+    def image(self) -> CaptionedImage:
+        return self._images[self._number]
 
     def graph(self) -> HeteroData:
         return self.store.get(self.row)
 
     def words(self) -> list[list[str]]:
         """Each caption's words: the file's own tokens, where it has them."""
-        return self.image.tokens or [tokenize(text) for text in self.image.captions]
+        image = self.image
+        return image.tokens or [tokenize(text) for text in image.captions]
 
     def fingerprint(self) -> str:
         """Recognises this image and its captions, in whatever file they turn up."""
-        return fingerprint([PurePosixPath(self.image.file_name).name, sorted(self.image.captions)])
+        image = self.image
+        return fingerprint([image.file_name.rpartition("/")[2], sorted(image.captions)])
 
 
 def graphs_of(examples: Sequence[Example]) -> list[HeteroData]:
@@ -79,101 +98,114 @@ def with_stores(data: Sequence[CaptionSet], run: Path) -> list[CaptionSet]:
     ]
 
 
+def require_photos_fit(where: object, recipe: Mapping[str, Any]) -> None:
+    """Refuse photos in place of regions that cannot be made from a photo alone."""
+    if recipe.get("source") == IMPORTED:
+        kind, command = "imported features", "relgraph import"
+    elif recipe.get("detector") == OWN_BOXES:
+        kind, command = "your own boxes", "relgraph extract --boxes"
+    else:
+        return
+    raise InputError(
+        f"{where}: photos cannot stand in for {kind}, which this model reads; "
+        f"give only --store, with a store made by `{command}`"
+    )
+
+
 def synthetic_examples(source: CaptionSet, splits: Sequence[str]) -> list[Example]:
-    scenes, images = synthetic_set(source.synthetic or 0, Path(str(source.store)))
-    return _join(_select(images, source.split, splits), scenes, "synthetic scenes")
+    scenes, listed = synthetic_set(source.synthetic or 0, Path(str(source.store)))
+    images, chosen = _select(Catalogue(listed), source.split, splits)
+    return _join(images, chosen, scenes, in_store(images, scenes), "synthetic scenes")
 
 
 def real_examples(
-    source: CaptionSet,
-    splits: Sequence[str],
-    regions: RegionConfig,
-    labeller: MotifsLabeller,
+    source: CaptionSet, splits: Sequence[str], recipe: Mapping[str, Any], labeller: Labeller | None
 ) -> list[Example]:
     """The images of ``splits``, after extracting and labelling those that are not stored yet."""
-    images = _select(_listed(source), source.split, splits)
-    if not images:
-        return []
-    store = Path(str(source.store))
-    usable = None
     if source.photos:
-        photos = find_photos([source.photos])
-        wanted = {key: photos[key] for key in _match(images, photos) if key is not None}
-        if not wanted:
-            raise InputError(
-                f"{source.photos}: has none of the photos in {source.captions}, "
-                f"such as {images[0].file_name}"
-            )
-        broken = extract(wanted, store, regions)
-        for message in broken.values():
-            log.warning("skipping %s", message)
-        # The store may hold older rows of photos that are now gone or broken.
-        usable = wanted.keys() - broken.keys()
-    require_recipe(store, asdict(regions))
-    return _join(images, label_store(store, labeller), str(source.captions), usable)
+        require_photos_fit(source.photos, recipe)
+    images, chosen = _select(_listed(source), source.split, splits)
+    if not chosen:
+        return []
+    path = Path(str(source.store))
+    keys = _extract(source, images, chosen, RegionConfig(**recipe)) if source.photos else None
+    require_recipe(path, recipe)
+    store = label_store(path, labeller) if labeller else RegionStore(path, edges=None)
+    if keys is None:
+        rows = in_store(images, store)
+    else:
+        stored = {key: row for row, key in enumerate(store.ids)}
+        rows = [stored.get(key) if key else None for key in keys]
+    return _join(images, chosen, store, rows, str(source.captions or source.photos))
 
 
-def _listed(source: CaptionSet) -> list[CaptionedImage]:
+def _extract(
+    source: CaptionSet, images: Catalogue, chosen: Sequence[int], regions: RegionConfig
+) -> list[str | None]:
+    """Each image's id in the store, which may also hold old rows of lost or broken photos."""
+    photos = find_photos([str(source.photos)])
+    keys = among_photos(images, photos)
+    wanted = {key: photos[key] for number in chosen if (key := keys[number])}
+    if not wanted:
+        raise InputError(
+            f"{source.photos}: has none of the photos in {source.captions}, "
+            f"such as {images[chosen[0]].file_name}"
+        )
+    broken = extract(wanted, Path(str(source.store)), regions)
+    for message in broken.values():
+        log.warning("skipping %s", message)
+    return [None if key in broken else key for key in keys]
+
+
+def _listed(source: CaptionSet) -> Catalogue:
     """The caption file's images or, without one, all that the photos or the store have."""
     if source.captions:
-        return read_captions(Path(source.captions))
+        return read_catalogue(Path(source.captions), source.skip_corrupt)
     ids = (
         find_photos([source.photos]) if source.photos else RegionStore(str(source.store), None).ids
     )
-    return [CaptionedImage(str(image_id), str(image_id)) for image_id in ids]
+    return Catalogue(CaptionedImage(str(i), str(i), numbered=isinstance(i, int)) for i in ids)
 
 
 def _select(
-    images: list[CaptionedImage], forced: str | None, splits: Sequence[str]
-) -> list[CaptionedImage]:
+    images: Catalogue, forced: str | None, splits: Sequence[str]
+) -> tuple[Catalogue, list[int]]:
+    """The images with their splits, and the numbers of those in ``splits``."""
     if forced:
-        for image in images:
-            image.split = forced
+        images = Catalogue(replace(image, split=forced) for image in images)
     elif not any(image.split for image in images):
         ids = shuffled(image.image_id for image in images)
         # CIDEr-D is 0 on one image alone, so hold out two wherever there are enough.
         held = min(max(math.ceil(HELD_OUT_SHARE * len(ids)), 2), HELD_OUT_MOST, len(ids) // 3)
         held_out = dict.fromkeys(ids[:held], "val") | dict.fromkeys(ids[held : 2 * held], "test")
-        for image in images:
-            image.split = held_out.get(image.image_id, "train")
-    if unlisted := [image.file_name for image in images if not image.split]:
+        images = Catalogue(replace(i, split=held_out.get(i.image_id, "train")) for i in images)
+    chosen, unlisted = [], []
+    for number, image in enumerate(images):
+        if image.split in splits:
+            chosen.append(number)
+        elif not image.split:
+            unlisted.append(image.file_name)
+    if unlisted:
         log.warning(
             "%d captioned images, such as %s, are in no split list", len(unlisted), unlisted[0]
         )
-    return [image for image in images if image.split in splits]
-
-
-def _match(images: Sequence[CaptionedImage], ids: Iterable[str]) -> list[str | None]:
-    """Each image's id among ``ids``: its file name, or the only such name in a subfolder."""
-    names = {key: PurePosixPath(key).name for key in ids}
-    counts = Counter(names.values())
-    known = {name: key for key, name in names.items() if counts[name] == 1}
-    known |= {key: key for key in names}
-    return [known.get(image.file_name) for image in images]
+    return images, chosen
 
 
 def _join(
-    images: Sequence[CaptionedImage], store: RegionStore, name: str, usable: set[str] | None = None
+    images: Catalogue,
+    chosen: Sequence[int],
+    store: RegionStore,
+    rows: Sequence[int | None],
+    name: str,
 ) -> list[Example]:
-    rows = {
-        image_id: row
-        for row, image_id in enumerate(store.ids)
-        if usable is None or image_id in usable
-    }
-    keys = _match(images, rows)
-    missing = [image.file_name for image, key in zip(images, keys, strict=True) if key is None]
-    if missing and len(missing) == len(images):
-        raise InputError(f"{store.path}: has none of the images in {name}, such as {missing[0]}")
-    if missing:
-        log.warning(
-            "%s: leaving out %d of %d images that have no regions, such as %s",
-            name,
-            len(missing),
-            len(images),
-            missing[0],
-        )
-    return [
-        Example(image, store, rows[key])
-        for image, key in zip(images, keys, strict=True)
-        if key is not None
-    ]
+    if missing := [number for number in chosen if rows[number] is None]:
+        first = images[missing[0]].file_name
+        if len(missing) == len(chosen):
+            raise InputError(
+                f"{store.path}: has none of the images in {name}, such as {first}; "
+                f"its ids are like {store.get(0).image_id}"
+            )
+        message = "%s: leaving out %d of %d images that have no regions, such as %s"
+        log.warning(message, name, len(missing), len(chosen), first)
+    return [Example.listed(images, n, store, row) for n in chosen if (row := rows[n]) is not None]

@@ -1,7 +1,7 @@
 """Finding an image under another of its names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Generic, TypeVar
 
@@ -11,27 +11,33 @@ from relgraph.io.photos import SUFFIXES
 T = TypeVar("T")
 
 
+def stem(name: str | int) -> str:
+    """A name without its folders and, if it has a photo's suffix, without that."""
+    path = PurePosixPath(str(name).replace("\\", "/"))
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+
+
 def short_id(name: str | int) -> str:
     """``val2014/COCO_val2014_000000000042.jpg``, ``000000000042``, ``42.png`` and 42 give "42"."""
-    path = PurePosixPath(str(name).replace("\\", "/"))
-    stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
-    number = re.fullmatch(r"(?:COCO_\w+_)?0*([0-9]+)", stem)
-    return number[1] if number else stem
+    number = re.fullmatch(r"(?:COCO_\w+_)?0*([0-9]+)", bare := stem(name))
+    return number[1] if number else bare
 
 
 class ByImage(Generic[T]):
-    """Values by image: under the very name that is asked for, or else the same :func:`short_id`."""
+    """Values by image: under the very name that is asked for, or else one with the same ``key``."""
 
-    def __init__(self, items: Iterable[tuple[str | int, T]]) -> None:
-        self._values = {str(name): value for name, value in items}
+    def __init__(
+        self, items: Iterable[tuple[str | int, T]], key: Callable[[str], str] = short_id
+    ) -> None:
+        self._values, self._key = {str(name): value for name, value in items}, key
         self._names: dict[str, list[str]] = {}
         for name in self._values:
-            self._names.setdefault(short_id(name), []).append(name)
+            self._names.setdefault(key(name), []).append(name)
 
     def get(self, image_id: str | int) -> T | None:
         if str(image_id) in self._values:
             return self._values[str(image_id)]
-        names = self._names.get(short_id(image_id), [])
+        names = self._names.get(self._key(str(image_id)), [])
         if rival := next((n for n in names[1:] if self._values[n] != self._values[names[0]]), None):
             raise InputError(f"image {image_id} could be {names[0]} or {rival}")
         return self._values[names[0]] if names else None

@@ -5,7 +5,7 @@ import math
 import struct
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -48,30 +48,36 @@ def _in_folder(folder: Path) -> dict[str, Path]:
     return found
 
 
-def match_photos(photos: Mapping[str, Path], names: Iterable[str]) -> dict[str, str]:
+def match_photos(photos: Mapping[str, Path | None], names: Iterable[str]) -> dict[str, str]:
     """Map photos' ids to the file names that an annotation file has for them.
 
     Either side may have more folders in front. A photo and a name go together if the name is the
     photo's id or, failing that, if each is the other's only best match, counted from the end.
+    A stored photo has no path, only its id.
     """
-    by_file: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
-    for name in names:
-        parts = name.replace("\\", "/").split("/")
-        by_file[parts[-1]][name] = parts
-    claims: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    exact = dict.fromkeys(names)
+    by_file: defaultdict[str, list[str]] = defaultdict(list)
+    for name in exact:
+        by_file[_parts(name)[-1]].append(name)
+    winners: dict[str, str | None] = {}
+    best: dict[str, float] = {}
     for image_id, path in photos.items():
-        fits = {
-            name: math.inf if "/".join(parts) == image_id else _shared_end(parts, path)
-            for name, parts in by_file[path.name].items()
-        }
-        if (best := _only_best(fits)) is not None:
-            claims[best][image_id] = fits[best]
-    winners = ((_only_best(fits), name) for name, fits in claims.items())
-    return {image_id: name for image_id, name in winners if image_id is not None}
+        own = image_id.split("/")
+        whole = path.absolute().parts if path else own
+        rivals = [image_id] if image_id in exact else by_file.get(whole[-1], ())
+        fits = {n: math.inf if _parts(n) == own else _shared_end(_parts(n), whole) for n in rivals}
+        if (chosen := _only_best(fits)) is not None and fits[chosen] >= best.get(chosen, 0):
+            winners[chosen] = None if fits[chosen] == best.get(chosen) else image_id
+            best[chosen] = fits[chosen]
+    return {image_id: name for name, image_id in winners.items() if image_id is not None}
 
 
-def _shared_end(parts: list[str], path: Path) -> int:
-    pairs = zip(reversed(parts), reversed(path.absolute().parts), strict=False)
+def _parts(name: str) -> list[str]:
+    return name.replace("\\", "/").split("/")
+
+
+def _shared_end(ours: Sequence[str], theirs: Sequence[str]) -> int:
+    pairs = zip(reversed(ours), reversed(theirs), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -14,7 +13,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from relgraph.errors import InputError
-from relgraph.io.photos import SUFFIXES, content_hash, find_photos, open_photo
+from relgraph.io.ids import ByImage, stem
+from relgraph.io.photos import content_hash, find_photos, open_photo
 from relgraph.io.relations import AnnotatedImage
 from relgraph.runtime import default_device, progress
 from relgraph.training.run import load_tensors, save_tensors
@@ -30,19 +30,11 @@ class PhotoFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.photos = path, find_photos([path])
-        self.by_stem = defaultdict(list)
-        for file in self.photos.values():
-            self.by_stem[file.stem.lower()].append(file)
+        self._by_name = ByImage(self.photos.items(), lambda name: stem(name).lower())
 
     def find(self, image: AnnotatedImage) -> Path | None:
         name = PureWindowsPath(image.file_name or image.image_id)  # takes either kind of slash
-        if name.as_posix() in self.photos:
-            return self.photos[name.as_posix()]
-        stem = name.stem if name.suffix.lower() in SUFFIXES else name.name
-        found = self.by_stem.get(stem.lower(), [])
-        if len(found) > 1:
-            raise InputError(f"{found[0]} and {found[1]} could both be image {image.image_id}")
-        return found[0] if found else None
+        return self._by_name.get(name.as_posix())
 
     def lacks(self, example: AnnotatedImage) -> InputError:
         name = example.file_name or example.image_id

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from captioning.data.readers.catalogue import Catalogue
 from captioning.data.readers.coco import read_coco, read_image_list, read_results
 from captioning.data.readers.flickr import NUMBERED_NAME, read_flickr
 from captioning.data.readers.images import SPLITS, CaptionedImage, Rows, shown
@@ -12,7 +13,14 @@ from captioning.data.readers.streams import head
 from captioning.data.readers.table import find_table, read_table
 from relgraph.errors import InputError
 
-__all__ = ["CaptionedImage", "read_captions", "read_image_list", "read_results"]
+__all__ = [
+    "CaptionedImage",
+    "Catalogue",
+    "read_captions",
+    "read_catalogue",
+    "read_image_list",
+    "read_results",
+]
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +35,11 @@ def read_captions(path: Path, skip_corrupt: bool = False) -> list[CaptionedImage
 
     A corrupt row raises an ``InputError``, or with ``skip_corrupt`` is left out with a warning.
     """
+    return list(read_catalogue(path, skip_corrupt))
+
+
+def read_catalogue(path: Path, skip_corrupt: bool = False) -> Catalogue:
+    """As :func:`read_captions`, without holding the captions in memory."""
     if path.is_dir():
         return _read_folder(path, skip_corrupt)
     rows = Rows(path, skip_corrupt)
@@ -38,15 +51,15 @@ def read_captions(path: Path, skip_corrupt: bool = False) -> list[CaptionedImage
         raise InputError(f"{path}: holds no captions")
     if bare:
         log.warning("%s: %d images, such as %s, have no caption", path, len(bare), bare[0])
-    return [image for image in images if image.captions]
+    return Catalogue(image for image in images if image.captions) if bare else images
 
 
-def _read_file(rows: Rows) -> list[CaptionedImage]:
+def _read_file(rows: Rows) -> Catalogue:
     path, suffix = rows.path, rows.path.suffix.lower()
     if suffix in _NOT_TEXT:
         raise InputError(f"{path}: {suffix} files are not read; save it as CSV, in UTF-8")
     if not (start := head(path)):
-        return []
+        return Catalogue()
     number, line = start[0][0], start[0][1].strip()
     if suffix in (".json", ".jsonl", ".ndjson") or line.startswith(("{", "[{")) or line == "[":
         if line.startswith("["):
@@ -63,7 +76,7 @@ def _read_file(rows: Rows) -> list[CaptionedImage]:
     )
 
 
-def _read_folder(folder: Path, skip_corrupt: bool) -> list[CaptionedImage]:
+def _read_folder(folder: Path, skip_corrupt: bool) -> Catalogue:
     files = next(filter(None, (_files(folder, names) for names in _NAMES)), [])
     parts = [file for file in _files(folder, [f"*/{name}" for name in _NAMES[1]]) if _split(file)]
     if parts and not files:
@@ -71,7 +84,7 @@ def _read_folder(folder: Path, skip_corrupt: bool) -> list[CaptionedImage]:
     if len(files := files or _files(folder, _OTHER_NAMES)) != 1:
         found = ", ".join(file.name for file in files[:5]) or "no caption file"
         raise InputError(f"{folder}: is a folder with {found}; name the caption file")
-    return read_captions(files[0], skip_corrupt)
+    return read_catalogue(files[0], skip_corrupt)
 
 
 def _files(folder: Path, patterns: list[str]) -> list[Path]:
@@ -83,15 +96,15 @@ def _split(file: Path) -> str | None:
     return SPLITS.get(file.parent.name.lower())
 
 
-def _read_splits(files: list[Path], skip_corrupt: bool) -> list[CaptionedImage]:
+def _read_splits(files: list[Path], skip_corrupt: bool) -> Catalogue:
     """A Hugging Face image folder with ``train/metadata.jsonl``, ``test/metadata.jsonl``, ..."""
-    images: dict[str, CaptionedImage] = {}
+    images = Catalogue()
     for file in files:
-        for image in read_captions(file, skip_corrupt):
+        for image in read_catalogue(file, skip_corrupt):
             name = f"{file.parent.name}/{image.file_name}"
             if image.image_id == image.file_name and not image.numbered:
                 image.image_id = name
             image.file_name, image.split = name, image.split or _split(file)
-            if images.setdefault(image.image_id, image) is not image:
+            if images.add(image) is not image:
                 raise InputError(f"{file}: image {image.image_id} is in another metadata file too")
-    return list(images.values())
+    return images

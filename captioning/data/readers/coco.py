@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from captioning.data.readers.catalogue import Catalogue
 from captioning.data.readers.images import (
     CaptionedImage,
     Rows,
@@ -16,35 +17,35 @@ from relgraph.errors import InputError
 from relgraph.io.files import read_json
 
 
-def read_coco(rows: Rows) -> list[CaptionedImage]:
+def read_coco(rows: Rows) -> Catalogue:
     images, place = _images(rows), None
     for place, row in json_items(rows.path, "annotations"):
         with rows.check(place, peek(row, "image_id")):
-            if (image := images.get(as_id(as_object(row)["image_id"])[0])) is None:
+            if (image := images.edit(as_id(as_object(row)["image_id"])[0])) is None:
                 raise ValueError("has a caption but is not in `images`")
             if caption := as_caption(row["caption"]):
                 image.captions.append(caption)
     if place is None:
         raise InputError(f"{rows.path}: holds no captions: 'annotations' is missing or empty")
-    return list(images.values())
+    return images
 
 
 def read_image_list(path: Path) -> list[CaptionedImage]:
     """The images of a COCO file, such as ``image_info_test2014.json``, without captions."""
     if not (images := _images(Rows(path))):
         raise InputError(f"{path}: not a COCO image list: 'images' is missing or empty")
-    return list(images.values())
+    return list(images)
 
 
-def _images(rows: Rows) -> dict[str, CaptionedImage]:
-    images = {}
+def _images(rows: Rows) -> Catalogue:
+    images = Catalogue()
     for place, row in json_items(rows.path, "images"):
         with rows.check(place, peek(row, "id", "file_name")):
             image_id, numbered = as_id(as_object(row)["id"])
-            if image_id in images:
+            if images.edit(image_id):
                 raise ValueError("two images have this id")
             name = as_file_name(row.get("file_name") or image_id)
-            images[image_id] = CaptionedImage(image_id, name, numbered=numbered)
+            images.add(CaptionedImage(image_id, name, numbered=numbered))
     return images
 
 

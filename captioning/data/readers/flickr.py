@@ -1,8 +1,10 @@
 """Flickr token files, and the split lists beside them."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from captioning.data.readers.catalogue import Catalogue
 from captioning.data.readers.images import CaptionedImage, Rows, as_caption, as_file_name, shown
 from captioning.data.readers.streams import head, lines
 
@@ -11,8 +13,8 @@ _NUMBER = re.compile(r'(?<=.)#\d++"?(?=\s|$)')
 _SPLITS = {"train": "train", "dev": "val", "test": "test"}
 
 
-def read_flickr(rows: Rows) -> list[CaptionedImage]:
-    images: dict[str, CaptionedImage] = {}
+def read_flickr(rows: Rows) -> Catalogue:
+    images = Catalogue()
     start = head(rows.path)
     first = next(number for number, line in start if NUMBERED_NAME.search(line))
     rows.skip_title(start, first)
@@ -27,10 +29,10 @@ def read_flickr(rows: Rows) -> list[CaptionedImage]:
                     f"(`name.jpg#0`, a tab, a caption), not {shown(line)}"
                 )
             name, caption = as_file_name(name), as_caption(text)
-            image = images.setdefault(name, CaptionedImage(name, name))
+            image = images.add(CaptionedImage(name, name))
             if caption:
                 image.captions.append(caption)
-    return with_split_lists(list(images.values()), rows.path.parent)
+    return with_split_lists(images, rows.path.parent)
 
 
 def split_line(line: str) -> tuple[str, str]:
@@ -42,14 +44,17 @@ def split_line(line: str) -> tuple[str, str]:
     return "", line
 
 
-def with_split_lists(images: list[CaptionedImage], folder: Path) -> list[CaptionedImage]:
+def with_split_lists(images: Catalogue, folder: Path) -> Catalogue:
     """Take the splits from ``*.trainImages.txt`` and its siblings, if the images have none."""
     if any(image.split for image in images):
         return images
-    named = {image.file_name: image for image in images}
-    for stem, split in _SPLITS.items():
-        for file in folder.glob(f"[!.]*.{stem}Images.txt"):
-            for _, line in lines(file):
-                if line.strip() and (image := named.get(as_file_name(line))):
-                    image.split = split
-    return images
+    listed = {
+        as_file_name(line): split
+        for stem, split in _SPLITS.items()
+        for file in folder.glob(f"[!.]*.{stem}Images.txt")
+        for _, line in lines(file)
+        if line.strip()
+    }
+    if not listed:
+        return images
+    return Catalogue(replace(image, split=listed.get(image.file_name)) for image in images)

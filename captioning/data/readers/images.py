@@ -38,11 +38,19 @@ class CaptionedImage:
     tokens: list[list[str]] | None = None
     """The file's own tokens for each caption, where it has them."""
 
+    @property
+    def typed_id(self) -> str | int:
+        """The id as a results file must give it."""
+        return int(self.image_id) if self.numbered else self.image_id
+
 
 class Rows:
-    """Names a corrupt row by file, line and id, and stops there or skips it."""
+    """Names a corrupt row by file, line and id, and stops there or skips it.
 
-    def __init__(self, path: Path, skip: bool = False) -> None:
+    ``skip`` is ``None`` for a file whose rows the user cannot choose to skip.
+    """
+
+    def __init__(self, path: Path, skip: bool | None = None) -> None:
         self.path, self.skip, self.skipped = path, skip, 0
 
     @contextmanager
@@ -56,7 +64,8 @@ class Rows:
             image = "" if image_id in (None, "") else f", image {str(image_id)[:80]}"
             message = f"{self.path}, {place}{image}: {cause}"
             if not self.skip:
-                raise InputError(message) from error
+                advice = "" if self.skip is None else " (--skip-corrupt skips such rows)"
+                raise InputError(message + advice) from error
             self.skipped += 1
             if self.skipped <= _MAX_WARNINGS:
                 log.warning("skipping %s", message)

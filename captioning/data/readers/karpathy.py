@@ -1,10 +1,10 @@
 """Karpathy's splits: ``dataset_coco.json``, ``dataset_flickr8k.json`` and their like."""
 
-import sys
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from captioning.data.readers.catalogue import Catalogue
 from captioning.data.readers.images import (
     CaptionedImage,
     Rows,
@@ -26,14 +26,14 @@ def is_karpathy(path: Path) -> bool:
     return any(peek(row, "sentences") is not None for _, row in first)
 
 
-def read_karpathy(rows: Rows) -> list[CaptionedImage]:
-    images: dict[str, CaptionedImage] = {}
+def read_karpathy(rows: Rows) -> Catalogue:
+    images = Catalogue()
     for place, row in json_items(rows.path, "images"):
         with rows.check(place, peek(row, *_IDS)):
             image = _image(as_object(row))
-            if images.setdefault(image.image_id, image) is not image:
+            if images.add(image) is not image:
                 raise ValueError("two images have this id")
-    return list(images.values())
+    return images
 
 
 def _image(row: dict[str, Any]) -> CaptionedImage:
@@ -61,4 +61,4 @@ def _sentence(row: Any) -> tuple[str, list[str] | None]:
     if not isinstance(words, list) or not set(map(type, words)) <= {str}:
         raise ValueError(f"`tokens` is {shown(words)}, not a list of words")
     joined = as_caption(" ".join(words))
-    return as_caption(row.get("raw", joined)), list(map(sys.intern, words))
+    return as_caption(row.get("raw", joined)), words

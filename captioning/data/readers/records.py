@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from captioning.data.readers.catalogue import Catalogue
 from captioning.data.readers.images import (
     CaptionedImage,
     Rows,
@@ -63,7 +64,7 @@ def find_fields(header: tuple[str, ...]) -> Fields | None:
     return None
 
 
-def add_record(images: dict[str, CaptionedImage], fields: Fields, values: Sequence[Any]) -> None:
+def add_record(images: Catalogue, fields: Fields, values: Sequence[Any]) -> None:
     """Add a row's captions to its image. A corrupt row changes nothing."""
     if fields.image(values) in (None, ""):
         raise ValueError("names no image")
@@ -75,7 +76,7 @@ def add_record(images: dict[str, CaptionedImage], fields: Fields, values: Sequen
     cells = [cell for cell in cells if cell is not None] or [None]
     captions = [as_caption(c) for cell in cells for c in (cell if type(cell) is list else [cell])]
     split = as_split(_at(values, fields.split))
-    image = images.setdefault(image_id, CaptionedImage(image_id, name, [], split, numbered))
+    image = images.add(CaptionedImage(image_id, name, [], split, numbered))
     if name != image.file_name:
         raise ValueError(f"is {name} here, and {image.file_name} in an earlier row")
     if split and image.split and split != image.split:
@@ -84,11 +85,11 @@ def add_record(images: dict[str, CaptionedImage], fields: Fields, values: Sequen
     image.captions += filter(None, captions)
 
 
-def read_json_list(rows: Rows) -> list[CaptionedImage]:
+def read_json_list(rows: Rows) -> Catalogue:
     return _read_objects(rows, json_items(rows.path))
 
 
-def read_json_lines(rows: Rows) -> list[CaptionedImage]:
+def read_json_lines(rows: Rows) -> Catalogue:
     def objects() -> Iterable[tuple[str, Any]]:
         for number, line in lines(rows.path):
             if line.strip():
@@ -120,8 +121,8 @@ def _name_in(line: str) -> str | None:
     return match[1].strip() if match else None
 
 
-def _read_objects(rows: Rows, objects: Iterable[tuple[str, Any]]) -> list[CaptionedImage]:
-    images: dict[str, CaptionedImage] = {}
+def _read_objects(rows: Rows, objects: Iterable[tuple[str, Any]]) -> Catalogue:
+    images = Catalogue()
     for place, row in objects:
         keys, values = (tuple(row), list(row.values())) if isinstance(row, dict) else ((), [])
         fields = find_fields(keys)
@@ -130,4 +131,4 @@ def _read_objects(rows: Rows, objects: Iterable[tuple[str, Any]]) -> list[Captio
             if fields is None:
                 raise ValueError(f"expected an object with {EXPECTED}, not {shown(row)}")
             add_record(images, fields, values)
-    return list(images.values())
+    return images

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from captioning.data.readers.catalogue import Catalogue
 from captioning.data.readers.flickr import split_line, with_split_lists
-from captioning.data.readers.images import MAX_CAPTION, CaptionedImage, Rows
+from captioning.data.readers.images import MAX_CAPTION, Rows
 from captioning.data.readers.records import Fields, add_record, find_fields
 from captioning.data.readers.streams import MAX_LINE, head, lines
 
@@ -57,8 +58,8 @@ def _dialect(separator: str) -> dict[str, Any]:
     return {"delimiter": separator, "skipinitialspace": True}
 
 
-def read_table(rows: Rows, table: Table) -> list[CaptionedImage]:
-    images: dict[str, CaptionedImage] = {}
+def read_table(rows: Rows, table: Table) -> Catalogue:
+    images = Catalogue()
     rows.skip_title(head(rows.path), table.first_line)
     for number, cells, fault in _records(rows, table):
         cells = [cell.strip() for cell in cells]
@@ -68,7 +69,7 @@ def read_table(rows: Rows, table: Table) -> list[CaptionedImage]:
             if fault:
                 raise ValueError(fault)
             add_record(images, table.fields, _values(cells, table))
-    return with_split_lists(list(images.values()), rows.path.parent)
+    return with_split_lists(images, rows.path.parent)
 
 
 def _records(rows: Rows, table: Table) -> Iterator[tuple[int, list[str], str]]:
