@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from captioning.nn.cells import MaxoutLSTMCell
+from captioning.nn.linear import StepLinear
 from captioning.nn.recurrent import Look, RecurrentDecoder
 from captioning.nn.region_attention import RegionAttention
 
 
 class Att2allDecoder(RecurrentDecoder):
-    """One maxout LSTM, all of whose gates see what its last state attends to (Rennie et al., 2017)."""
+    """A maxout LSTM whose gates all see what its last state attends to (Rennie et al., 2017)."""
 
     def __init__(
         self,
@@ -21,7 +22,7 @@ class Att2allDecoder(RecurrentDecoder):
         dropout: float,
     ) -> None:
         super().__init__(vocabulary_size, hidden, [hidden, hidden], attention, dropout)
-        self.from_word = nn.Linear(hidden, MaxoutLSTMCell.gates * hidden, bias=False)
+        self.from_word = StepLinear(hidden, MaxoutLSTMCell.gates * hidden, bias=False)
         self.cell = MaxoutLSTMCell(width, hidden)
 
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from captioning.nn.linear import StepLinear
+
 
 class LSTMCell(nn.Module):
     """An LSTM cell whose state is ``[h, c]``. ``given`` is added to its gates' inputs."""
@@ -13,7 +15,7 @@ class LSTMCell(nn.Module):
 
     def __init__(self, in_channels: int, hidden: int) -> None:
         super().__init__()
-        self.project = nn.Linear(in_channels + hidden, self.gates * hidden)
+        self.project = StepLinear(in_channels + hidden, self.gates * hidden)
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], given: Tensor | None = None
@@ -46,8 +48,8 @@ class GRUCell(nn.Module):
 
     def __init__(self, in_channels: int, hidden: int) -> None:
         super().__init__()
-        self.from_input = nn.Linear(in_channels, self.gates * hidden)
-        self.from_state = nn.Linear(hidden, self.gates * hidden)
+        self.from_input = StepLinear(in_channels, self.gates * hidden)
+        self.from_state = StepLinear(hidden, self.gates * hidden)
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], given: Tensor | None = None

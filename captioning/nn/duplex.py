@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from captioning.data.vocabulary import END, PAD
 from captioning.nn.attention import feed_forward, sinusoids, split_heads
 from captioning.nn.cells import LSTMCell
+from captioning.nn.linear import StepLinear
 from captioning.nn.packing import Packing
 
 MAX_OFFSET = 8  # words further from the target than this share one attention bias
@@ -60,11 +61,11 @@ class Refiner(nn.Module):
         self.attentions = nn.ModuleList(
             _MaskedAttention(word_width, width, heads, hard) for _ in range(1 if recurrent else 2)
         )
-        self.gate = nn.Linear(2 * width, width)
+        self.gate = StepLinear(2 * width, width)
         self.cell = LSTMCell(width, width) if recurrent else None
         self.feed_forward = None if recurrent else feed_forward(width, width)
-        self.out = nn.Linear(width, width)
-        self.feedback = nn.Linear(width, width) if feedback else None
+        self.out = StepLinear(width, width)
+        self.feedback = StepLinear(width, width) if feedback else None
         self.dropout = nn.Dropout(dropout)
         for layer in filter(None, (self.out, self.feedback)):
             layer.weight.data *= 0.1
@@ -106,8 +107,8 @@ class _MaskedAttention(nn.Module):
     def __init__(self, word_width: int, width: int, heads: int, hard: bool) -> None:
         super().__init__()
         self.heads, self.hard = heads, hard
-        self.query = nn.Linear(width, width)
-        self.key_value = nn.Linear(word_width, 2 * width)
+        self.query = StepLinear(width, width)
+        self.key_value = StepLinear(word_width, 2 * width)
         self.null = nn.Parameter(torch.zeros(2 * width))
         # Each head starts out looking about one word further ahead than the last.
         offsets = torch.arange(-MAX_OFFSET, MAX_OFFSET + 1.0)

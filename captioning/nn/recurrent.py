@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from captioning.nn.decoder import Decoder
+from captioning.nn.linear import StepLinear, shared_weight_gradients
 from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing, Sequences
 from captioning.nn.region_attention import Projected, RegionAttention
@@ -50,7 +51,7 @@ class RecurrentDecoder(Decoder):
         self.width, self.carry_sizes = carry_sizes[0], carry_sizes
         self.embedding = nn.Embedding(vocabulary_size, hidden)
         self.attention = attention
-        self.output = nn.Linear(self.width, vocabulary_size)
+        self.output = StepLinear(self.width, vocabulary_size)
         self.dropout = nn.Dropout(dropout)
 
     def _scene(self, memory: Memory) -> Tensor:
@@ -75,10 +76,11 @@ class RecurrentDecoder(Decoder):
         steps = zip(*(part.split(sequences.alive) for part in (caption, *inputs)), strict=True)
         carry = [part.new_zeros(sequences.alive[0], part.size(1)) for part in state.carry]
         outputs = []
-        for places, *rows in steps:
-            look = self._look(Packing(grid, places), state, trace)
-            carry = self._advance(rows, [part[: len(places)] for part in carry], look)
-            outputs.append(carry[0])
+        with shared_weight_gradients(self):
+            for places, *rows in steps:
+                look = self._look(Packing(grid, places), state, trace)
+                carry = self._advance(rows, [part[: len(places)] for part in carry], look)
+                outputs.append(carry[0])
         return self.dropout(torch.cat(outputs).index_select(0, order.argsort()))
 
     def start(self, memory: Memory) -> RecurrentState:

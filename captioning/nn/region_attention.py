@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from captioning.nn.attention import attend
+from captioning.nn.linear import StepLinear
 from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing
 
@@ -31,9 +32,9 @@ class RegionAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.heads, self._branches, self._additive = heads, tuple(branches), additive
-        self.queries = nn.Linear(query_width, len(branches) * (additive or width))
+        self.queries = StepLinear(query_width, len(branches) * (additive or width))
         for name in branches:
-            self.add_module(f"{name}_kv", nn.Linear(width, additive or 2 * width))
+            self.add_module(f"{name}_kv", StepLinear(width, additive or 2 * width))
         if additive:
             self.score = nn.Parameter(torch.randn(len(branches), additive) / additive**0.5)  # u
 

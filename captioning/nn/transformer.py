@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captioning.nn.attention import attend, feed_forward, sinusoids
 from captioning.nn.decoder import Decoder
+from captioning.nn.linear import StepLinear, linear
 from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing, Sequences
 from captioning.nn.region_attention import Projected, RegionAttention
@@ -79,7 +79,7 @@ class TransformerDecoder(Decoder):
         return self.norm(h).unflatten(0, tokens.shape), TransformerState(state.regions, caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.embedding.weight, self.bias)
+        return linear(hidden, self.embedding.weight, self.bias)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         words = self.embedding(tokens) * self.width**0.5
@@ -93,12 +93,12 @@ class _Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
-        self.query = nn.Linear(width, width)
-        self.key_value = nn.Linear(width, 2 * width)
-        self.attention_out = nn.Linear(width, width)
+        self.query = StepLinear(width, width)
+        self.key_value = StepLinear(width, 2 * width)
+        self.attention_out = StepLinear(width, width)
         self.dma_norm = nn.LayerNorm(width)
         self.dma = attention
-        self.dma_out = nn.Linear(width, width)
+        self.dma_out = StepLinear(width, width)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.feed_forward = feed_forward(width, feedforward)
         self.dropout = nn.Dropout(dropout)

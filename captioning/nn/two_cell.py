@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from captioning.nn.cells import GRUCell, LSTMCell
+from captioning.nn.linear import StepLinear
 from captioning.nn.memory import Memory
 from captioning.nn.recurrent import Look, RecurrentDecoder
 from captioning.nn.region_attention import RegionAttention
@@ -35,13 +36,13 @@ class TwoCellDecoder(RecurrentDecoder):
     ) -> None:
         super().__init__(vocabulary_size, hidden, [hidden] * 2 * cell.states, attention, dropout)
         self.fuse = fuse
-        self.from_word = nn.Linear(hidden, cell.gates * hidden, bias=False)
-        self.from_scene = nn.Linear(width, cell.gates * hidden, bias=False)
+        self.from_word = StepLinear(hidden, cell.gates * hidden, bias=False)
+        self.from_scene = StepLinear(width, cell.gates * hidden, bias=False)
         self.attention_cell = cell(hidden, hidden)
         self.language_cell = cell(width + hidden + fuse * width, hidden)
         if fuse:  # W_s, in two parts
-            self.fuse_word = nn.Linear(hidden, width)
-            self.fuse_found = nn.Linear(width, width, bias=False)
+            self.fuse_word = StepLinear(hidden, width)
+            self.fuse_found = StepLinear(width, width, bias=False)
 
     def _scene(self, memory: Memory) -> Tensor:
         return self.from_scene(memory.mean())

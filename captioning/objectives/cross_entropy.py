@@ -57,7 +57,7 @@ class CrossEntropy(nn.Module):
             return greedy_draft(model.decoder, model.encoder(batch.scenes), self.search)
 
     def _inputs(self, captions: Captions, memory: Memory) -> Tensor:
-        """Scheduled sampling in two passes, which serves every decoder and keeps each pass parallel.
+        """Scheduled sampling in two passes, which suits every decoder and keeps a pass parallel.
 
         Some input words give way to words drawn from a first, teacher-forced pass.
         """

@@ -49,6 +49,7 @@ class SelfCritical(nn.Module):
                     batch.images.device,
                     samples=config.samples,
                     greedy=greedy,
+                    scored=False,
                 )
                 rewards = self.reward(batch.images, tokens)
             # At the length limit the end token was no choice, so nothing is learnt from it.

@@ -46,5 +46,7 @@ def _stepper(model: CaptionModel, memory: Memory, config: SearchConfig) -> Stepp
 def greedy_draft(decoder: Decoder, memory: Memory, config: SearchConfig) -> Tensor:
     """DUPLEX's first pass: ``[images, max_words + 1]``."""
     regions = next(iter(memory.branches.values()))
-    found = sample(Primary(decoder, memory), len(regions), config, regions.device, greedy=True)
+    found = sample(
+        Primary(decoder, memory), len(regions), config, regions.device, greedy=True, scored=False
+    )
     return found.tokens[:, 0]

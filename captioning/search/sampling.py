@@ -17,9 +17,13 @@ def sample(
     *,
     samples: int = 0,
     greedy: bool = False,
+    scored: bool = True,
     generator: torch.Generator | None = None,
 ) -> Found:
-    """Give each image its greedy caption, if that is asked for, and then ``samples`` drawn ones."""
+    """Give each image its greedy caption, if that is asked for, and then ``samples`` drawn ones.
+
+    Without ``scored``, the step that only prices the end token at the length limit is saved.
+    """
     count, steps = greedy + samples, config.max_words + 1
     tokens = torch.full((images, count, steps), PAD, device=device)
     totals = torch.zeros(images, count, device=device)
@@ -27,6 +31,9 @@ def sample(
     last = torch.full((images, 1), START, device=device)
 
     for position in range(steps):
+        if position == config.max_words and not scored:
+            tokens[..., position].masked_fill_(~ended, END)
+            break
         log_probs = stepper.step(last)
         if position == 0:  # until now, an image's captions were all alike
             stepper.select(torch.arange(images * count, device=device) // count)
@@ -56,7 +63,7 @@ def _draw(log_probs: Tensor, config: SearchConfig, generator: torch.Generator | 
 
 
 def draw(weights: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """Draw an index from each row, with one random number where ``multinomial`` takes one a word."""
+    """Draw an index from each row. This takes one random number; ``multinomial`` takes a row."""
     cumulative = weights.cumsum(-1)
     total = cumulative[..., -1:]
     point = (1 - torch.rand(total.shape, generator=generator, device=total.device)) * total

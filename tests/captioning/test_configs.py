@@ -1,0 +1,37 @@
+"""Every shipped config builds, and takes a step in each of its stages."""
+
+import math
+
+import pytest
+import torch
+
+from captioning import train_captioner
+from captioning.config import CaptionConfig
+from captioning.nn.model import CaptionModel
+from relgraph.settings import load_config, shipped_configs
+from relgraph.training.run import Run
+
+CONFIGS = shipped_configs("captioning")
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_stage_takes_a_step(name, tmp_path):
+    config = load_config(CaptionConfig, CONFIGS[name])
+    settings = {"data": [{"synthetic": 9}], "text": {"min_count": 1, "max_words": 6}}
+    settings |= {"search.max_words": 3} | {f"{stage}.epochs": 1 for stage in config.stages}
+    settings["model"] = {"width": 16, "hidden": 24, "attention": 8, "feedforward": 16}
+    train_captioner(name, tmp_path, settings=settings)
+    log = Run(tmp_path, "captioning").read_log()
+    assert [entry["stage"] for entry in log] == list(config.stages)
+    for entry in log:
+        assert 0 < entry["loss"]["gradient"] < math.inf or entry["loss"]["rl"] == 0
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name.startswith("coco_")])
+def test_coco_configs_build_at_full_size_with_the_papers_settings(name):
+    config = load_config(CaptionConfig, CONFIGS[name])
+    with torch.device("meta"):
+        model = CaptionModel(config.model, 2048, 50, 10_373, config.region_tasks)
+    assert 30e6 < sum(parameter.numel() for parameter in model.parameters()) < 120e6
+    assert (config.text.max_words, config.text.min_count, config.search.beam_size) == (16, 5, 3)
+    assert (config.xe.epochs, config.scst.baseline, config.model.cells) == (30, "greedy", False)
