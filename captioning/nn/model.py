@@ -12,6 +12,7 @@ from captioning.nn.decoder import Decoder
 from captioning.nn.dma import DynamicMixtureAttention
 from captioning.nn.duplex import Refiner
 from captioning.nn.encoders import POSITION_CHANNELS, PlainEncoder, VisRelEncoder
+from captioning.nn.heads import task_head
 from captioning.nn.region_attention import RegionAttention
 from captioning.nn.region_bert import EncoderBlock, RegionBERT
 from captioning.nn.transformer import TransformerDecoder
@@ -35,7 +36,7 @@ class CaptionModel(nn.Module):
         self.encoder = _encoder(config, channels, predicates)
         self.decoder = _decoder(config, words)
         self.refiner = _refiner(config, self.decoder) if config.duplex.enabled else None
-        self.heads = nn.ModuleDict({t: _head(t, config.width, channels) for t in region_tasks})
+        self.heads = nn.ModuleDict({t: task_head(t, config.width, channels) for t in region_tasks})
 
 
 def _encoder(config: ModelConfig, channels: int, predicates: int) -> VisRelEncoder | PlainEncoder:
@@ -90,10 +91,3 @@ def _refiner(config: ModelConfig, decoder: Decoder) -> Refiner:
         feedback=config.duplex.feedback,
         dropout=config.dropout,
     )
-
-
-def _head(task: str, width: int, channels: int) -> nn.Module:
-    if task == "ric":
-        return nn.Linear(width, channels, bias=False)  # W_q
-    inputs, outputs = {"mim": (width, 1), "mrm": (width, channels), "ord": (2 * width, 4)}[task]
-    return nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, outputs))

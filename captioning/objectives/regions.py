@@ -62,9 +62,10 @@ class RegionTasks(nn.Module):
         region = torch.ones_like(scenes.owner, dtype=torch.bool).index_fill(0, scenes.first, False)
         masked, zeroed, source = draw_masks(region, MASKED if self.weights.mrm else 0)
         visible = region & ~zeroed
-        m, terms = self._encode(x[source] * visible[:, None], scenes.pos, scenes), {}
+        shown = x[source] * visible[:, None]
+        m, terms = self._encode(shown, scenes.pos, scenes), {}
         if self.weights.mrm:
-            errors = (self.model.heads["mrm"](m) - x).square().mean(-1)
+            errors = (self.model.heads["mrm"](m, shown, scenes.packing) - x).square().mean(-1)
             terms["mrm"] = Term((errors * masked).sum(), masked.sum(), self.weights.mrm)
             if not self.training:
                 mean = _mean_by_image(x, visible, scenes)[scenes.owner]

@@ -17,7 +17,10 @@ CONFIGS = shipped_configs("captioning")
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_stage_takes_a_step(name, tmp_path):
     config = load_config(CaptionConfig, CONFIGS[name])
-    settings = {"data": [{"synthetic": 9}], "text": {"min_count": 1, "max_words": 6}}
+    settings = {
+        "data": [{"synthetic": 9, "captions": None, "photos": None, "store": None}],
+        "text": {"min_count": 1, "max_words": 6},
+    }
     settings |= {"search.max_words": 3} | {f"{stage}.epochs": 1 for stage in config.stages}
     settings["model"] = {"width": 16, "hidden": 24, "attention": 8, "feedforward": 16}
     train_captioner(name, tmp_path, settings=settings)

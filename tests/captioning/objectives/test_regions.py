@@ -52,8 +52,12 @@ def test_masked_regions_and_contrast(build, scenes, monkeypatch):
     for image, rows in enumerate(each_image(scenes)):
         shown = [0 * x[r] if zeroed[r] or r == rows[0] else x[source[r]] for r in rows]
         visible = [x[r] for r in rows[1:] if not zeroed[r]]
-        for r, m in zip(rows[1:], encode(torch.stack(shown), scenes.pos[rows])[1:], strict=True):
-            error = (heads["mrm"](m) - x[r]).square().mean()
+        outputs = encode(torch.stack(shown), scenes.pos[rows])
+        for r, m in zip(rows[1:], outputs[1:], strict=True):
+            query = heads["mrm"].query_key(m)[:16]
+            weights = [(query @ heads["mrm"].query_key(o)[16:] / 4).exp() for o in outputs]
+            blend = sum(map(torch.mul, weights, shown)) / sum(weights)
+            error = (blend + heads["mrm"].correction(m) - x[r]).square().mean()
             plain["mrm"] += error * masked[r]
             plain["zeroed_error"] += error * zeroed[r]
             plain["mean_error"] += (
