@@ -102,6 +102,8 @@ class SelfCriticalConfig(StageConfig):
     lr: float = 5e-5
     samples: int = 5
     """Captions sampled for each image."""
+    temperature: float = 1.0
+    """Sharpens the policy that is sampled and trained. Below 1, it undoes label smoothing."""
     baseline: Literal["greedy", "mean"] = "mean"
     """What a sample has to beat: the greedy caption, or the mean of the image's other samples."""
     reward: RewardConfig = field(default_factory=RewardConfig)
@@ -109,7 +111,7 @@ class SelfCriticalConfig(StageConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "samples")
+        require_positive(self, "samples", "temperature")
         require_positive(self.weights, "rl")
         if self.baseline == "mean" and self.samples < 2:
             raise InputError("the mean baseline needs at least 2 samples")

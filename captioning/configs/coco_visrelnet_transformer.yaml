@@ -8,3 +8,7 @@ scst:
   weights:
     xe: 1.0  # V, eq. 30
     rl: 20.0
+    lap: 0.0001
+    con: 0.01
+    gate_entropy: 0.001
+    gate_l2: 0.00001

@@ -8,7 +8,7 @@ from captioning.data.batch import CaptionBatch, Captions
 from captioning.nn.model import CaptionModel
 from captioning.objectives.relational import Relational
 from captioning.objectives.revision import masked_word_losses, without_dropout
-from captioning.objectives.words import word_losses
+from captioning.objectives.words import policy_losses, word_losses
 from captioning.search.sampling import sample
 from captioning.search.steppers import Primary
 from relgraph.training.stage import Term
@@ -31,7 +31,7 @@ class SelfCritical(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.config, self.reward = model, config, reward
-        self.search = SearchConfig(max_words=max_words)
+        self.search = SearchConfig("sample", max_words=max_words, temperature=config.temperature)
         self.relational = Relational(model, config.weights)
         self.revises = bool(model.refiner and config.weights.aux)
         self.drafts = self.revises and model.config.duplex.context == "draft"
@@ -57,9 +57,7 @@ class SelfCritical(nn.Module):
             sequences, count = sampled.sequences, len(sampled.targets)
             advantage = self._advantages(rewards).flatten()[sequences.caption]
             hidden = model.decoder(sampled.inputs, sequences, memory, trace)
-            losses = word_losses(
-                model.decoder, hidden, sampled.targets, may_end=sequences.position > 0
-            )
+            losses = policy_losses(model.decoder, hidden, sampled, config.temperature)
             terms = {"rl": Term((advantage * losses).sum(), count, config.weights.rl)}
             if self.revises:
                 draft = tokens[:, 0] if self.drafts else None

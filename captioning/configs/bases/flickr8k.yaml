@@ -6,4 +6,4 @@ data:
 text: {min_count: 4}
 model: {dropout: 0.15, feature_dropout: 0.3}
 xe: {epochs: 10, lr: 0.001, weight_decay: 0.1}
-scst: {epochs: 2, lr: 0.0001}
+scst: {epochs: 3, lr: 0.0002, temperature: 0.6}

@@ -89,7 +89,7 @@ class CountFours(nn.Module):
 def test_self_critical_equals_a_plain_loop(build, batch, graphs, collate, paths, baseline, context):
     model, reward = build(decoder="lstm", duplex={"context": context}), CountFours()
     weights = SelfCriticalWeights(rl=2, aux=3, xe=5)
-    config = SelfCriticalConfig(samples=4, baseline=baseline, weights=weights)
+    config = SelfCriticalConfig(samples=4, temperature=0.5, baseline=baseline, weights=weights)
     terms = SelfCritical(model, config, 4, reward).eval()(batch)
     greedy = decode([(model, batch.scenes)], GREEDY).tokens
     rl = aux = tokens = 0
@@ -104,13 +104,16 @@ def test_self_critical_equals_a_plain_loop(build, batch, graphs, collate, paths,
                 model, collate([graph], [[chosen]]), draft[None] if context == "draft" else None
             )
             for t, word in enumerate(chosen):
-                allowed = rows[0, t, UNK + 1 :].exp().sum() + (t > 0) * rows[0, t, END].exp()
-                rl -= advantage * (rows[0, t, word] - allowed.log())
+                odds = rows[0, t].exp() ** 2
+                allowed = odds[UNK + 1 :].sum() + (t > 0) * odds[END]
+                rl -= advantage * (odds[word] / allowed).log()
                 aux -= max(advantage, 0) * rows[1, t, word]
                 tokens += 1
     xe = cross_entropy(model, label_smoothing=0)(batch)["xe"]
     assert rl != 0 and aux > 0
-    torch.testing.assert_close(loss(terms), (2 * rl + 3 * aux) / tokens + 5 * xe.total / xe.count)
+    values = loss(terms), (2 * rl + 3 * aux) / tokens + 5 * xe.total / xe.count
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*(torch.autograd.grad(v, list(model.parameters())) for v in values))
 
 
 @pytest.mark.parametrize("bf16", [False, True])
