@@ -1,16 +1,21 @@
 """Photo to boxes, classes and scores, with a detector from ``transformers``."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from PIL import Image
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_weights
 from transformers import AutoModelForObjectDetection
+from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.detections import Detections, input_size, require_finite, select
 from relgraph.regions.pretrained import load_pretrained
 
 DETR_HEADS = ("bbox_predictor", "class_labels_classifier")
+NORM_EPSILON = 1e-5  # as in DetrFrozenBatchNorm2d.forward
 
 
 class Detector:
@@ -21,6 +26,7 @@ class Detector:
     ) -> None:
         self.config, self.dtype = config, dtype
         model, self.processor = load_pretrained(AutoModelForObjectDetection, config.detector)
+        _fold_batch_norms(model)
         self.model = model.to(device, memory_format=torch.channels_last)
         for name, part in model.named_children():
             if name in DETR_HEADS:  # they stay in fp32: bf16 has 256 steps across a photo
@@ -54,3 +60,15 @@ class Detector:
             target_sizes=[(photo.height, photo.width) for photo in photos],
         )
         return [select(*pair, self.config) for pair in zip(found, photos, strict=True)]
+
+
+def _fold_batch_norms(model: nn.Module) -> None:
+    """Move each of DETR's frozen norms into the convolution before it, which saves two passes."""
+    for parent in list(model.modules()):
+        for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, DetrFrozenBatchNorm2d):
+                statistics = (norm.running_mean, norm.running_var, NORM_EPSILON)
+                conv.weight, conv.bias = fuse_conv_bn_weights(
+                    conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+                )
+                setattr(parent, name, nn.Identity())
