@@ -3,8 +3,9 @@ from collections import Counter
 
 import pytest
 
-from captioning.data.readers import CaptionedImage, read_captions, read_results
-from captioning.data.sets import _match, _select
+from captioning.data.matching import among_photos
+from captioning.data.readers import CaptionedImage, Catalogue, read_captions, read_results
+from captioning.data.sets import _select
 from relgraph import InputError
 
 SPLITS = ("train", "val", "test")
@@ -70,8 +71,8 @@ def test_faults_name_the_file_and_cause(tmp_path, read, name, content, message):
 
 def test_a_set_without_splits_gets_the_same_one_in_any_order():
     def split(numbers):
-        images = [CaptionedImage(str(number), "") for number in numbers]
-        return {image.image_id: image.split for image in _select(images, None, SPLITS)}
+        images = Catalogue(CaptionedImage(str(number), "") for number in numbers)
+        return {image.image_id: image.split for image in _select(images, None, SPLITS)[0]}
 
     assert split(range(100)) == split(reversed(range(100)))
     assert Counter(split(range(100)).values()) == {"train": 90, "val": 5, "test": 5}
@@ -79,7 +80,8 @@ def test_a_set_without_splits_gets_the_same_one_in_any_order():
 
 def test_file_names_match_in_subfolders_unless_ambiguous():
     images = [CaptionedImage("", name) for name in ("a.jpg", "b.jpg", "y/b.jpg", "c.jpg")]
-    assert _match(images, ["x/a.jpg", "x/b.jpg", "y/b.jpg"]) == ["x/a.jpg", None, "y/b.jpg", None]
+    photos = dict.fromkeys(["x/a.jpg", "x/b.jpg", "y/b.jpg"])
+    assert among_photos(images, photos) == ["x/a.jpg", None, "y/b.jpg", None]
 
 
 @pytest.mark.real_data
