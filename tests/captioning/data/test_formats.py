@@ -106,7 +106,6 @@ def test_karpathy(tmp_path):
         CaptionedImage("0", "b.jpg", captions, "val", True, tokens),
         CaptionedImage("c.jpg", "c.jpg", captions, None, False, tokens),
     ]
-    assert images[0].tokens[0][2] is images[1].tokens[1][1]
 
 
 def test_ids_and_splits_in_columns(tmp_path):

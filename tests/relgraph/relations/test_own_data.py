@@ -107,7 +107,7 @@ def test_photos_are_found_by_path_and_then_by_name(tmp_path, write_photos):
     find = PhotoFolder(tmp_path).find
     assert find(AnnotatedImage("x", file_name="b\\00.png")) == tmp_path / "b/00.png"
     assert find(AnnotatedImage("x", file_name="C:/old/01.JPG")) == tmp_path / "a/01.png"
-    with pytest.raises(InputError, match="image 00 could be a/00.png or b/00.png"):
+    with pytest.raises(InputError, match=r"image 00 could be a/00\.png or b/00\.png"):
         find(AnnotatedImage("00"))
 
 
