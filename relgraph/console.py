@@ -68,8 +68,10 @@ class CommandLine:
         command, module = options.pop("command"), options.pop("module")
         handler = logging.StreamHandler()
         loggers = [logging.getLogger(name) for name in ("relgraph", self.parser.prog)]
+        # In training and scoring, the other processes would only repeat what the first says.
+        quiet = command in ("train", "eval") and os.environ.get("RANK", "0") != "0"
         for logger in loggers:
-            logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+            logger.setLevel(logging.ERROR if quiet else logging.INFO)
             logger.addHandler(handler)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

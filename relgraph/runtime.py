@@ -16,7 +16,12 @@ T = TypeVar("T")
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """A GPU if there is one; under ``torchrun``, this process's own."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if (rank := os.environ.get("LOCAL_RANK", "")).isdecimal():
+        return torch.device("cuda", int(rank) % torch.cuda.device_count())
+    return torch.device("cuda")
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

@@ -44,9 +44,10 @@ def load_config(cls: type[T], path: Path, flags: Sequence[str] = ()) -> T:
 
 def _read_with_bases(cls: type, path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
     """A config's ``base`` names others, beside it or shipped; it overrides them, key by key."""
+    text = read_text(path)
     try:
-        values = yaml.safe_load(read_text(path)) or {}
-    except yaml.YAMLError as error:
+        values = yaml.load(text, _Loader) or {}
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
         raise InputError(f"{path}: a config is made of `key: value` lines")
@@ -55,17 +56,35 @@ def _read_with_bases(cls: type, path: Path, readers: tuple[Path, ...]) -> dict[s
         _check_keys(cls, values)
         if path.resolve() in readers:
             raise InputError("is its own base")
-        files = [
-            beside
-            if (beside := path.parent / str(base)).is_file()
-            else find_config(str(base), cls.__module__.split(".")[0])
-            for base in (bases if isinstance(bases, list) else [bases])
-        ]
+        if bases and path.name == "config.yaml" and path.with_name("run.json").exists():
+            raise InputError("a run's config is complete, and may not have a base")
+        names = bases if isinstance(bases, list) else [bases]
+        files = [_find_base(name, path.parent, cls.__module__.split(".")[0]) for name in names]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     for file in files:
         merged = _merge(merged, _read_with_bases(cls, file, (*readers, path.resolve())))
     return _merge(merged, values)
+
+
+def _find_base(name: object, folder: Path, package: str) -> Path:
+    if not (name and isinstance(name, str)):
+        raise InputError("base must be a config's name or file, or a list of them")
+    run = (folder / name / "config.yaml").is_file() and name not in shipped_configs(package)
+    return find_config(str(folder / name) if run or (folder / name).is_file() else name, package)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value}")
+                seen.add(key.value)
+        return node
 
 
 def _merge(base: Any, changes: Any) -> Any:

@@ -1,13 +1,16 @@
 """Reading users' text files, and writing files whole or not at all."""
 
 import json
+import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from relgraph.errors import InputError
+
+TEMPORARY = f".{'[0-9a-f]' * 32}.tmp"  # matches the files of unfinished writes
 
 
 def read_text(path: Path) -> str:
@@ -46,14 +49,32 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary name that becomes ``path`` only if the block ends well."""
+    """Yield a temporary name that becomes ``path`` only if the block ends well.
+
+    The content reaches the disk before the name does, so a power cut leaves one copy or the other.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         yield temporary
+        _sync(temporary, os.O_RDWR)
         temporary.replace(path)
+        with suppress(OSError):  # not every file system can sync a folder
+            _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def check_version(path: Path, found: int, supported: int) -> None:

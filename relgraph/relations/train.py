@@ -9,6 +9,7 @@ import torch
 from torch_geometric.data import Batch
 
 from relgraph.errors import InputError
+from relgraph.io.photos import content_hash
 from relgraph.regions.config import RegionConfig
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.data import LabelMap, choose_names, read_train_and_val, unrelated_pairs
@@ -67,6 +68,9 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
             labels["feature_channels"] = main_first(
                 lambda: add_features(train_pairs + val_pairs, photos, features)
             )
+            files = (photos.find(image) for image, _ in train_pairs + val_pairs)
+            hashes = [file and content_hash(file) for file in files]
+            run.record("photos", {"fingerprint": fingerprint(hashes)})
         run.record("labels", labels)
         torch.manual_seed(config.seed)
         model = RelationModel(run, config)

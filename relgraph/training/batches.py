@@ -2,7 +2,7 @@
 
 import random
 import signal
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from relgraph.errors import InputError
 from relgraph.runtime import chunks
-from relgraph.training.cluster import processes
+from relgraph.training.cluster import processes, together
 from relgraph.training.stage import Stage
 
 Parts = list[tuple[Any, bool]]  # a step's batches, and whether each one counts
@@ -29,7 +29,7 @@ class Epoch(Dataset):
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, step: int) -> Parts | InputError:
+    def __getitem__(self, step: int) -> Parts | Exception:
         images = self.batches[step]
         own = images[self.rank :: self.ranks]
         try:
@@ -37,24 +37,37 @@ class Epoch(Dataset):
                 return [(self.load_batch(images[:1]), False)]
             parts = min(self.accumulate, len(own))
             return [(self.load_batch(own[part::parts]), True) for part in range(parts)]
-        except InputError as error:  # a loader would wrap it in a worker's traceback
+        except (InputError, OSError) as error:  # a loader would wrap it in a worker's traceback
             return error
 
-    def load(self, first_step: int, workers: int | None, device: torch.device) -> Iterator[Parts]:
-        on_gpu = device.type == "cuda"
-        for parts in DataLoader(
+    def load(
+        self, first_step: int, workers: int | None, device: torch.device
+    ) -> Generator[Parts, None, None]:
+        """Yield the remaining steps. Close it when leaving early, which ends its workers."""
+        on_gpu, steps = device.type == "cuda", range(first_step, len(self))
+        loader = DataLoader(
             self,
             batch_size=None,
-            sampler=range(first_step, len(self)),
+            sampler=steps,
             collate_fn=_unchanged,
             num_workers=4 * on_gpu if workers is None else workers,
             worker_init_fn=_leave_signals_to_the_parent,
             pin_memory=on_gpu,
             generator=torch.Generator(),  # so that it draws nothing from the steps' own
-        ):
-            if isinstance(parts, InputError):
+        )
+        loaded: Any = iter(loader)
+
+        def take() -> Parts:
+            if isinstance(parts := next(loaded), Exception):
                 raise parts
-            yield parts
+            return parts
+
+        try:
+            for _ in steps:
+                yield together(take)
+        finally:
+            if loader.num_workers:  # they ignore SIGTERM, so Python's exit would wait for ever
+                loaded._shutdown_workers()
 
 
 def _unchanged(parts: Any) -> Any:

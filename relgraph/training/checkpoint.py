@@ -12,6 +12,8 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relgraph.errors import InputError
+from relgraph.io.files import expecting
 from relgraph.training.run import open_tensors, save_tensors
 
 
@@ -26,6 +28,7 @@ class Position:
     seconds: float = 0  # spent on it
     best_epoch: int = 0
     best_score: float = -math.inf
+    stale: int = 0  # epochs since the score last rose
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, position: Position) -> None:
@@ -36,7 +39,7 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, position
 
 
 def read_position(path: Path) -> Position:
-    with open_tensors(path) as file:
+    with open_tensors(path) as file, expecting(path, "a checkpoint"):
         if about := file.metadata():
             return Position(**json.loads(about["position"]))
         # Version 1 had a single stage, and saved only between epochs.
@@ -53,7 +56,10 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
         for name in file.offset_keys():
             part, key = name.rsplit("/", 1)
             parts[part][key] = file.get_tensor(name).clone()
-    model.load_state_dict(parts["model"])
+    try:
+        model.load_state_dict(parts["model"])
+    except RuntimeError as error:
+        raise InputError(f"{path}: does not fit the model in its run's config") from error
     state = {
         int(part.removeprefix("optimizer/")): values
         for part, values in parts.items()

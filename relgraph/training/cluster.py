@@ -1,16 +1,27 @@
-"""Sharing work among the processes that ``torchrun`` or ``accelerate launch`` started."""
+"""Sharing work among the processes that ``torchrun`` or ``accelerate launch`` started.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+Every process must make the same calls here, in the same order. One's mistake is raised in all.
+"""
+
+import atexit
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import gather_object
+from torch import distributed
 
 from relgraph.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+LONGEST_WAIT = timedelta(days=30)  # the first process may be extracting a whole data set
+
+_inside = ContextVar("inside", default=False)  # of work that the other processes are not doing
 
 
 def processes() -> PartialState:
@@ -18,28 +29,65 @@ def processes() -> PartialState:
     return PartialState(cpu=not torch.cuda.is_available())
 
 
+def any_process(*wishes: bool) -> list[bool]:
+    """Whether any process has each wish."""
+    if _alone():
+        return list(wishes)
+    votes = torch.tensor(wishes, dtype=torch.long)
+    distributed.all_reduce(votes, group=_hosts())
+    return votes.bool().tolist()
+
+
+def together(work: Callable[[], R]) -> R:
+    """Do ``work`` in every process, and wait for the others."""
+    result: Any = None
+    problem, token = None, _inside.set(True)
+    try:
+        result = work()
+    except (InputError, OSError) as error:
+        problem = error
+    finally:
+        _inside.reset(token)
+    if any_process(problem is not None)[0]:
+        first = next(filter(None, _gather(problem)))
+        raise problem or first
+    return result
+
+
 def spread(work: Callable[[T], R], jobs: Sequence[T], track: Callable = iter) -> list[R]:
     """Do each job in one process, and give every process all the results, in order."""
-    state = processes()
-    own: Iterable[int] = track(range(state.process_index, len(jobs), state.num_processes))
-    done = dict(gather_object([(number, work(jobs[number])) for number in own]))
-    return [done[number] for number in range(len(jobs))]
+    rank, ranks = (0, 1) if _alone() else (processes().process_index, processes().num_processes)
+    shares = _gather(
+        together(lambda: [work(jobs[n]) for n in track(range(rank, len(jobs), ranks))])
+    )
+    return [shares[number % ranks][number // ranks] for number in range(len(jobs))]
 
 
 def on_main(work: Callable[[], object]) -> None:
-    """Let the first process write while the others wait. Its mistake stops them all."""
-    problem = None
-    if processes().is_main_process:
-        try:
-            work()
-        except (InputError, OSError) as error:
-            problem = error
-    if problem := gather_object([problem])[0]:
-        raise problem
+    """Let the first process write while the others wait."""
+    together(lambda: processes().is_main_process and work())
 
 
 def main_first(work: Callable[[], R]) -> R:
     """Do ``work`` in every process, but in the others only once the first has filled its caches."""
     results: list[R] = []
     on_main(lambda: results.append(work()))
-    return results[0] if results else work()
+    return together(lambda: results[0] if results else work())
+
+
+def _alone() -> bool:
+    return _inside.get() or processes().num_processes == 1
+
+
+def _gather(value: T) -> list[T]:
+    values = [value] * (1 if _alone() else processes().num_processes)
+    if len(values) > 1:
+        distributed.all_gather_object(values, value, group=_hosts())
+    return values
+
+
+@cache
+def _hosts() -> Any:
+    """A group beside that of the gradients, whose timeout stays short. It leaves the GPUs alone."""
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)

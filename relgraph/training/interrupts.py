@@ -1,5 +1,6 @@
 """Holding back Ctrl-C and SIGTERM until the work is saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ def deferred_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
+        if number == signal.SIGINT:  # not through sys.stderr, which may be in mid-write
+            os.write(2, b"\nsaving first; Ctrl-C again stops at once\n")
 
     allowed = threading.current_thread() is threading.main_thread()
     before = {n: signal.signal(n, hold) for n in (signal.SIGINT, signal.SIGTERM) if allowed}
@@ -28,4 +31,4 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
-        raise KeyboardInterrupt  # where the signal is ignored
+        raise KeyboardInterrupt  # where its handler returns

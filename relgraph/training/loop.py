@@ -6,6 +6,8 @@ import random
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from relgraph.errors import InputError
 from relgraph.runtime import autocast, progress
 from relgraph.training.batches import Epoch
 from relgraph.training.checkpoint import Position, load_checkpoint, read_position, save_checkpoint
-from relgraph.training.cluster import on_main, processes
+from relgraph.training.cluster import any_process, on_main, processes, together
 from relgraph.training.config import RuntimeConfig
 from relgraph.training.interrupts import deferred_signals
 from relgraph.training.run import Run, save_tensors
@@ -33,24 +35,34 @@ def fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) ->
     epoch's order and each step's randomness follow from ``seed`` and the position alone, so a
     resumed run repeats an unbroken one.
     """
-    saved = read_position(run.checkpoint) if run.checkpoint.exists() else None
-    first = [stage.name for stage in stages].index(saved.stage) if saved else 0
-    for number, stage in enumerate(stages[first:], start=first):
-        if number > first:
-            run.load_weights(stage.model)
-        training = _Training(stage, run, seed, runtime)
-        if number > first:
-            training.save()
-        elif saved:
-            training.resume(saved)
-        training.finish()
-        if stage is not stages[-1]:
-            on_main(lambda name=stage.name: run.copy_model(run.path / "stages" / name))  # type: ignore[misc]
+    saved = together(lambda: read_position(run.checkpoint) if run.checkpoint.exists() else None)
+    names = [stage.name for stage in stages]
+    if saved and saved.stage not in names:
+        raise InputError(f"{run.checkpoint}: is of the stage {saved.stage}, which this run lacks")
+    first = names.index(saved.stage) if saved else 0
+    with deferred_signals() as signals:
+        for number, stage in enumerate(stages[first:], start=first):
+            if number > first:
+                together(partial(run.load_weights, stage.model))
+            training = _Training(stage, run, seed, runtime, signals)
+            if number > first:
+                training.save()
+            elif saved:
+                training.resume(saved)
+            if not training.finish():
+                signals.append(signal.SIGTERM)  # for a process that got none of its own
+                return
+            del training  # and its optimiser's memory
+            if stage is not stages[-1]:
+                on_main(partial(run.copy_model, run.path / "stages" / stage.name))
 
 
 class _Training:
-    def __init__(self, stage: Stage, run: Run, seed: int, runtime: RuntimeConfig) -> None:
+    def __init__(
+        self, stage: Stage, run: Run, seed: int, runtime: RuntimeConfig, signals: Sequence[int]
+    ) -> None:
         self.stage, self.run, self.seed, self.runtime = stage, run, seed, runtime
+        self.signals = signals
         self.learner = Learner(stage, runtime, processes().device)
         self.position = Position(stage.name)
         self.saved_at = time.monotonic()
@@ -58,92 +70,97 @@ class _Training:
     def resume(self, position: Position) -> None:
         load_checkpoint(self.run.checkpoint, self.stage.model, self.learner.optimizer)
         self.position = position
-        steps = f" and {position.step} steps" if position.step else ""
-        done = f"{position.epoch} of {self.stage.config.epochs} epochs{steps}"
-        log.info("%s has finished %s of %s", self.run.path, done, position.stage)
+        log.info("%s has finished %s", self.run.path, self._done())
 
     def save(self) -> None:
-        state = (self.stage.model, self.learner.optimizer, self.position)
+        model = self.stage.model
+        if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
+            raise self._not_finite("a weight")
+        state = (model, self.learner.optimizer, self.position)
         on_main(lambda: save_checkpoint(self.run.checkpoint, *state))
         self.saved_at = time.monotonic()
 
-    def finish(self) -> None:
-        config, position = self.stage.config, self.position
+    def finish(self) -> bool:
+        """Train to the stage's end, unless a signal to any process comes first."""
+        config, position, name = self.stage.config, self.position, self.stage.name
         while position.epoch < config.epochs:
-            if config.patience and position.epoch - position.best_epoch >= config.patience:
-                log.info(
-                    "%s ends early: %d epochs brought no gain", position.stage, config.patience
-                )
+            if config.patience and position.stale >= config.patience:
+                log.info("%s ends early: %d epochs brought no gain", name, config.patience)
                 break
-            with deferred_signals() as signals:
-                self._train_epoch(signals)
+            if not self._train_epoch():
+                log.info("saved after %s; the same command carries on", self._done())
+                return False
             self._validate()
-        log.info(
-            "%s holds the weights of %s epoch %d",
-            self.run.path,
-            position.stage,
-            position.best_epoch,
-        )
+        log.info("%s holds the weights of %s epoch %d", self.run.path, name, position.best_epoch)
+        return True
 
-    def _train_epoch(self, signals: list[int]) -> None:
+    def _done(self) -> str:
+        position = self.position
+        steps = f" and {position.step} steps" if position.step else ""
+        return f"{position.epoch} of {self.stage.config.epochs} epochs{steps} of {position.stage}"
+
+    def _seed(self, moment: str) -> None:
+        rank = processes().process_index
+        name = f"{self.seed}/{self.stage.name}/{moment}" + (f"/rank {rank}" if rank else "")
+        torch.manual_seed(random.Random(name).getrandbits(63))
+
+    def _train_epoch(self) -> bool:
         stage, position, device = self.stage, self.position, self.learner.device
-        epoch, rank = Epoch(stage, self.seed, position.epoch), processes().process_index
+        epoch = Epoch(stage, self.seed, position.epoch)
         sums = {name: torch.tensor(pair, device=device) for name, pair in position.sums.items()}
         started = time.monotonic() - position.seconds
         stage.on_epoch(position.epoch)
         stage.objective.train()
-        steps = epoch.load(position.step, self.runtime.workers, device)
         title = f"{stage.name} {position.epoch + 1}/{stage.config.epochs}"
-        bar = progress(steps, title, "batch", total=len(epoch), initial=position.step)
-        for parts in bar:
-            step = position.epoch * len(epoch) + position.step
-            name = f"{self.seed}/{stage.name}/step {step}" + (f"/rank {rank}" if rank else "")
-            torch.manual_seed(random.Random(name).getrandbits(63))
-            for term, pair in self.learner.step(parts, stage.config.rate(step, len(epoch))).items():
-                sums[term] = sums.get(term, 0) + pair
-            position.step += 1
-            last = position.step == len(epoch)
-            if last or device.type == "cpu" or step % CHECK_EVERY == 0:
-                self._note(sums, time.monotonic() - started)
-                bar.set_postfix_str(_format(_means(position.sums)), refresh=False)
+        with (
+            closing(epoch.load(position.step, self.runtime.workers, device)) as steps,
+            progress(steps, title, "batch", total=len(epoch), initial=position.step) as bar,
+        ):
+            for parts in bar:
+                step = position.epoch * len(epoch) + position.step
+                self._seed(f"step {step}")
+                terms = self.learner.step(parts, stage.config.rate(step, len(epoch)))
+                sums |= {name: sums.get(name, 0) + pair for name, pair in terms.items()}
+                position.step += 1
                 due = time.monotonic() - self.saved_at >= self.runtime.checkpoint_seconds
-                stop, due = self._agree(bool(signals), due)
-                if stop or due or last:
+                stop, due = any_process(bool(self.signals), due or position.step == len(epoch))
+                if stop or due or device.type == "cpu" or step % CHECK_EVERY == 0:
+                    self._note(sums, time.monotonic() - started)
+                    bar.set_postfix_str(_format(_means(position.sums)), refresh=False)
+                if stop or due:
                     self.save()
                 if stop:
-                    log.info(
-                        "saved at step %d of %s; the same command carries on", position.step, title
-                    )
-                    signals.append(signal.SIGTERM)  # for a process that got none of its own
-                    return
+                    return False
+        return True
 
     def _note(self, sums: Mapping[str, Tensor], seconds: float) -> None:
         position = self.position
         position.sums, position.seconds = {n: pair.tolist() for n, pair in sums.items()}, seconds
-        if broken := [
-            name for name, (total, _) in position.sums.items() if not math.isfinite(total)
-        ]:
-            raise InputError(
-                f"{broken[0]} is not finite in epoch {position.epoch + 1}, and nothing since the "
-                f"last checkpoint was saved; lower {position.stage}.lr in a new run"
-            )
+        for name, (total, _) in position.sums.items():
+            if not math.isfinite(total):
+                raise self._not_finite("the gradient" if name == "gradient" else f"the loss {name}")
 
-    def _agree(self, *wishes: bool) -> list[bool]:
-        """Whether any process has each wish."""
-        votes = torch.tensor(wishes, dtype=torch.long, device=self.learner.device)
-        return self.learner.accelerator.reduce(votes, "sum").bool().tolist()
+    def _not_finite(self, what: str) -> InputError:
+        return InputError(
+            f"{what} is not finite in epoch {self.position.epoch + 1}, and nothing since the last "
+            f"checkpoint was saved; lower {self.stage.name}.lr in a new run"
+        )
 
     def _validate(self) -> None:
         stage, position, started = self.stage, self.position, time.monotonic()
         stage.objective.eval()
+        self._seed("validation")
         with torch.no_grad(), autocast(self.learner.device, self.learner.precision):
             scores = dict(stage.validate())
         score, verdict = -math.inf, "no validation"
         if scores:
             value = scores[stage.monitor]
+            if not math.isfinite(value):
+                raise self._not_finite(f"the validation {stage.monitor}")
             score, shown = (-value, value) if stage.monitor == "loss" else (value, 100 * value)
             verdict = f"validation {stage.monitor} {shown:.4g}"
         position.epoch += 1
+        position.stale = position.stale + 1 if scores and score <= position.best_score else 0
         if score >= position.best_score:
             position.best_epoch, position.best_score = position.epoch, score
             on_main(lambda: save_tensors(self.run.weights, stage.model.state_dict()))

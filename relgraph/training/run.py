@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,17 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from relgraph.errors import InputError
-from relgraph.io.files import atomic, check_version, expecting, read_json, read_text, write_json
+from relgraph.io.files import (
+    TEMPORARY,
+    atomic,
+    check_version,
+    expecting,
+    read_json,
+    read_text,
+    write_json,
+)
 from relgraph.settings import as_dict, flatten, load_config
-from relgraph.training.cluster import on_main
+from relgraph.training.cluster import on_main, together
 
 VERSION = 2
 
@@ -45,7 +53,7 @@ class Run:
         """Create a run, or reopen one with the same config, and keep other writers out of it."""
         with ExitStack() as held:
             on_main(lambda: cls._claim(path, config, held))
-            yield cls(path, config.task)
+            yield together(lambda: cls(path, config.task))
 
     @classmethod
     def _claim(cls, path: Path, config: Any, held: ExitStack) -> None:
@@ -59,8 +67,9 @@ class Run:
             held.enter_context(FileLock(path / ".lock", timeout=0))
         except Timeout:
             raise InputError(f"{path}: another process is training this run") from None
-        for leftover in path.glob(".*.tmp"):  # of a write that was killed
-            leftover.unlink()
+        for folder in (path, path / "labeller", *path.glob("stages/**/")):
+            for leftover in folder.glob(TEMPORARY):  # of a write that was killed
+                leftover.unlink()
         if run.has_trained:
             run._require_config(config)
         run.save_config(config)
@@ -98,10 +107,14 @@ class Run:
         def write_or_check() -> None:
             if not self.has_trained:
                 write_json(self.path / f"{name}.json", content)
-            elif self.read(name) != json.loads(json.dumps(content)):
+                return
+            old, new = self.read(name), json.loads(json.dumps(content))
+            with expecting(self.path / f"{name}.json", "a run's record"):
+                changed = [key for key in old | new if old.get(key) != new.get(key)]
+            if changed:
                 raise InputError(
                     f"{self.path}: the data has changed since this run began (it no longer gives "
-                    f"the same {name}.json); choose another --out"
+                    f"the same {name}.json: see {', '.join(changed)}); choose another --out"
                 )
 
         on_main(write_or_check)
@@ -136,13 +149,17 @@ class Run:
         only_training = shutil.ignore_patterns(
             self.checkpoint.name, self.log.name, "stores", "stages", "*.md", "*.png", ".*"
         )
-        shutil.copytree(
-            self.path,
-            target,
-            ignore=only_training,
-            copy_function=shutil.copyfile,
-            dirs_exist_ok=True,
-        )
+        _copy(self.path, target, only_training)
+
+
+def _copy(source: Path, target: Path, ignore: Callable[[Path, list[str]], set[str]]) -> None:
+    names = [entry.name for entry in source.iterdir()]
+    for name in sorted(set(names) - ignore(source, names)):
+        if (source / name).is_dir():
+            _copy(source / name, target / name, ignore)
+        else:
+            with atomic(target / name) as temporary:
+                shutil.copyfile(source / name, temporary)
 
 
 def save_tensors(

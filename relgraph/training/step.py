@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from relgraph.runtime import autocast
@@ -26,7 +26,12 @@ class Learner:
             _compile_blocks(stage.model)
         self.parameters = [p for p in stage.objective.parameters() if p.requires_grad]
         self.optimizer = _adam(self.parameters, stage.config)
-        self.accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no")
+        self.accelerator = Accelerator(
+            cpu=not torch.cuda.is_available(),
+            mixed_precision="no",
+            # Buffers are constants that every process works out, and the reward's are large.
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        )
         self.objective = self.accelerator.prepare_model(stage.objective, device_placement=False)
 
     def step(self, parts: Parts, rate: float) -> dict[str, Tensor]:
