@@ -1,0 +1,111 @@
+"""Write the tiny files that every later release must open, with what this one makes of them.
+
+    python tools/make_format_fixtures.py tests/fixtures/formats/NAME
+
+Run it into a new folder whenever a format changes. The older folders are never made again.
+"""
+
+import contextlib
+import io
+import json
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import captioning.cli
+import relgraph.cli
+from captioning.data.synthetic import synthetic_set
+
+CAPTIONER = ["--config=synthetic", "--data=[{synthetic: 44}]", "--model.width=8"]
+CAPTIONER += ["--model.heads=2", "--model.feedforward=8", "--xe.batch_size=8", "--xe.lr=0.03"]
+MOTIFS = ["--config=motifs", "--model.width=4", "--model.dropout=0", "--xe.batch_size=4"]
+MOTIFS += ["--xe.unknown_rate=0", "--xe.jitter=0", "--xe.lr=0.05"]
+STOP_AFTER = 17  # steps, inside the fourth of five epochs
+
+
+def printed(main: Callable[[Sequence[str]], int], *arguments: object) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(text.getvalue())
+
+
+def stopped_run(main: Callable[[Sequence[str]], int], flags: list[str], out: Path) -> list[Any]:
+    """Leave a run that Ctrl-C stopped, and return each epoch's losses in an unbroken one."""
+    command, steps = ["train", *flags, "--xe.epochs=5"], count(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        assert main([*command, f"--out={scratch}"]) == 0
+        log = Path(scratch, "log.jsonl").read_text().splitlines()
+
+    def interrupt(*_: object) -> None:
+        if next(steps) == STOP_AFTER:
+            signal.raise_signal(signal.SIGINT)
+
+    with register_optimizer_step_post_hook(interrupt):
+        assert main([*command, f"--out={out}"]) == 130
+    (out / ".lock").unlink(missing_ok=True)
+    return [json.loads(line)["loss"] for line in log]
+
+
+def write_relations(path: Path) -> None:
+    """A person rides a horse that is below them, and leads one beside them."""
+    horses = [[30 + n, 0, 40, 40] if n % 3 else [n, 25, 40, 40] for n in range(22)]
+    content = {
+        "images": [{"id": n} for n in range(22)],
+        "categories": [{"id": 0, "name": "person"}, {"id": 1, "name": "horse"}],
+        "rel_categories": [{"id": 0, "name": "riding"}, {"id": 1, "name": "leading"}],
+        "annotations": [
+            {"id": 2 * n + kind, "image_id": n, "category_id": kind, "bbox": box}
+            for n, horse in enumerate(horses)
+            for kind, box in enumerate(([10 + n, 0, 20, 40], horse))
+        ],
+        "rel_annotations": [
+            {"image_id": n, "subject_id": 2 * n, "object_id": 2 * n + 1}
+            | {"predicate_id": int(n % 3 > 0)}
+            for n in range(22)
+        ],
+    }
+    path.write_text(json.dumps(content) + "\n")
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    store, _ = synthetic_set(3, folder / "store")
+    relgraph.save_graph(store[1], folder / "graph.json")
+    run, relations = folder / "captioner", folder / "relations.json"
+    write_relations(relations)
+    flags = [*MOTIFS, f"--relations={relations}"]
+    expected = {
+        "store": {
+            graph.image_id: {
+                f"{kind}.{key}": value.tolist()
+                for kind, part in graph.to_dict().items()
+                for key, value in part.items()
+                if torch.is_tensor(value)
+            }
+            for graph in store
+        },
+        "captioner_losses": stopped_run(captioning.cli.main, CAPTIONER, run),
+        "captions": printed(
+            captioning.cli.main, "caption", "--store", folder / "store", "--model", run
+        ),
+        "motifs_losses": stopped_run(relgraph.cli.main, flags, folder / "motifs"),
+        "motifs_scores": printed(
+            relgraph.cli.main, "eval", folder / "motifs", "--relations", relations
+        ),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    shutil.rmtree(run / "stores")
+    config = folder / "motifs" / "config.yaml"
+    config.write_text(config.read_text().replace(str(folder), "FOLDER"))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())
