@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from captioning.config import SearchConfig, SelfCriticalConfig
 from captioning.data.batch import CaptionBatch, Captions
+from captioning.nn.memory import Memory
 from captioning.nn.model import CaptionModel
 from captioning.objectives.relational import Relational
 from captioning.objectives.revision import masked_word_losses, without_dropout
@@ -18,9 +19,9 @@ class SelfCritical(nn.Module):
     """Eq. 28 as a mean over sampled tokens, in eq. 30; with DUPLEX, its section 3.8.
 
     Eq. 27 and 30 add the reward to a loss; we minimise its negative. Captions are sampled and
-    scored without dropout, so that the gradient is that of the policy which drew them. DUPLEX's
-    masked-word loss is weighted by the advantage clamped at 0, since a negative weight has no lower
-    bound.
+    scored from one pass of the encoder, which keeps its dropout, and without the decoder's, so that
+    the gradient is that of the policy which drew them. DUPLEX's masked-word loss is weighted by the
+    advantage clamped at 0, since a negative weight has no lower bound.
 
     Args:
         reward: Maps image numbers [B] and tokens [B, captions, steps] to rewards [B, captions].
@@ -39,8 +40,8 @@ class SelfCritical(nn.Module):
     def forward(self, batch: CaptionBatch) -> dict[str, Term]:
         model, config, trace = self.model, self.config, self.relational.trace()
         greedy = config.baseline == "greedy" or self.drafts
-        with without_dropout(model.encoder, model.decoder):
-            memory = model.encoder(batch.scenes)
+        memory = model.encoder(batch.scenes)
+        with without_dropout(model.decoder):
             with torch.no_grad():
                 tokens, _ = sample(
                     Primary(model.decoder, memory),
@@ -67,7 +68,7 @@ class SelfCritical(nn.Module):
         drawn = rewards[:, int(greedy) :]
         terms["reward"] = Term(drawn.sum(), drawn.numel(), 0)
         if config.weights.xe:
-            terms["xe"] = self._cross_entropy(batch)
+            terms["xe"] = self._cross_entropy(batch.captions, memory)
         return terms | self.relational(batch.scenes, memory, trace)
 
     def _advantages(self, rewards: Tensor) -> Tensor:
@@ -76,8 +77,8 @@ class SelfCritical(nn.Module):
             return drawn - rewards[:, :1]
         return drawn - (drawn.sum(1, keepdim=True) - drawn) / (drawn.size(1) - 1)
 
-    def _cross_entropy(self, batch: CaptionBatch) -> Term:
-        decoder, captions = self.model.decoder, batch.captions
-        hidden = decoder(captions.inputs, captions.sequences, self.model.encoder(batch.scenes))
+    def _cross_entropy(self, captions: Captions, memory: Memory) -> Term:
+        decoder = self.model.decoder
+        hidden = decoder(captions.inputs, captions.sequences, memory)
         losses = word_losses(decoder, hidden, captions.targets, self.config.label_smoothing)
         return Term(losses.sum(), len(losses), self.config.weights.xe)
