@@ -101,7 +101,7 @@ def test_karpathy(tmp_path):
     ]
     path = write(tmp_path, {"images": [row | {"sentences": sentences} for row in rows]})
     captions, tokens = ["A chef's hat.", "red hat"], [["a", "chefs", "hat"], ["red", "hat"]]
-    assert (images := read_captions(path)) == [
+    assert read_captions(path) == [
         CaptionedImage("9", "val2014/a.jpg", captions, "train", True, tokens),
         CaptionedImage("0", "b.jpg", captions, "val", True, tokens),
         CaptionedImage("c.jpg", "c.jpg", captions, None, False, tokens),
@@ -184,7 +184,8 @@ def test_a_corrupt_row_is_named_or_skipped(tmp_path, caplog, head, bad, cause):
     with pytest.raises(InputError, match=f"captions.txt, line 3, image b.jpg: .*{cause}") as error:
         read_captions(path)
     assert texts(path, skip_corrupt=True) == {"a.jpg": ['a 12"'], "c.jpg": ['a 12"']}
-    assert f"skipping {error.value}" in caplog.text
+    [skipped] = caplog.messages
+    assert f"{skipped} (--skip-corrupt skips such rows)" == f"skipping {error.value}"
 
 
 @pytest.mark.parametrize("kind", FORMATS)
