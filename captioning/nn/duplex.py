@@ -10,6 +10,7 @@ from captioning.data.vocabulary import END, PAD
 from captioning.nn.attention import feed_forward, sinusoids, split_heads
 from captioning.nn.cells import LSTMCell
 from captioning.nn.linear import StepLinear
+from captioning.nn.memory import FullTrace
 from captioning.nn.packing import Packing
 
 MAX_OFFSET = 8  # words further from the target than this share one attention bias
@@ -80,19 +81,27 @@ class Refiner(nn.Module):
         return Draft(key_values, (tokens != PAD) & (tokens != END))
 
     def forward(
-        self, h: Tensor, packing: Packing, draft: Draft, first_step: int = 0, masked: bool = True
+        self,
+        h: Tensor,
+        packing: Packing,
+        draft: Draft,
+        first_step: int = 0,
+        masked: bool = True,
+        trace: FullTrace | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Packed states to the revised states and :math:`h^3`, both ``[rows, width]``."""
         steps = torch.arange(first_step, first_step + packing.shape[-1], device=h.device)
         offset = torch.arange(draft.real.size(-1), device=h.device) - steps[:, None]  # [T, words]
         visible = draft.real[:, :, None, None] & ((offset != 0) | (not masked))
 
-        def look(number: int, query: Tensor) -> Tensor:
+        def look(number: int, query: Tensor, trace: FullTrace | None = None) -> Tensor:
             key_value = draft.key_values[number]
-            return self.attentions[number](query, packing, key_value, offset, visible)
+            return self.attentions[number](query, packing, key_value, offset, visible, trace)
 
-        context = look(0, h)
+        context = look(0, h, trace)
         gate = self.gate(torch.cat([context, h], dim=-1)).sigmoid()
+        if trace:
+            trace.draft_gates.append(gate)
         z = h + gate * (context - h)
         if self.feed_forward is not None:
             third = self.feed_forward(z + look(1, z))
@@ -120,7 +129,13 @@ class _MaskedAttention(nn.Module):
         return torch.cat([null, key_value], dim=2)
 
     def forward(
-        self, h: Tensor, packing: Packing, key_value: Tensor, offset: Tensor, visible: Tensor
+        self,
+        h: Tensor,
+        packing: Packing,
+        key_value: Tensor,
+        offset: Tensor,
+        visible: Tensor,
+        trace: FullTrace | None,
     ) -> Tensor:
         query = split_heads(packing.pad(self.query(h)), self.heads)  # [B, C, heads, T, d]
         key, value = (split_heads(x, self.heads) for x in key_value.chunk(2, -1))
@@ -135,4 +150,6 @@ class _MaskedAttention(nn.Module):
             soft = logits.softmax(-1)
             weights = torch.zeros_like(soft).scatter(-1, soft.argmax(-1, keepdim=True), 1)
             weights = weights + (soft - soft.detach())
+        if trace:
+            trace.draft_attention.append(packing.pack(weights.mean(-3)))
         return packing.pack((weights @ value).transpose(-3, -2).flatten(-2))

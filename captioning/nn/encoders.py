@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from captioning.nn.memory import Memory
+from captioning.nn.memory import FullTrace, Memory
 from captioning.nn.region_bert import RegionBERT
 from relgraph.nn import GatedGCN
 
@@ -56,11 +56,14 @@ class VisRelEncoder(nn.Module):
             )
         self.explicit, self.implicit = explicit, implicit
 
-    def forward(self, scenes: "SceneBatch") -> Memory:
+    def forward(self, scenes: "SceneBatch", trace: FullTrace | None = None) -> Memory:
         x, packing, branches = self.dropout(self.standardize(scenes.x)), scenes.packing, {}
         if self.explicit:
             placed = torch.cat([x, self.position(scenes.pos)], dim=-1)
-            nodes = self.explicit(placed, scenes.edge_index, scenes.predicate, scenes.direction)
+            edges = scenes.edge_index, scenes.predicate, scenes.direction
+            nodes = self.explicit(placed, *edges, return_attention_weights=bool(trace))
+            if trace:
+                nodes, (_, trace.edge_gates) = nodes
             branches["explicit"] = packing.pad(nodes)
         if self.implicit:
             branches["implicit"] = packing.pad(
@@ -94,7 +97,7 @@ class PlainEncoder(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width) if blocks else nn.Identity()
 
-    def forward(self, scenes: "SceneBatch") -> Memory:
+    def forward(self, scenes: "SceneBatch", trace: FullTrace | None = None) -> Memory:
         z = self.project(self.standardize(scenes.x))
         for block in self.blocks:
             z = block(z, scenes.packing)

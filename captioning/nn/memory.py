@@ -26,3 +26,17 @@ class Trace:
     """Collects what attention computes along the way, an entry for each layer or step."""
 
     gate_logits: list[Tensor] = field(default_factory=list)  # DMA's, [rows, d]
+
+
+@dataclass
+class FullTrace(Trace):
+    """Also collects what only an explanation needs. Attention is the mean over heads."""
+
+    edge_gates: Tensor | None = None  # [E, layers]
+    attention: list[Tensor] = field(default_factory=list)  # [rows, branches, regions]
+    draft: Tensor | None = None  # DUPLEX's, as is the rest: [images, words]
+    draft_attention: list[Tensor] = field(default_factory=list)  # [rows, 1 + words]; null first
+    draft_gates: list[Tensor] = field(default_factory=list)  # [rows, d]
+    paths: list[tuple[Tensor, Tensor, Tensor]] = field(
+        default_factory=list
+    )  # log p1, log p2, alpha

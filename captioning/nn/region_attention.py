@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from captioning.nn.attention import attend
+from captioning.nn.attention import attend, split_heads
 from captioning.nn.linear import StepLinear
-from captioning.nn.memory import Memory, Trace
+from captioning.nn.memory import FullTrace, Memory, Trace
 from captioning.nn.packing import Packing
 
 Projected = tuple[list[tuple[Tensor, Tensor]], Tensor | None]  # keys and values by branch; the mask
@@ -57,6 +57,9 @@ class RegionAttention(nn.Module):
             packing.pack(self._attend(branch, queries[branch], key, value, mask))
             for branch, (key, value) in enumerate(pairs)
         ]
+        if isinstance(trace, FullTrace):
+            weights = (self._weights(i, queries[i], key, mask) for i, (key, _) in enumerate(pairs))
+            trace.attention.append(torch.stack([packing.pack(w) for w in weights], dim=1))
         return self._mix(summaries, h, trace)
 
     def _attend(
@@ -64,10 +67,18 @@ class RegionAttention(nn.Module):
     ) -> Tensor:
         if not self._additive:
             return attend(query, key, value, self.heads, mask)
-        logits = (query[:, :, None] + key[:, None]).tanh_() @ self.score[branch]  # [B, T, N]
+        return self._weights(branch, query, key, mask) @ value
+
+    def _weights(self, branch: int, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+        """``[B, T, N]``; of multi-head attention, the mean over its heads."""
+        if self._additive:
+            logits = (query[:, :, None] + key[:, None]).tanh_() @ self.score[branch]
+        else:
+            query, key = (split_heads(x, self.heads).transpose(0, 1) for x in (query, key))
+            logits = query @ key.mT / query.size(-1) ** 0.5  # [heads, B, T, N]
         if mask is not None:
             logits = logits.masked_fill(~mask[:, None].bool(), -torch.inf)
-        return logits.softmax(-1) @ value
+        return logits.softmax(-1) if self._additive else logits.softmax(-1).mean(0)
 
     def _mix(self, summaries: list[Tensor], h: Tensor, trace: Trace | None) -> Tensor:
         return sum(summaries[1:], summaries[0])

@@ -8,7 +8,7 @@ from torch import Tensor
 from captioning.config import SearchConfig
 from captioning.data.batch import SceneBatch
 from captioning.nn.decoder import Decoder
-from captioning.nn.memory import Memory
+from captioning.nn.memory import FullTrace, Memory
 from captioning.nn.model import CaptionModel
 from captioning.search.beam import beam_search
 from captioning.search.rules import Found
@@ -23,7 +23,7 @@ def decode(
     generator: torch.Generator | None = None,
 ) -> Found:
     """Each image's ``n_best`` captions, the best first. Every member brings the same images."""
-    steppers = [_stepper(model, model.encoder(scenes), config) for model, scenes in members]
+    steppers = [stepper_for(model, scenes, config) for model, scenes in members]
     stepper = steppers[0] if len(steppers) == 1 else Ensemble(steppers)
     images, device = len(members[0][1]), members[0][1].x.device
     if config.method == "beam":
@@ -35,11 +35,14 @@ def decode(
     return Found(found.tokens.take_along_dim(order[..., None], dim=1), scores)
 
 
-def _stepper(model: CaptionModel, memory: Memory, config: SearchConfig) -> Stepper:
+def stepper_for(
+    model: CaptionModel, scenes: SceneBatch, config: SearchConfig, trace: FullTrace | None = None
+) -> Stepper:
+    memory = model.encoder(scenes, trace)
     if model.refiner is None or config.fusion == "primary":
-        return Primary(model.decoder, memory)
+        return Primary(model.decoder, memory, trace)
     draft = greedy_draft(model.decoder, memory, config)
-    return Revision(model.decoder, model.refiner, memory, draft, config)
+    return Revision(model.decoder, model.refiner, memory, draft, config, trace)
 
 
 @torch.no_grad()

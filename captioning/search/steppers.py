@@ -10,7 +10,7 @@ from torch import Tensor
 from captioning.config import SearchConfig
 from captioning.nn.decoder import Decoder
 from captioning.nn.duplex import Refiner
-from captioning.nn.memory import Memory
+from captioning.nn.memory import FullTrace, Memory
 from captioning.nn.packing import Packing
 
 
@@ -27,11 +27,11 @@ class Stepper(Protocol):
 class Primary:
     """A decoder alone."""
 
-    def __init__(self, decoder: Decoder, memory: Memory) -> None:
-        self.decoder, self.state = decoder, decoder.start(memory)
+    def __init__(self, decoder: Decoder, memory: Memory, trace: FullTrace | None = None) -> None:
+        self.decoder, self.state, self.trace = decoder, decoder.start(memory), trace
 
     def step(self, tokens: Tensor) -> Tensor:
-        hidden, self.state = self.decoder.step(tokens, self.state)
+        hidden, self.state = self.decoder.step(tokens, self.state, self.trace)
         return self._log_probs(hidden)
 
     def select(self, rows: Tensor) -> None:
@@ -51,25 +51,31 @@ class Revision(Primary):
         memory: Memory,
         draft: Tensor,
         config: SearchConfig,
+        trace: FullTrace | None = None,
     ) -> None:
-        super().__init__(decoder, memory)
+        super().__init__(decoder, memory, trace)
         self.refiner, self.config, self.position = refiner, config, 0
         self.draft = refiner.read(draft[:, None], decoder.embedding)
+        if trace:
+            trace.draft = draft
 
     def step(self, tokens: Tensor) -> Tensor:
         first, second = map(self._log_probs, self.hidden(tokens))
         alpha = primary_share(first, second, self.config)
+        if self.trace:
+            self.trace.paths.append((first, second, alpha))
         return torch.logaddexp(first + alpha.log(), second + (1 - alpha).log())
 
     def hidden(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Take a step, and return both paths' hidden states."""
-        hidden, self.state = self.decoder.step(tokens, self.state)
+        hidden, self.state = self.decoder.step(tokens, self.state, self.trace)
         revised, third = self.refiner(
             hidden.flatten(0, 1),
             Packing((*tokens.shape, 1)),
             self.draft,
             self.position,
             self.config.mask_draft,
+            self.trace,
         )
         if self.refiner.feedback:
             self.state = self.state.corrected(self.refiner.feedback(third))
