@@ -20,6 +20,7 @@ def test_every_stage_takes_a_step(name, tmp_path):
     settings = {
         "data": [{"synthetic": 9, "captions": None, "photos": None, "store": None}],
         "text": {"min_count": 1, "max_words": 6},
+        "init": None,
     }
     settings |= {"search.max_words": 3} | {f"{stage}.epochs": 1 for stage in config.stages}
     settings["model"] = {"width": 16, "hidden": 24, "attention": 8, "feedforward": 16}

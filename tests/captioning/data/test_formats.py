@@ -184,7 +184,7 @@ def test_a_corrupt_row_is_named_or_skipped(tmp_path, caplog, head, bad, cause):
     with pytest.raises(InputError, match=f"captions.txt, line 3, image b.jpg: .*{cause}") as error:
         read_captions(path)
     assert texts(path, skip_corrupt=True) == {"a.jpg": ['a 12"'], "c.jpg": ['a 12"']}
-    [skipped] = caplog.messages
+    [skipped] = [message for message in caplog.messages if message.startswith("skipping ")]
     assert f"{skipped} (--skip-corrupt skips such rows)" == f"skipping {error.value}"
 
 
