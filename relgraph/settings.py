@@ -102,10 +102,14 @@ def as_flags(settings: Mapping[str, object]) -> list[str]:
 
 
 def override(config: T, flags: Sequence[str], section: str | None = None) -> T:
-    """Return ``config`` with flags applied. Given a ``section``, flags start with its name."""
+    """Return ``config`` with ``--key=value`` flags applied; keys start with any ``section``."""
     if not flags:
         return config
     cls, values = type(config), as_dict(config)
+    for key in (key for key, value in values.items() if isinstance(value, list)):
+        # The parser would fill a new list's items in from those of an earlier one of equal length.
+        if given := [flag for flag in flags if flag.partition("=")[0] == f"--{key}"]:
+            values[key], flags = [], [flag for flag in flags if flag not in given] + given[-1:]
     parser = _parser(cls, section)
     try:
         start = parser.parse_object({section: values} if section else values)

@@ -1,8 +1,8 @@
 import pytest
 
-from captioning.config import CaptionConfig
+from captioning.config import CaptionConfig, CaptionSet
 from relgraph import InputError
-from relgraph.settings import load_config
+from relgraph.settings import as_flags, load_config
 
 
 def load(tmp_path, text, *flags):
@@ -15,6 +15,25 @@ def test_flags_win_over_the_file_and_the_file_over_defaults(tmp_path):
     config = load(tmp_path, text, "--xe.epochs=7", "--model.cells=false")
     assert (config.xe.lr, config.xe.epochs, config.xe.label_smoothing) == (2e-4, 7, 0.1)
     assert (config.model.cells, config.data[0].synthetic) == (False, 5)
+
+
+def test_later_bases_win_key_by_key_and_lists_are_replaced(tmp_path):
+    (tmp_path / "mine.yaml").write_text("xe: {epochs: 2}\nseed: 4\ndata: [{photos: p}]")
+    config = load(tmp_path, "base: [synthetic, mine.yaml]\nseed: 5")
+    assert (config.xe.lr, config.xe.epochs, config.seed) == (0.003, 2, 5)
+    assert config.data == [CaptionSet(photos="p")]
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (2, 1), (1, 0)])
+def test_data_on_the_command_line_replaces_the_list(tmp_path, before, after):
+    text = f"data: {[{'captions': 'a', 'store': 's', 'split': 'val'}] * before}"
+    flags = as_flags({"data": [{"photos": "p"}] * after})
+    assert load(tmp_path, text, *flags).data == [CaptionSet(photos="p")] * after
+
+
+def test_of_a_flag_given_twice_the_last_counts(tmp_path):
+    config = load(tmp_path, "", "--data=[{captions: a}]", "--data=[{photos: p}]")
+    assert config.data == [CaptionSet(photos="p")]
 
 
 @pytest.mark.parametrize(
@@ -31,6 +50,10 @@ def test_flags_win_over_the_file_and_the_file_over_defaults(tmp_path):
         ("task: relations", "task"),
         ("xe:\n  epochs:", r"xe\.epochs has no value"),
         ("xe: [", "not valid YAML"),
+        ("xe: {lr: 1}\nseed: 1\nxe: {epochs: 2}", "line 3 repeats xe"),
+        ("base: c.yaml", "is its own base"),
+        ("base: [synthetic, 7]", "base must be a config's name"),
+        ("base: syntetic", r"no shipped config \(synthetic"),
         ("just words", "key: value"),
     ],
 )

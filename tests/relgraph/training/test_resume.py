@@ -1,0 +1,179 @@
+import math
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from relgraph import InputError
+from relgraph.training.checkpoint import read_position
+from relgraph.training.run import Run, load_tensors
+
+BOTH = ("xe", "scst")
+EVERY_STEP = {"checkpoint_seconds": 0}
+
+
+class Stopped(Exception):
+    pass
+
+
+def stop(*_):
+    raise Stopped
+
+
+def at(step, action):
+    return lambda number, loss: action(loss) if number == step else None
+
+
+def outcome(folder):
+    log = [entry | {"seconds": 0} for entry in Run(folder, "toy").read_log()]
+    return log, {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*.safetensors")}
+
+
+def place(folder):
+    position = read_position(folder / "checkpoint.safetensors")
+    return position.stage, position.epoch, position.step
+
+
+@contextmanager
+def handled_by(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+@pytest.mark.parametrize("runtime", [None, EVERY_STEP])
+@pytest.mark.parametrize("step", [1, 3, 5, 12, 13, 19])
+def test_a_crash_costs_only_the_steps_since_the_last_checkpoint(toy, tmp_path, step, runtime):
+    unbroken = toy("unbroken", stages=BOTH)
+    with pytest.raises(Stopped):
+        toy(stages=BOTH, runtime=runtime, on_step=at(step, stop))
+    saved = step - 1 if runtime else (step - 1) // 4 * 4
+    assert toy(stages=BOTH).batches == unbroken.batches[saved:]
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_a_crash_in_validation_costs_no_step_and_forgets_no_score(toy, tmp_path):
+    toy("unbroken", scores=[3, 1, 2, 9], epochs=4, patience=2)
+    with pytest.raises(StopIteration):
+        toy(scores=[3, 1], epochs=4, patience=2)
+    assert not toy(scores=[2, 9], epochs=4, patience=2).batches
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(("step", "saved"), [(6, ("xe", 1, 2)), (16, ("scst", 0, 4))])
+def test_a_signal_takes_effect_after_a_checkpoint(toy, tmp_path, number, step, saved):
+    unbroken = toy("unbroken", stages=BOTH)
+    with handled_by(number, stop):
+        with pytest.raises(Stopped):
+            toy(stages=BOTH, on_step=at(step, lambda _: signal.raise_signal(number)))
+        assert signal.getsignal(number) is stop
+    assert place(tmp_path / "run") == saved
+    assert toy(stages=BOTH).batches == unbroken.batches[step:]
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_a_second_ctrl_c_does_not_wait(toy, tmp_path):
+    def twice(_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        toy(on_step=at(6, twice))
+    assert place(tmp_path / "run") == ("xe", 1, 0)
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(toy, tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fill = at(7, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1])))
+    try:
+        with pytest.raises(InputError, match=r"checkpoint\.safetensors: .*last good copy is kept"):
+            toy(runtime=EVERY_STEP, on_step=fill)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert place(tmp_path / "run") == ("xe", 1, 2)
+    assert not list((tmp_path / "run").glob("*.tmp"))
+    toy(), toy("unbroken")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda loss: loss * math.nan, "the loss toy"),
+        (lambda loss: loss + math.inf, "the loss toy"),
+        (lambda loss: (loss - loss.detach()).sqrt(), "the gradient"),
+    ],
+)
+def test_what_is_not_finite_stops_the_run_and_spoils_nothing(toy, tmp_path, fault, named):
+    with pytest.raises(InputError, match=f"{named} is not finite in epoch 2"):
+        toy(runtime=EVERY_STEP, on_step=at(7, fault))
+    assert place(tmp_path / "run") == ("xe", 1, 2)
+    for file in ("checkpoint", "weights"):
+        tensors = load_tensors(tmp_path / "run" / f"{file}.safetensors")
+        assert all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def test_a_score_that_is_not_finite_never_picks_the_weights(toy, tmp_path):
+    with pytest.raises(InputError, match="validation score is not finite"):
+        toy(scores=[math.inf])
+    assert not (tmp_path / "run" / "weights.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"epochs": 9, "lr": 0.2}, r"xe\.epochs was 3, now 9; xe\.lr was 0\.1, now 0\.2"),
+        ({"data": "other"}, r"data has changed.*data\.json: see train\)"),
+    ],
+)
+def test_a_change_is_named_once_training_has_begun(toy, tmp_path, change, message):
+    with pytest.raises(Stopped):
+        toy(**change, on_step=at(1, stop))
+    toy()
+    before = {file: file.read_bytes() for file in (tmp_path / "run").glob("[!.]*")}
+    with pytest.raises(InputError, match=message):
+        toy(**change)
+    assert {file: file.read_bytes() for file in before} == before
+    assert not toy(runtime={"precision": "fp32"}).batches
+
+
+def test_two_runs_cannot_write_one_folder(toy, tmp_path):
+    refusals = []
+
+    def second_run(_):
+        with pytest.raises(InputError, match="another process is training this run") as refusal:
+            toy(dropout=0)
+        refusals.append(refusal)
+
+    toy(dropout=0, on_step=at(6, second_run)), toy("alone", dropout=0)
+    assert refusals
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "alone")
+
+
+def test_other_folders_are_left_alone(toy, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(InputError, match="is not a run"):
+        toy(".")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "is damaged"),
+        (lambda file: file.unlink(), "has weights but nothing to resume"),
+    ],
+)
+def test_without_a_sound_checkpoint_the_weights_are_not_trained_over(
+    toy, tmp_path, damage, message
+):
+    toy()
+    weights = (tmp_path / "run" / "weights.safetensors").read_bytes()
+    damage(tmp_path / "run" / "checkpoint.safetensors")
+    with pytest.raises(InputError, match=message):
+        toy()
+    assert (tmp_path / "run" / "weights.safetensors").read_bytes() == weights
