@@ -1,5 +1,6 @@
 """What captions are like, whatever their references."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -24,5 +25,5 @@ def describe_captions(captions: Sequence[str]) -> dict[str, float]:
 
 def _distinct(texts: Sequence[Words], n: int) -> float:
     """The number of different n-grams, as a share of all."""
-    counts = [ngrams(words, n) for words in texts]
-    return len(set().union(*counts)) / max(sum(count.total() for count in counts), 1)
+    counts = Counter(gram for words in texts for gram in ngrams(words, n).elements())
+    return len(counts) / max(counts.total(), 1)

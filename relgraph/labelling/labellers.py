@@ -62,7 +62,8 @@ def require_classes(where: str, graph: HeteroData) -> None:
             f"{where}: its boxes have no classes, which MOTIFS needs. Import them to a new store "
             "with `--classes NAMES` (if the file has class scores) or `--classes detector --photos "
             "DIR`; or choose the labeller `spatial`; or bring your own edges with "
-            "`relgraph label STORE --edges FILE`"
+            "`relgraph label STORE --edges FILE`. In training, those two are "
+            "`--graph.labeller spatial` and `--graph.labeller edges:own`"
         )
 
 

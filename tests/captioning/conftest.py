@@ -1,3 +1,6 @@
+import base64
+
+import numpy as np
 import pytest
 import torch
 
@@ -61,3 +64,20 @@ def paths():
         return torch.stack([decoder.logits(h).log_softmax(-1) for h in states])
 
     return run
+
+
+@pytest.fixture(scope="session")
+def write_features():
+    def write(path, ids, channels=6):
+        """A bottom-up TSV. Two boxes an image overlap, and their features tell its id modulo 3."""
+        boxes, rows = np.array([[2, 2, 22, 20], [10, 8, 38, 28]], "f4"), []
+        for number in ids:
+            noise = np.random.default_rng(number).normal(0, 0.1, (2, channels))
+            features = (noise + (np.arange(channels) % 3 == number % 3)).astype("f4")
+            encoded = (base64.b64encode(array.tobytes()).decode() for array in (boxes, features))
+            rows.append("\t".join([str(number), "40", "30", "2", *encoded]) + "\n")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(rows))
+        return path
+
+    return write

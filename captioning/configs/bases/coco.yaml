@@ -3,6 +3,8 @@
 task: captioning
 data:
   - {captions: coco/dataset_coco.json, store: stores/coco}
+graph:
+  labeller: null  # V uses MOTIFS; unset, that is the starter relation model
 text:
   min_count: 5  # V
   max_words: 16  # V

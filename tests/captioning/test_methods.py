@@ -1,0 +1,159 @@
+"""Stages, warm starts, DUPLEX, rewards and decoding, as a user reaches them."""
+
+import json
+
+import pytest
+import torch
+from pycocotools.coco import COCO
+
+import captioning.cli
+import relgraph.cli
+from captioning import Captioner, train_captioner
+from relgraph import InputError, RegionStore
+from relgraph.training.run import Run
+
+COLOURS = ("red", "green", "blue")
+IDS = range(15)
+RIGHT = [f"a {COLOURS[i % 3]} thing" for i in IDS]
+
+
+def write_captions(path, texts):
+    images = [{"id": i, "file_name": f"{i}.jpg"} for i in IDS]
+    annotations = [{"id": i, "image_id": i, "caption": text} for i, text in enumerate(texts)]
+    path.write_text(json.dumps({"info": {}, "images": images, "annotations": annotations}))
+    return path
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, write_features):
+    """A store, its captions, and a run of all three stages from one config."""
+    root = tmp_path_factory.mktemp("methods")
+    features, store = write_features(root / "a.tsv", IDS), str(root / "store")
+    assert relgraph.cli.main(["import", str(features), "--out", store]) == 0
+    config = {
+        "data": [{"captions": str(write_captions(root / "coco.json", RIGHT)), "store": store}],
+        "graph": {"labeller": "spatial"},
+        "text": {"min_count": 1, "max_words": 6},
+        "search": {"max_words": 6},
+        "model": {"decoder": "lstm", "width": 32, "feedforward": 32, "feature_dropout": 0},
+        "pretrain": {"epochs": 1},
+        "xe": {"epochs": 12, "batch_size": 4, "lr": 0.01},
+        "scst": {"epochs": 1},
+    }
+    (root / "config.yaml").write_text(json.dumps(config))
+    command = ["train", "--config", str(root / "config.yaml"), "--out", str(root / "run")]
+    assert captioning.cli.main(command) == 0
+    return root
+
+
+@pytest.fixture
+def caption(cli, root):
+    def run(*flags, models=(root / "run",), key="caption"):
+        chosen = [f"--model={model}" for model in models]
+        printed = cli("captioning", "caption", "--store", root / "store", *chosen, "--json", *flags)
+        return [row[key] for row in json.loads(printed.out)]
+
+    return run
+
+
+@pytest.fixture
+def train_on(cli, root, tmp_path):
+    """Start from the trained run, with its settings."""
+
+    def run(*flags):
+        start = ["--config", root / "run", "--init", root / "run", "--out", tmp_path / "new"]
+        stages = ["--pretrain.epochs", 0, "--xe.epochs", 1, "--scst.epochs", 0]
+        return tmp_path / "new", cli("captioning", "train", *start, *stages, *flags).err
+
+    return run
+
+
+def read_log(path):
+    return Run(path, "captioning").read_log()
+
+
+def test_one_config_runs_three_stages_and_keeps_each(cli, root, caption):
+    stages = [entry["stage"] for entry in read_log(root / "run")]
+    assert stages == ["pretrain", *["xe"] * 12, "scst"]
+    assert caption() == caption(models=[root / "run/stages/xe"]) == RIGHT
+    assert json.loads(cli("captioning", "eval", root / "run/stages/xe", "--json").out)["Bleu_3"] == 1
+
+
+def test_words_keep_their_rows_in_another_vocabulary(cli, root, train_on, caption, tmp_path):
+    other = write_captions(tmp_path / "other.json", [f"zebra zebra {text} ant" for text in RIGHT])
+    run, printed = train_on("--captions", other, "--xe.lr", 1e-9)
+    assert "knows 5 of the 7 words" in printed
+    old, new = (Run(path, "captioning").read("vocabulary")["words"] for path in (root / "run", run))
+    assert all(old.index(word) != new.index(word) for word in old)
+    assert caption(models=[run]) == RIGHT
+    assert "another vocabulary" in cli("captioning", "eval", root / "run", run, status=1).err
+
+
+def test_duplex_is_attached_to_a_trained_run(train_on, caption):
+    run, printed = train_on("--model.duplex.enabled", "true", "--xe.lr", 1e-9, "--scst.epochs", 1)
+    assert "new weights in refiner" in printed
+    assert [(e["stage"], "aux" in e["loss"]) for e in read_log(run)] == [
+        ("xe", True),
+        ("scst", True),
+    ]
+    fusions = ("primary", "fixed", "entropy", "kl")
+    best = [
+        caption("--search.fusion", fusion, "--search.n_best", 2, models=[run], key="candidates")
+        for fusion in fusions
+    ]
+    assert [found[0]["caption"] for found in best[0]] == RIGHT
+    assert len({found[0][0]["score"] for found in best}) == len(fusions)
+
+
+def test_an_ensemble_averages_its_runs_probabilities(cli, root, train_on, caption):
+    run, _ = train_on("--model.decoder", "transformer", "--xe.lr", 0.001)
+    one_word = ["--search.max_words", 1, "--search.length_penalty", 0]
+    one_word += ["--search.beam_size", 5, "--search.n_best", 5]
+    first, second, both = (
+        {c["caption"]: c["score"] for c in caption(*one_word, models=models, key="candidates")[0]}
+        for models in ([root / "run"], [run], [root / "run", run])
+    )
+    for word, score in both.items():
+        mean = torch.tensor([first[word], second[word]]).exp().mean()
+        assert score == pytest.approx(float(mean.log()), abs=1e-4)
+    assert "2 test images" in cli("captioning", "eval", root / "run", run).out
+
+
+def test_n_best_is_the_same_from_python(root, caption):
+    found = caption("--search.beam_size", 4, "--search.n_best", 3, key="candidates")[1]
+    texts, scores = ([one[key] for one in found] for key in ("caption", "score"))
+    assert (texts[0], len(set(texts)), scores) == (RIGHT[1], 3, sorted(scores, reverse=True))
+    captioner = Captioner.load(root / "run", search={"beam_size": 4, "n_best": 3})
+    assert [text for text, _ in captioner.candidates(RegionStore(root / "store")[1])] == texts
+
+
+def test_sampling_and_length_flags(caption):
+    hot = ["--search.method", "sample", "--search.temperature", 5]
+    assert caption(*hot) == caption(*hot) != caption(*hot, "--search.seed", 1)
+    assert caption(*hot) != RIGHT
+    assert caption(*hot, "--search.top_k", 1) == caption(*hot, "--search.top_p", 0.01) == RIGHT
+    for text in caption("--search.min_words", 5, "--search.repeat_ngram", 1):
+        assert sorted(text.split()) == sorted(["a", "thing", *COLOURS])
+
+
+def test_pycocotools_loads_the_results(cli, root, tmp_path):
+    results = tmp_path / "results.json"
+    scores = json.loads(cli("captioning", "eval", root / "run", "--results", results, "--json").out)
+    assert (scores["mean_length"], scores["bad_endings"]) == (3, 0)
+    rows = COCO(root / "coco.json").loadRes(str(results)).dataset["annotations"]
+    assert len(rows) == 2
+    assert all(row["caption"] == RIGHT[row["image_id"]] for row in rows)
+
+
+def test_a_users_reward_steers_the_model(root, caption, tmp_path):
+    def one_word(captions, references):
+        assert all(texts[0] in RIGHT for _, texts in zip(captions, references, strict=True))
+        return [-len(text.split()) for text in captions]
+
+    settings = {"init": root / "run", "pretrain.epochs": 0, "xe.epochs": 0}
+    settings |= {"scst": {"epochs": 10, "lr": 0.01, "samples": 16, "temperature": 1.5}}
+    settings |= {"splits.train": ["train", "val"]}
+    train_captioner(root / "run", tmp_path / "short", settings=settings, reward=one_word)
+    assert max(len(text.split()) for text in caption(models=[tmp_path / "short"])) == 1
+    with pytest.raises(InputError, match="one finite number for each caption"):
+        train_captioner(root / "run", tmp_path / "bad", settings=settings, reward=lambda *_: [1])
