@@ -143,10 +143,9 @@ def _prepare(
     if not any(e.image.captions or not needs_captions for e in training):
         raise InputError("the data has no training images")
     vocabulary = _vocabulary(training, config, needs_captions)
-    steps = config.xe.epochs * math.ceil(len(training) / config.xe.batch_size)
-    if len(training) < FEW_IMAGES and 0 < steps < FEW_STEPS and not config.init:
-        message = "%d images give only %d steps; use --config few, or raise --xe.epochs"
-        log.warning(message, len(training), steps)
+    if len(training) < FEW_IMAGES and config.xe.epochs and not config.init:
+        tunable = origin == "photos" and recipe == asdict(RegionConfig())
+        _warn_of_few_images(len(training), config, tunable)
 
     graph = training[0].graph()
     channels, predicates = graph["box"].x.size(1), graph.names.predicates
@@ -164,6 +163,14 @@ def _prepare(
     return training, parts["val"]
 
 
+def _warn_of_few_images(images: int, config: CaptionConfig, tunable: bool) -> None:
+    if (steps := config.xe.epochs * math.ceil(images / config.xe.batch_size)) < FEW_STEPS:
+        advice = "use --config few, which tunes the starter" if tunable else "raise --xe.epochs"
+        log.warning(
+            "%d images give only %d steps, too few to learn from; %s", images, steps, advice
+        )
+
+
 def _vocabulary(training: Sequence[Example], config: CaptionConfig, needed: bool) -> Vocabulary:
     """Build it, and warn if the ``text`` settings lose much of the captions."""
     text, lengths, uses = config.text, Counter[int](), Counter[str]()
@@ -178,7 +185,7 @@ def _vocabulary(training: Sequence[Example], config: CaptionConfig, needed: bool
     vocabulary = Vocabulary.build(captions(), text.min_count)
     if not needed:
         return vocabulary
-    advice = "lower --text.min_count" + (", or use --config few" * (len(training) < FEW_IMAGES))
+    advice = "lower --text.min_count"
     if not vocabulary.words:
         raise InputError(f"no word is used {text.min_count} times; {advice}")
     unknown = 1 - sum(uses[word] for word in vocabulary.words) / uses.total()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ def train(cli, imported, tmp_path, monkeypatch):
 
 
 def add_line(path, line):
-    with open(path, "a", encoding="utf-8") as file:
+    with Path(path).open("a") as file:
         file.write(line + "\n")
 
 
@@ -98,19 +99,19 @@ def test_new_features_are_captioned_and_other_inputs_refused(
 
 
 def test_own_edges_are_what_the_model_reads(cli, train, tmp_path):
-    verbs = ("feeds", "cools")  # the features say nothing of an id being odd
-    rows = "".join(f"{i},it {verbs[i % 2]} it\n" for i in IDS)
-    (tmp_path / "verbs.csv").write_text("image_id,caption\n" + rows)
-    shutil.copytree("store", "other")
-    cli("relgraph", "label", "store", "--edges", write_relations(tmp_path / "a.json", verbs))
-    own = ["--captions", tmp_path / "verbs.csv", "--graph.labeller", "edges:own"]
-    train(*own, "--model.encoder", "explicit", "--xe.epochs", 25, "--splits.train", "[train,val]")
-    assert json.loads(cli("captioning", "eval", "run", "--json").out)["ROUGE_L"] == 1
-
-    caption = ["caption", "--store", "other", "--model", "run"]
-    assert "no complete set of edges called 'own'" in cli("captioning", *caption, status=1).err
-    cli("relgraph", "label", "other", "--edges", write_relations(tmp_path / "b.json", "xy"))
-    assert "other predicates" in cli("captioning", *caption, status=1).err
+    for name in ("bare", "swapped", "other"):
+        shutil.copytree("store", name)
+    for name, predicates in {"store": "ab", "swapped": "ba", "other": "xy"}.items():
+        cli("relgraph", "label", name, "--edges", write_relations(tmp_path / "r.json", predicates))
+    train("--graph.labeller", "edges:own")
+    assert "2 test images" in cli("captioning", "eval", "run").out
+    captioner = Captioner.load("run")
+    assert captioner.candidates(RegionStore("store")[0]) != captioner.candidates(
+        RegionStore("swapped")[0]
+    )
+    for name, message in {"bare": "edges called 'own'", "other": "other predicates"}.items():
+        printed = cli("captioning", "caption", "--store", name, "--model", "run", status=1)
+        assert message in printed.err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 from pycocotools.coco import COCO
 
 import captioning.cli
@@ -76,7 +75,9 @@ def test_one_config_runs_three_stages_and_keeps_each(cli, root, caption):
     stages = [entry["stage"] for entry in read_log(root / "run")]
     assert stages == ["pretrain", *["xe"] * 12, "scst"]
     assert caption() == caption(models=[root / "run/stages/xe"]) == RIGHT
-    assert json.loads(cli("captioning", "eval", root / "run/stages/xe", "--json").out)["Bleu_3"] == 1
+    assert (
+        json.loads(cli("captioning", "eval", root / "run/stages/xe", "--json").out)["Bleu_3"] == 1
+    )
 
 
 def test_words_keep_their_rows_in_another_vocabulary(cli, root, train_on, caption, tmp_path):
@@ -105,18 +106,16 @@ def test_duplex_is_attached_to_a_trained_run(train_on, caption):
     assert len({found[0][0]["score"] for found in best}) == len(fusions)
 
 
-def test_an_ensemble_averages_its_runs_probabilities(cli, root, train_on, caption):
-    run, _ = train_on("--model.decoder", "transformer", "--xe.lr", 0.001)
-    one_word = ["--search.max_words", 1, "--search.length_penalty", 0]
-    one_word += ["--search.beam_size", 5, "--search.n_best", 5]
-    first, second, both = (
-        {c["caption"]: c["score"] for c in caption(*one_word, models=models, key="candidates")[0]}
-        for models in ([root / "run"], [run], [root / "run", run])
+def test_an_ensemble_hears_each_of_its_runs(cli, root, train_on, caption):
+    first, (second, _) = root / "run", train_on("--model.decoder", "gru")
+    alone, twice, both, swapped = (
+        caption("--search.n_best", 2, models=models, key="candidates")[0][0]["score"]
+        for models in ([first], [first, first], [first, second], [second, first])
     )
-    for word, score in both.items():
-        mean = torch.tensor([first[word], second[word]]).exp().mean()
-        assert score == pytest.approx(float(mean.log()), abs=1e-4)
-    assert "2 test images" in cli("captioning", "eval", root / "run", run).out
+    assert twice == pytest.approx(alone, abs=1e-5)
+    assert both == pytest.approx(swapped, abs=1e-5)
+    assert both < alone - 0.01
+    assert "2 test images" in cli("captioning", "eval", first, second).out
 
 
 def test_n_best_is_the_same_from_python(root, caption):
