@@ -42,7 +42,22 @@ def load_config(cls: type[T], path: Path, flags: Sequence[str] = ()) -> T:
     return override(config, flags)
 
 
-def _read_with_bases(cls: type, path: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
+def load_task_config(classes: Sequence[type], path: Path, flags: Sequence[str] = ()) -> Any:
+    """Load a config as the one of ``classes`` that its ``task`` names; by default, the first."""
+    tasks = {cls().task: cls for cls in classes}
+    task = _read_with_bases(classes[0], path, (), check=False).get("task", next(iter(tasks)))
+    if task not in list(tasks):
+        raise InputError(f"{path}: task must be {' or '.join(tasks)}, not {task}")
+    foreign = {flag for cls in classes for flag in flag_names(cls)} - set(flag_names(tasks[task]))
+    for flag in flags:
+        if (name := flag.partition("=")[0]) in foreign:
+            raise InputError(f"{path}: its task is {task}, which has no setting {name}")
+    return load_config(tasks[task], path, flags)
+
+
+def _read_with_bases(
+    cls: type, path: Path, readers: tuple[Path, ...], check: bool = True
+) -> dict[str, Any]:
     """A config's ``base`` names others, beside it or shipped; it overrides them, key by key."""
     text = read_text(path)
     try:
@@ -53,7 +68,8 @@ def _read_with_bases(cls: type, path: Path, readers: tuple[Path, ...]) -> dict[s
         raise InputError(f"{path}: a config is made of `key: value` lines")
     bases, merged = values.pop("base", []), dict[str, Any]()
     try:
-        _check_keys(cls, values)
+        if check:
+            _check_keys(cls, values)
         if path.resolve() in readers:
             raise InputError("is its own base")
         if bases and path.name == "config.yaml" and path.with_name("run.json").exists():
@@ -63,7 +79,7 @@ def _read_with_bases(cls: type, path: Path, readers: tuple[Path, ...]) -> dict[s
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     for file in files:
-        merged = _merge(merged, _read_with_bases(cls, file, (*readers, path.resolve())))
+        merged = _merge(merged, _read_with_bases(cls, file, (*readers, path.resolve()), check))
     return _merge(merged, values)
 
 

@@ -1,0 +1,1 @@
+"""CEDAR: finding photos by sentence, and sentences by photo."""
