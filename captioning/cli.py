@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from captioning.config import CaptionConfig, SearchConfig
+from captioning.config import TASKS, SearchConfig
 from relgraph.console import JSON_FLAG, CommandLine
 
 MODEL_HELP = "a run made by `captioning train` (default: the starter); several make an ensemble"
@@ -15,7 +15,7 @@ OFFICIAL_FLAG = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    line = CommandLine("captioning", "Caption photos, and train and score captioners.")
+    line = CommandLine("captioning", "Caption or find photos, and train and score the models.")
 
     add = line.add("demo", "photos", "show a sample photo's scene graph and caption")
     add("--out", type=Path, default="demo", metavar="DIR", help="for the picture (default: demo)")
@@ -27,9 +27,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--model", action="append", default=[], metavar="RUN", help=MODEL_HELP)
     add("--json", **JSON_FLAG)
 
-    train = line.add_train("training", "train a captioner, or resume it", CaptionConfig)
+    add = line.add("search", "retrieval", "find the stored photos that fit a sentence")
+    add("run", metavar="RUN", help="a retrieval run, such as `--config cedar_flickr8k` trains")
+    add("query", metavar="SENTENCE")
+    add("--store", type=Path, required=True, metavar="STORE", help="the photos' region store")
+    add("--top", type=int, default=10, metavar="N", help="how many to list (default: 10)")
+    add("--json", **JSON_FLAG)
 
-    evaluate = line.add("eval", "training", "score a captioner on a split", SearchConfig, "search")
+    train = line.add_train("training", "train a captioner or a retriever, or resume it", *TASKS)
+
+    evaluate = line.add("eval", "training", "score a run on a split", SearchConfig, "search")
     evaluate("run", nargs="*", metavar="RUN", help=MODEL_HELP)
     evaluate("--split", choices=["train", "val", "test"], default="test", help="(default: test)")
     evaluate("--results", type=Path, metavar="FILE", help="also write COCO results JSON")

@@ -3,8 +3,6 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,15 +13,12 @@ from torch_geometric.data import HeteroData
 from captioning.config import CaptionConfig
 from captioning.data.batch import collate_scenes
 from captioning.data.sets import require_photos_fit
-from captioning.data.synthetic import NAME as SYNTHETIC
-from captioning.data.vocabulary import Vocabulary
+from captioning.inputs import RunInputs
 from captioning.nn.model import CaptionModel
 from captioning.search.decode import decode
 from relgraph.errors import InputError
-from relgraph.io.files import expecting
-from relgraph.io.store import RegionStore, check_recipe, require_recipe
-from relgraph.labelling.labellers import STORED, Labeller, StoredEdges, load_labeller
-from relgraph.labelling.spatial import SpatialLabeller
+from relgraph.io.store import check_recipe
+from relgraph.labelling.labellers import StoredEdges
 from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.runtime import autocast, chunks, default_device
@@ -40,38 +35,17 @@ class Candidate(NamedTuple):
     score: float  # its log-probability, normalised for length by eq. 31
 
 
-def is_relation_run(labeller: str | None) -> bool:
-    return labeller != SpatialLabeller.name and not (labeller or "").startswith(STORED)
-
-
-def run_labeller(run: Run, config: CaptionConfig) -> Labeller | None:
-    """What gives a run's graphs their edges. Of a relation model, the run has its own copy."""
-    if not config.reads_edges:
-        return None
-    spec = config.graph.labeller
-    return load_labeller(run.path / "labeller" if is_relation_run(spec) else spec)
-
-
-class TrainedModel:
+class TrainedModel(RunInputs):
     """A run's model and the recipe of its inputs. :class:`Captioner` is its public face."""
+
+    config: CaptionConfig
 
     def __init__(self, run: Run, config: CaptionConfig) -> None:
         """Build an untrained model for the data that ``run`` has recorded."""
-        self.run, self.config = run, config
-        with expecting(run.path, "a captioning run"):
-            self.vocabulary = Vocabulary(run.read("vocabulary")["words"])
-            recipe = run.read("recipe")
-            self.synthetic = recipe["source"] == SYNTHETIC
-            channels, self.predicates = recipe["channels"], tuple(recipe["predicates"])
-        self.network = CaptionModel(
-            config.model, channels, len(self.predicates), len(self.vocabulary), config.region_tasks
-        )
+        super().__init__(run, config)
+        sizes = self.channels, len(self.predicates), len(self.vocabulary)
+        self.network = CaptionModel(config.model, *sizes, config.region_tasks)
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
-        self.recipe = (
-            {"source": SYNTHETIC}
-            if self.synthetic
-            else recipe.get("regions") or asdict(config.regions)
-        )
         self.extractor = RegionExtractor(config.regions)
 
     @classmethod
@@ -106,29 +80,9 @@ class TrainedModel:
         return first
 
     @property
-    def home(self) -> Path:
-        """The run that holds this model's stores: for an earlier stage, the run around it."""
-        path = self.run.path.resolve()
-        return path.parent.parent if path.parent.name == "stages" else self.run.path
-
-    @cached_property
-    def _labeller(self) -> Labeller | None:
-        return run_labeller(self.run, self.config)
-
-    @property
     def _edge_reader(self) -> "TrainedModel | None":
         """The first of the ensemble that reads edges. All that do have the same labeller."""
         return next((m for m in (self, *self.partners) if m.config.reads_edges), None)
-
-    @property
-    def labeller(self) -> Labeller | None:
-        """What labels this model's graphs, or its ensemble's; ``None`` if no edges are read."""
-        if self.synthetic:
-            raise InputError(
-                f"{self.run.path}: was trained on synthetic scenes, and cannot caption photos"
-            )
-        reader = self._edge_reader
-        return reader._labeller if reader else None
 
     def photo_graphs(self, photos: Iterable[tuple[str, Image.Image]]) -> Iterator[HeteroData]:
         require_photos_fit(self.run.path, self.recipe)
@@ -142,27 +96,6 @@ class TrainedModel:
         for batch in chunks(photos, BATCH_SIZE):
             graphs = self.extractor(dict(batch))
             yield from map(labeller, graphs) if labeller else graphs
-
-    def stored_graphs(self, path: Path, rows: Iterable[int] | None = None) -> Iterator[HeteroData]:
-        """A store's graphs with this run's edges. Nothing is written, so it may be read-only."""
-        store = RegionStore(path, edges=None)
-        require_recipe(path, self.recipe)
-        labeller = None if self.synthetic else self.labeller
-        if self.synthetic:
-            store = RegionStore(path, SYNTHETIC)
-        elif labeller and (isinstance(labeller, StoredEdges) or labeller.name in store.edge_sets):
-            store, labeller = RegionStore(path, labeller.name), None
-            self.require_predicates(store)
-        graphs = map(store.get, range(len(store)) if rows is None else rows)
-        return map(labeller, graphs) if labeller else graphs
-
-    def require_predicates(self, store: RegionStore) -> None:
-        """Two stores may call different sets of edges by one name."""
-        if (reader := self._edge_reader) and store.predicates != reader.predicates:
-            raise InputError(
-                f"{store.path}: its edges have other predicates than {reader.run.path} was "
-                "trained on; label it with the same files, under the same name"
-            )
 
     def checked(self, graph: HeteroData) -> HeteroData:
         """Refuse a user's graph unless it was made as this model's training graphs were."""

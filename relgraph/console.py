@@ -54,8 +54,18 @@ class CommandLine:
         self.parsers[name] = parser
         return parser.add_argument
 
-    def add_train(self, module: str, summary: str, settings: type) -> Callable[..., object]:
+    def add_train(
+        self, module: str, summary: str, settings: type, *other_tasks: type
+    ) -> Callable[..., object]:
+        """A config's ``task`` chooses among the settings, so the command takes the flags of all."""
         add = self.add("train", module, summary, settings)
+        parser, known = self.parsers["train"], set(flag_names(settings))
+        for other in other_tasks:
+            parser.epilog = f"{parser.epilog}\n\nwith `task: {other().task}`, {describe(other)}"
+            for flag in flag_names(other):
+                if flag not in known:
+                    known.add(flag)
+                    add(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
         names = ", ".join(shipped_configs(self.parser.prog))
         choices = f"a YAML file, a run, or one of: {names}"
         add("--config", required=True, metavar="NAME|FILE", help=choices)

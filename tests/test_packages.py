@@ -5,9 +5,9 @@ import pytest
 
 import captioning
 import relgraph
-from captioning.config import CaptionConfig
+from captioning.config import TASKS
 from relgraph.relations.config import RelationConfig
-from relgraph.settings import load_config, shipped_configs
+from relgraph.settings import load_task_config, shipped_configs
 
 
 @pytest.mark.parametrize("package", [relgraph, relgraph.nn, captioning, captioning.nn])
@@ -29,9 +29,9 @@ def test_what_is_not_imported(imports, absent):
 
 
 @pytest.mark.parametrize(
-    ("package", "cls"), [("relgraph", RelationConfig), ("captioning", CaptionConfig)]
+    ("package", "tasks"), [("relgraph", [RelationConfig]), ("captioning", TASKS)]
 )
-def test_shipped_configs_load(package, cls):
-    configs = [load_config(cls, path) for path in shipped_configs(package).values()]
+def test_shipped_configs_load(package, tasks):
+    configs = [load_task_config(tasks, path) for path in shipped_configs(package).values()]
     assert len(configs) >= 2
-    assert all(config.task == cls().task for config in configs)
+    assert {type(config) for config in configs} == set(tasks)

@@ -3,22 +3,29 @@
 import json
 import logging
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from captioning.commands.retrieval import report_recall
 from captioning.commands.scoring import report
-from captioning.config import CaptionConfig, CaptionSet, Split
+from captioning.config import TASKS, CaptionSet, Split
 from captioning.data.readers import read_catalogue
 from captioning.data.sets import Example, real_examples, resolved, synthetic_examples, with_stores
 from captioning.evaluate import caption_examples, synthetic_scores
+from captioning.inputs import RunInputs
 from captioning.metrics.style import describe_captions
+from captioning.retrieval.retriever import Retriever
+from captioning.retrieval.train import train_retriever
 from captioning.train import train
 from captioning.trained import TrainedModel
 from relgraph.errors import InputError
 from relgraph.io.files import atomic
-from relgraph.settings import find_config, load_config, override
+from relgraph.settings import find_config, load_task_config, override
 from relgraph.training.cluster import processes
+from relgraph.training.run import task_of
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +39,14 @@ def run_train(
     out: Path,
     flags: list[str],
 ) -> None:
-    settings = load_config(CaptionConfig, find_config(config, "captioning"), flags)
+    settings = load_task_config(TASKS, find_config(config, "captioning"), flags)
     if captions or photos or store:
         settings.data = [_with_paths(settings.data, CaptionSet(captions, photos, store))]
-    train(replace(settings, data=_skipping(settings.data, skip_corrupt)), out)
+    settings.data = _skipping(settings.data, skip_corrupt)
+    if settings.task == "retrieval":
+        train_retriever(settings, out)
+    else:
+        train(settings, out)
 
 
 def run_eval(
@@ -50,24 +61,20 @@ def run_eval(
     as_json: bool,
     flags: list[str],
 ) -> None:
+    given = CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt)
+    if run and task_of(run[0]) == "retrieval":
+        if run[1:] or results or official or flags:
+            raise InputError(
+                f"{run[0]}: holds a retrieval model; ensembles, --results, --official and "
+                "--search settings are for captioners"
+            )
+        retriever = Retriever.load(run[0])
+        with _held_out([retriever], given, split) as examples:
+            report_recall(retriever, examples, split, as_json)
+        return
     model = TrainedModel.load_to_caption(run)
     model.config.search = override(model.config.search, flags, "search")
-    sources = [s for s in with_stores(model.config.data, model.home) if s.captions or s.synthetic]
-    if captions or photos or store:
-        given = CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt)
-        sources = [_to_score(sources, given, split)]
-    if not sources:
-        raise InputError("this model names no data: give --captions with --photos or --store")
-    with tempfile.TemporaryDirectory() as scratch:
-        examples = [
-            example
-            for source in with_stores(_skipping(sources, skip_corrupt), Path(scratch))
-            for example in _examples(model, source, split)
-        ]
-        for member in (model, *model.partners) if split != "train" else ():
-            examples = _unseen(member, examples)
-        if not examples:
-            raise InputError(f"{captions or model.run.path}: has no {split} images to score")
+    with _held_out([model, *model.partners], given, split) as examples:
         found, references = caption_examples(model, examples)
         extra = describe_captions(found)
         if model.synthetic:
@@ -81,6 +88,30 @@ def run_eval(
                 temporary.write_text(json.dumps(rows, indent=1))
         title = f"{len(examples)} {split} {'scenes (synthetic)' if model.synthetic else 'images'}"
         report(title, found, references, extra, official, as_json)
+
+
+@contextmanager
+def _held_out(
+    members: Sequence[RunInputs], given: CaptionSet, split: Split
+) -> Iterator[list[Example]]:
+    """The images to score, from the paths given or else from the first run's own data."""
+    model = members[0]
+    sources = [s for s in with_stores(model.config.data, model.home) if s.captions or s.synthetic]
+    if given.captions or given.photos or given.store:
+        sources = [_to_score(sources, given, split)]
+    if not sources:
+        raise InputError("this model names no data: give --captions with --photos or --store")
+    with tempfile.TemporaryDirectory() as scratch:
+        examples = [
+            example
+            for source in with_stores(_skipping(sources, given.skip_corrupt), Path(scratch))
+            for example in _examples(model, source, split)
+        ]
+        for member in members if split != "train" else ():
+            examples = _unseen(member, examples)
+        if not examples:
+            raise InputError(f"{given.captions or model.run.path}: has no {split} images to score")
+        yield examples
 
 
 def _skipping(data: list[CaptionSet], skip_corrupt: bool) -> list[CaptionSet]:
@@ -115,7 +146,7 @@ def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> 
     return resolved(replace(given, split=split))
 
 
-def _unseen(model: TrainedModel, examples: list[Example]) -> list[Example]:
+def _unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
     """A caption file that was moved or added to can put training images in another split."""
     seen = set(model.run.read("data")["train"])
     unseen = [example for example in examples if example.fingerprint() not in seen]
@@ -126,7 +157,7 @@ def _unseen(model: TrainedModel, examples: list[Example]) -> list[Example]:
     return unseen
 
 
-def _examples(model: TrainedModel, source: CaptionSet, split: Split) -> list[Example]:
+def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Example]:
     if source.synthetic:
         return synthetic_examples(source, [split])
     examples = real_examples(source, [split], model.recipe, model.labeller)

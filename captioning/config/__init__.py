@@ -1,14 +1,14 @@
-"""The config of a captioner."""
+"""The config of a captioner, and the list of tasks."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from captioning.config.data import CaptionSet, GraphConfig, Split, SplitConfig, TextConfig
+from captioning.config.data import CaptionSet, GraphConfig, Split, TaskConfig
 from captioning.config.model import DuplexConfig, ModelConfig
+from captioning.config.retrieval import RetrievalConfig
 from captioning.config.search import SearchConfig
 from captioning.config.stages import CrossEntropyConfig, PretrainConfig, SelfCriticalConfig
 from relgraph.errors import InputError
-from relgraph.regions.config import RegionConfig
 from relgraph.training.config import RuntimeConfig
 
 __all__ = [
@@ -26,16 +26,10 @@ __all__ = [
 
 
 @dataclass
-class CaptionConfig:
+class CaptionConfig(TaskConfig):
     task: Literal["captioning"] = "captioning"
-    seed: int = 0
     init: str | None = None
     """Start from the weights of this run, or of `starter`."""
-    data: list[CaptionSet] = field(default_factory=list)
-    splits: SplitConfig = field(default_factory=SplitConfig)
-    regions: RegionConfig = field(default_factory=RegionConfig)
-    graph: GraphConfig = field(default_factory=GraphConfig)
-    text: TextConfig = field(default_factory=TextConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
@@ -63,3 +57,6 @@ class CaptionConfig:
         """Region BERT's tasks that have a weight in any stage, and so need a head."""
         tasks = {task for stage in self.stages.values() for task in stage.weights.region_tasks}
         return sorted(tasks) if "implicit" in self.model.branches else []
+
+
+TASKS = (CaptionConfig, RetrievalConfig)

@@ -1,9 +1,10 @@
-"""The settings that say what a captioner learns from."""
+"""The settings that say what a model learns from."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from relgraph.checks import require_positive
+from relgraph.regions.config import RegionConfig
 
 Split = Literal["train", "val", "test"]
 
@@ -51,3 +52,20 @@ class TextConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "min_count", "max_words")
+
+
+@dataclass
+class TaskConfig:
+    """What every task's config starts with."""
+
+    task: str = ""
+    seed: int = 0
+    data: list[CaptionSet] = field(default_factory=list)
+    splits: SplitConfig = field(default_factory=SplitConfig)
+    regions: RegionConfig = field(default_factory=RegionConfig)
+    graph: GraphConfig = field(default_factory=GraphConfig)
+    text: TextConfig = field(default_factory=TextConfig)
+
+    @property
+    def reads_edges(self) -> bool:
+        return True

@@ -33,10 +33,10 @@ class Corpus:
         return collate_scenes(graphs_of([self.examples[i] for i in images]), self.cells)
 
     def batch(self, images: Sequence[int]) -> CaptionBatch:
-        captions = collate_captions(list(map(self._captions, images)))
+        captions = collate_captions(list(map(self.captions, images)))
         return CaptionBatch(self.scenes(images), captions, torch.tensor(images))
 
-    def _captions(self, image: int) -> list[list[int]]:
+    def captions(self, image: int) -> list[list[int]]:
         first, last = self._caption_offsets[image : image + 2]
         bounds = self._token_offsets[first : last + 1]
         return [self._tokens[start:stop].tolist() for start, stop in pairwise(bounds)]

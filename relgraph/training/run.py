@@ -29,6 +29,16 @@ from relgraph.training.cluster import on_main, together
 VERSION = 2
 
 
+def task_of(path: str | Path) -> str:
+    marker = Path(path) / "run.json"
+    if not marker.is_file():
+        raise InputError(f"{path}: not a run folder (it has no run.json)")
+    with expecting(marker, "a run's description"):
+        about = read_json(marker)
+        check_version(marker, about["version"], VERSION)
+        return about["task"]
+
+
 class Run:
     """An existing run for ``task``. ``docs/formats.md`` lists its files."""
 
@@ -38,14 +48,8 @@ class Run:
         self.weights = self.path / "weights.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.log = self.path / "log.jsonl"
-        marker = self.path / "run.json"
-        if not marker.is_file():
-            raise InputError(f"{path}: not a run folder (it has no run.json)")
-        with expecting(marker, "a run's description"):
-            about = read_json(marker)
-            check_version(marker, about["version"], VERSION)
-            if about["task"] != task:
-                raise InputError(f"{path}: holds a {about['task']} model, not a {task} model")
+        if (found := task_of(path)) != task:
+            raise InputError(f"{path}: holds a {found} model, not a {task} model")
 
     @classmethod
     @contextmanager

@@ -12,9 +12,10 @@ from relgraph.settings import load_config, shipped_configs
 from relgraph.training.run import Run
 
 CONFIGS = shipped_configs("captioning")
+RETRIEVERS = [name for name in CONFIGS if name.startswith("cedar_")]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in RETRIEVERS])
 def test_every_stage_takes_a_step(name, tmp_path):
     config = load_config(CaptionConfig, CONFIGS[name])
     settings = {
@@ -29,6 +30,15 @@ def test_every_stage_takes_a_step(name, tmp_path):
     assert [entry["stage"] for entry in log] == list(config.stages)
     for entry in log:
         assert 0 < entry["loss"]["gradient"] < math.inf or entry["loss"]["rl"] == 0
+
+
+@pytest.mark.parametrize("name", RETRIEVERS)
+def test_every_retriever_takes_a_step(cli, name, tmp_path):
+    flags = ["--data", "[{synthetic: 9}]", "--text.min_count", 1, "--rank.epochs", 1]
+    cli("captioning", "train", "--config", name, *flags, "--out", tmp_path)
+    [entry] = Run(tmp_path, "retrieval").read_log()
+    assert list(entry["loss"]) == ["fused", "instance", "consensus", "kl", "gradient"]
+    assert all(0 < value < math.inf for value in entry["loss"].values())
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name.startswith("coco_")])

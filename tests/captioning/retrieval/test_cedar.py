@@ -74,7 +74,7 @@ def test_each_concept_hears_from_those_that_go_best_with_it(seed):
 
     (sources, targets), found = graph.tensors()
     for target, word in enumerate(graph.words):
-        every = sorted((strength(word, other) for other in graph.words if other != word))
+        every = sorted(strength(word, other) for other in graph.words if other != word)
         heard = [strength(word, graph.words[source]) for source in sources[targets == target]]
         assert heard == pytest.approx([value for value in every[::-1][:3] if value])
         assert found[targets == target].tolist() == pytest.approx(heard, abs=1e-6)

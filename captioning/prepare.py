@@ -1,0 +1,165 @@
+"""From a config to the images that a run learns from, whatever its task."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from captioning.config.data import TaskConfig
+from captioning.data import synthetic, tokenizer
+from captioning.data.batch import collate_scenes
+from captioning.data.matching import IMPORTED
+from captioning.data.sets import (
+    Example,
+    graphs_of,
+    real_examples,
+    resolved,
+    synthetic_examples,
+    with_stores,
+)
+from captioning.data.vocabulary import Vocabulary
+from captioning.inputs import is_relation_run, run_labeller
+from relgraph.errors import InputError
+from relgraph.io.files import expecting
+from relgraph.io.store import RegionStore, list_shards
+from relgraph.regions.config import RegionConfig
+from relgraph.relations.model import RelationModel
+from relgraph.training.cluster import main_first, on_main
+from relgraph.training.run import Run
+
+log = logging.getLogger(__name__)
+
+STATISTICS_IMAGES = 1000  # features are standardised on about this many training images
+MANY_CUT = 0.1  # of captions
+MANY_UNKNOWN = 0.1  # of all words used
+FEW_IMAGES = 500
+
+Config = TypeVar("Config", bound=TaskConfig)
+
+
+def resolve(config: Config, needs_captions: bool = True) -> tuple[Config, dict[str, Any]]:
+    """Return the config as a run records it, and the recipe of its regions."""
+    if not config.data or (
+        needs_captions and not any(s.captions or s.synthetic for s in config.data)
+    ):
+        raise InputError(
+            "no captions: give --captions with --photos or --store, or list `data` in the config"
+        )
+    config = replace(config, data=[resolved(source) for source in config.data])
+    recipe = _recipe(config)
+    if recipe.get("source") != IMPORTED:
+        config.regions = RegionConfig(**recipe)
+    return config, recipe
+
+
+def _recipe(config: TaskConfig) -> dict[str, Any]:
+    """Where no ``regions`` setting is changed, take the recipe of the first store."""
+    store, changed = config.data[0].store, config.regions != RegionConfig()
+    if config.data[0].synthetic or not store or not list_shards(Path(store)):
+        return asdict(config.regions)
+    stored = RegionStore(store, edges=None).recipe
+    if stored.get("source") == IMPORTED:
+        if changed:
+            raise InputError(f"{store}: holds imported features, so `regions` cannot be set")
+        return stored
+    if changed:
+        return asdict(config.regions)
+    with expecting(Path(store), "a store made from photos"):
+        regions = RegionConfig(**stored)
+    if regions != config.regions:
+        log.warning("using the `regions` settings that %s was made with: %s", store, regions)
+    return asdict(regions)
+
+
+def prepare(
+    run: Run, config: TaskConfig, recipe: Mapping[str, Any], needs_captions: bool = True
+) -> tuple[list[Example], list[Example]]:
+    """Return the training and validation images, and record all that follows from them."""
+    origin, examples = _examples(run, config, recipe)
+    parts: dict[str, list[Example]] = {"train": [], "val": []}
+    given = False
+    for example in examples:
+        image = example.image
+        parts["train" if image.split in config.splits.train else "val"].append(example)
+        given |= bool(image.tokens) and image.split in config.splits.train
+    training = parts["train"]
+    if not any(e.image.captions or not needs_captions for e in training):
+        raise InputError("the data has no training images")
+    vocabulary = _vocabulary(training, config, needs_captions)
+
+    graph = training[0].graph()
+    channels, predicates = graph["box"].x.size(1), graph.names.predicates
+    if other := next((e.store for e in examples if e.store.predicates != predicates), None):
+        raise InputError(
+            f"{other.path}: its edges have other predicates than those of "
+            f"{training[0].store.path}; label both with the same files"
+        )
+    about = {"source": origin, "channels": channels, "predicates": predicates}
+    run.record("recipe", about | {"regions": recipe} if origin == IMPORTED else about)
+    run.record("data", {name: [e.fingerprint() for e in part] for name, part in parts.items()})
+    run.record(
+        "vocabulary", {"tokenizer": "given" if given else tokenizer.NAME, "words": vocabulary.words}
+    )
+    return training, parts["val"]
+
+
+def _vocabulary(training: Sequence[Example], config: TaskConfig, needed: bool) -> Vocabulary:
+    """Build it, and warn if the ``text`` settings lose much of the captions."""
+    text, lengths, uses = config.text, Counter[int](), Counter[str]()
+
+    def captions() -> Iterator[list[str]]:
+        for example in training:
+            for words in example.words():
+                lengths[len(words)] += 1
+                uses.update(words)
+                yield words
+
+    vocabulary = Vocabulary.build(captions(), text.min_count)
+    if not needed:
+        return vocabulary
+    captioner = config.task == "captioning"
+    few = captioner and len(training) < FEW_IMAGES
+    advice = "lower --text.min_count" + ", or use --config few" * few
+    if not vocabulary.words:
+        raise InputError(f"no word is used {text.min_count} times; {advice}")
+    unknown = 1 - sum(uses[word] for word in vocabulary.words) / uses.total()
+    if unknown > MANY_UNKNOWN:
+        message = "%.0f%% of the text is in words used under %d times, which are not learnt; %s"
+        log.warning(message, 100 * unknown, text.min_count, advice)
+    cut = sum(count for length, count in lengths.items() if length > text.max_words)
+    if cut > MANY_CUT * lengths.total():
+        log.warning(
+            "%d of %d captions are cut at %d words, and the longest has %d; "
+            "raise --text.max_words%s",
+            *(cut, lengths.total(), text.max_words, max(lengths)),
+            " and --search.max_words" * captioner,
+        )
+    return vocabulary
+
+
+def _examples(run: Run, config: TaskConfig, recipe: Mapping[str, Any]) -> tuple[str, list[Example]]:
+    """Store and label the images that training reads, and say where their regions come from."""
+    sources, splits = with_stores(config.data, run.path), [*config.splits.train, *config.splits.val]
+    if all(source.synthetic for source in sources):
+        found = main_first(lambda: [e for s in sources for e in synthetic_examples(s, splits)])
+        return synthetic.NAME, found
+    if any(source.synthetic for source in sources):
+        raise InputError("synthetic scenes and photos cannot be mixed in one run")
+    # Once training has begun, the run's own copy is the one that counts.
+    if config.reads_edges and is_relation_run(config.graph.labeller) and not run.has_trained:
+        on_main(
+            lambda: RelationModel.load(config.graph.labeller).run.copy_model(run.path / "labeller")
+        )
+    labeller = run_labeller(run, config)
+    return recipe.get("source", "photos"), main_first(
+        lambda: [e for s in sources for e in real_examples(s, splits, recipe, labeller)]
+    )
+
+
+def sample_features(training: Sequence[Example], cells: bool) -> Tensor:
+    """The rows that features are standardised on."""
+    return collate_scenes(graphs_of(training[:: len(training) // STATISTICS_IMAGES + 1]), cells).x

@@ -1,0 +1,134 @@
+"""A retrieval run's model: scoring it on captioned images, and searching with it."""
+
+import heapq
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+from captioning.config.retrieval import RetrievalConfig
+from captioning.data.batch import collate_scenes
+from captioning.data.corpus import Corpus
+from captioning.data.sets import Example
+from captioning.data.tokenizer import tokenize
+from captioning.inputs import RunInputs
+from captioning.retrieval.batch import PairBatch, Texts
+from captioning.retrieval.concepts import FUNCTION_WORDS, ConceptGraph
+from captioning.retrieval.model import Cedar
+from captioning.retrieval.recall import recalls
+from relgraph.errors import InputError
+from relgraph.io.files import expecting
+from relgraph.runtime import autocast, chunks, default_device, progress
+from relgraph.settings import load_config
+from relgraph.training.cluster import spread
+from relgraph.training.run import Run
+
+log = logging.getLogger(__name__)
+
+BATCH = 128
+CONCEPTS_SHOWN = 3
+
+
+class Match(NamedTuple):
+    image_id: str | int
+    score: float  # the cosine of the fused vectors
+    concepts: dict[str, float]  # the attention that the image and the query share, the most first
+
+
+class Retriever(RunInputs):
+    config: RetrievalConfig
+
+    def __init__(self, run: Run, config: RetrievalConfig) -> None:
+        """Build an untrained model for the data that ``run`` has recorded."""
+        super().__init__(run, config)
+        with expecting(run.path, "a retrieval run"):
+            enabled = config.model.consensus.enabled
+            self.graph = ConceptGraph(**run.read("concepts")) if enabled else None
+            self.given_tokens = run.read("vocabulary")["tokenizer"] == "given"
+            self.network = Cedar(
+                config.model, self.channels, len(self.predicates), self.vocabulary, self.graph
+            )
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Retriever":
+        run = Run(path, "retrieval")
+        model = cls(run, load_config(RetrievalConfig, run.config))
+        run.load_weights(model.network)
+        model.network.to(default_device()).eval()
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.text.embedding.weight.device
+
+    def corpus(self, examples: Sequence[Example]) -> Corpus:
+        captioned = [example for example in examples if example.image.captions]
+        config = self.config
+        return Corpus(captioned, self.vocabulary, config.text.max_words, config.model.cells)
+
+    @torch.no_grad()
+    def recall(self, corpus: Corpus) -> dict[str, float]:
+        """Rank all of the corpus's images for each of its captions, and the other way round."""
+        if not len(corpus):
+            return {}
+        network, device = self.network, self.device
+
+        def work(images: list[int]) -> list[Tensor]:
+            batch = PairBatch.load(corpus, images).to(device)
+            with autocast(device, self.config.runtime.precision):
+                concepts = network.concepts()
+                scenes = network.embed_images(batch.scenes, concepts).fused
+                texts = network.embed_texts(batch.texts, concepts).fused
+            return [scenes.cpu(), texts.cpu(), images[0] + batch.image.cpu()]
+
+        batches = list(chunks(range(len(corpus)), BATCH))
+        found = spread(work, batches, lambda own: progress(own, "embedding", "batch"))
+        return recalls(*(torch.cat(parts).to(device) for parts in zip(*found, strict=True)))
+
+    def tokens(self, query: str) -> list[int]:
+        """Refuse a query that would give arbitrary photos, and warn of what is not read."""
+        known, most = self.vocabulary.numbers, self.config.text.max_words
+        words = tokenize(query)
+        if self.given_tokens:  # the file's own words may be ones that our tokenizer would split
+            words = [w for p in query.split() for w in ([p] if p in known else tokenize(p))]
+        unknown = ", ".join(dict.fromkeys(word for word in words[:most] if word not in known))
+        if not any(word in known and word not in FUNCTION_WORDS for word in words[:most]):
+            cause = f"{self.run.path} has not learnt: {unknown}" if unknown else "it names nothing"
+            raise InputError(f"the query has no word to search by; {cause}")
+        if unknown:
+            log.warning("words that the model has not learnt: %s", unknown)
+        if len(words) > most:
+            log.warning("only the query's first %d words are read", most)
+        return self.vocabulary.encode(words, most)
+
+    @torch.no_grad()
+    def search(self, query: str, graphs: Iterable[HeteroData], top: int) -> list[Match]:
+        """The ``top`` graphs for ``query``, the best first. Only those stay in memory."""
+        network, device = self.network, self.device
+        concepts = network.concepts()
+        text = network.embed_texts(Texts.collate([self.tokens(query)]).to(device), concepts)
+
+        def matches() -> Iterator[Match]:
+            for batch in chunks(graphs, BATCH):
+                scenes = collate_scenes(batch, self.config.model.cells).to(device)
+                images = network.embed_images(scenes, concepts)
+                scores = (images.fused @ text.fused[0]).tolist()
+                shared: list[dict[str, float]] = [{} for _ in batch]
+                if images.attention is not None and text.attention is not None:
+                    shared = self._concepts(images.attention.minimum(text.attention))
+                yield from map(Match, (graph.image_id for graph in batch), scores, shared)
+
+        return heapq.nlargest(top, matches(), key=lambda match: match.score)
+
+    def _concepts(self, shared: Tensor) -> list[dict[str, float]]:
+        """Each row's strongest concepts, of those above an even share."""
+        words = self.graph.words if self.graph else []
+        weights, numbers = (part.tolist() for part in shared.topk(min(CONCEPTS_SHOWN, len(words))))
+        return [
+            {words[n]: weight for weight, n in zip(*row, strict=True) if weight >= 1 / len(words)}
+            for row in zip(weights, numbers, strict=True)
+        ]
