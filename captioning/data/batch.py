@@ -71,6 +71,7 @@ def shifted(targets: Tensor) -> Tensor:
     return F.pad(targets[..., :-1], (1, 0), value=START)
 
 
+@torch.autocast("cpu", enabled=False)  # bf16 validation gets here, and refuses to join fp16 rows
 def collate_scenes(graphs: Sequence[HeteroData], cells: bool) -> SceneBatch:
     kinds = ("box", "cell") if cells else ("box",)
     x, pos, counts, boxes = [], [], [], []
