@@ -98,7 +98,7 @@ def test_a_sentences_own_concepts_are_its_prior():
     found = model.embed_texts(texts(sentences), concepts)
     for number, text in enumerate(sentences):
         query = model.consensus.text_query(found.instance[number])
-        expected = torch.stack([3 * query.cosine_similarity(z, 0) for z in concepts]).softmax(0)
+        expected = torch.stack([3 * query @ z / query.norm() for z in concepts]).softmax(0)
         if named := set(text.split()) & set(graph.words):
             prior = torch.tensor([(word in named) / len(named) for word in graph.words])
             expected = 0.6 * expected + 0.4 * prior
