@@ -1,6 +1,6 @@
 """Time a tiny captioner's training and evaluation, and take their peak memory, on growing stores.
 
-    python tools/scale.py [--images 10000 100000] [--captions 2] [--channels 64]
+    python tools/scale.py [--images 10000 100000] [--captions 1] [--channels 64]
 
 The stores and captions are synthetic. Each command runs in a process of its own, start-up included.
 Training is one epoch; evaluation captions and scores all the training images. For Linux.
@@ -81,7 +81,7 @@ def measure(script: str, *arguments: object) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--images", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--captions", type=int, default=2, help="for each image")
+    parser.add_argument("--captions", type=int, default=1, help="for each image")
     parser.add_argument("--channels", type=int, default=64)
     given = parser.parse_args()
     print("| images | work | CPU time | wall time | peak memory |", "| --- " * 5 + "|", sep="\n")

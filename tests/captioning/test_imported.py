@@ -123,7 +123,9 @@ def test_a_corrupt_row_stops_training_unless_it_is_skipped(cli, train, row, caus
     add_line("captions.csv", row)
     [line] = train(*SPATIAL, status=1).splitlines()
     assert all(part in line for part in ("line 14, image 3", cause, "--skip-corrupt"))
-    assert "skipping" in train(*SPATIAL, "--skip-corrupt")
+    printed = train(*SPATIAL, "--skip-corrupt")
+    assert "skipping" in printed
+    assert "too few; raise --xe.epochs" in printed  # the starter cannot be tuned on these features
     assert "2 test images" in cli("captioning", "eval", "run").out
 
 
