@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,11 @@ from captioning.trained import TrainedModel, is_relation_run, run_labeller
 from captioning.warm_start import warm_start
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
-from relgraph.io.store import RegionStore, list_shards
+from relgraph.io.store import RegionStore, list_shards, row_checksums
 from relgraph.regions.config import RegionConfig
 from relgraph.relations.model import RelationModel
 from relgraph.settings import as_flags, find_config, load_config
+from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.loop import fit
 from relgraph.training.run import Run
@@ -158,6 +160,11 @@ def _prepare(
     about = {"source": origin, "channels": channels, "predicates": predicates}
     run.record("recipe", about | {"regions": recipe} if origin == IMPORTED else about)
     run.record("data", {name: [e.fingerprint() for e in part] for name, part in parts.items()})
+    checksums = cache(row_checksums)
+    contents = {
+        name: [int(checksums(e.store)[e.row]) for e in part] for name, part in parts.items()
+    }
+    run.record("photos", {name: fingerprint(part) for name, part in contents.items()})
     run.record(
         "vocabulary", {"tokenizer": "given" if given else tokenizer.NAME, "words": vocabulary.words}
     )

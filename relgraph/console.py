@@ -76,6 +76,7 @@ class CommandLine:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # from Accelerate
         try:
             if extra:
                 known = re.findall(r"--[\w.-]+", self.parsers[command].format_help())

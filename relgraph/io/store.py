@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,16 @@ def stored_hashes(store: Path) -> dict[str, str]:
     for shard in map(Shard, list_shards(store)):
         hashes.update(zip(shard.strings("ids"), shard.strings("hashes"), strict=True))
     return hashes
+
+
+def row_checksums(store: RegionStore) -> np.ndarray:
+    """For each index that ``store.get`` takes, a number that changes with its content hash."""
+    shards = [
+        np.array([zlib.crc32(digest.encode()) for digest in shard.strings("hashes")], np.uint32)
+        for shard in store._shards
+    ]
+    starts = np.cumsum([0, *map(len, shards)])
+    return np.concatenate(shards)[starts[store._rows[:, 0]] + store._rows[:, 1]]
 
 
 def add_shard(

@@ -8,13 +8,12 @@ import torch
 from torch_geometric.data import Data
 
 from relgraph.errors import InputError
+from relgraph.geometry import MAX_BOXES
 from relgraph.graph import UNKNOWN, Names
 from relgraph.io.relations import AnnotatedImage, iter_relations, plain_name, split_file
 from relgraph.relations.config import LabelConfig
 from relgraph.relations.exclusion import Exclusion
 from relgraph.splits import shuffled
-
-MAX_BOXES = 1000  # every pair of boxes is scored
 
 
 def read_train_and_val(

@@ -103,13 +103,14 @@ class Run:
 
     def record(self, name: str, content: Mapping[str, Any]) -> None:
         """Save a fact about the data; once training has begun, insist that it still holds."""
+        file = self.path / f"{name}.json"
 
         def write_or_check() -> None:
-            if not self.has_trained:
-                write_json(self.path / f"{name}.json", content)
+            if not (self.has_trained and file.exists()):  # an older version recorded less
+                write_json(file, content)
                 return
             old, new = self.read(name), json.loads(json.dumps(content))
-            with expecting(self.path / f"{name}.json", "a run's record"):
+            with expecting(file, "a run's record"):
                 changed = [key for key in old | new if old.get(key) != new.get(key)]
             if changed:
                 raise InputError(

@@ -1,0 +1,151 @@
+"""Two gloo processes against one. They are started once, and run every job in turn."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import relgraph.cli
+from relgraph.training.run import Run
+
+WORKER = Path(__file__).with_name("two_processes.py")
+SPLITS = {"train": 13, "val": 7, "test": 103}  # in batches of 6, a process is left with no image
+STAGES = ("pretrain", "xe", "scst")
+ALL_STAGES = [f"--{stage}.epochs=1" for stage in STAGES] + ["--model.duplex.enabled=true"]
+NO_DROPOUT = ["--model.dropout=0", "--model.feature_dropout=0"]
+JOBS = {
+    "gradients": [*NO_DROPOUT, "--xe.lr=1e-9", "--xe.clip=99"],
+    "learnt": [*NO_DROPOUT, "--xe.epochs=4", "--xe.batch_size=2", "--xe.lr=0.02"],
+    "transformer": ALL_STAGES,
+    "recurrent": [
+        *ALL_STAGES,
+        *("--model.decoder=lstm", "--model.duplex.context=draft", "--model.duplex.feedback=true"),
+        *("--xe.accumulate=2", "--scst.baseline=greedy", "--scst.weights.xe=1"),
+        *(f"--xe.weights.{term}=0.1" for term in ("mim", "mrm", "ord", "lap", "con", "gate_l2")),
+    ],
+}
+
+observe = runpy.run_path(str(WORKER))["observe"]
+
+
+def write_data(folder):
+    """Imported regions, some without an edge, each with 1 to 3 captions of 1 to 7 words."""
+    rng, images = np.random.default_rng(0), []
+    (folder / "features").mkdir()
+    for number, split in enumerate(name for name, size in SPLITS.items() for _ in range(size)):
+        kind, boxes = number % 3, 1 + number % 4
+        corner, size = 40 * rng.random((2, boxes, 2))
+        arrays = {"features": np.eye(3)[kind] + 0.3 * rng.normal(size=(boxes, 3))}
+        arrays |= {"boxes": np.hstack([corner, corner + size + 1]), "image_w": 99, "image_h": 99}
+        np.savez(folder / "features" / f"{number}.npz", **arrays)
+        words = [f"{letter}{kind}" for letter in "abcdefg"]
+        texts = [" ".join(words[: rng.integers(1, 8)]) for _ in range(rng.integers(1, 4))]
+        about = {"filename": f"{number}.jpg", "imgid": number, "split": split}
+        images.append(about | {"sentences": [{"raw": text} for text in texts]})
+    (folder / "captions.json").write_text(json.dumps({"images": images}))
+    assert relgraph.cli.main(["import", str(folder / "features"), f"--out={folder}/store"]) == 0
+    config = {
+        "data": [{"captions": f"{folder}/captions.json", "store": f"{folder}/store"}],
+        "graph": {"labeller": "spatial"},
+        "text": {"min_count": 1, "max_words": 8},
+        "search": {"max_words": 8},
+        "model": {"width": 16, "heads": 2, "feedforward": 16, "decoder_layers": 1},
+    } | {stage: {"batch_size": 6, "epochs": int(stage == "xe")} for stage in STAGES}
+    (folder / "config.yaml").write_text(json.dumps(config))
+
+
+def training(folder, name, flags):
+    return [
+        "captioning",
+        "train",
+        f"--config={folder}/config.yaml",
+        f"--out={folder / name}",
+        *flags,
+    ]
+
+
+def scoring(folder, split, results):
+    flags = [f"--split={split}", f"--results={folder / results}", "--json"]
+    return ["captioning", "eval", str(folder / "learnt"), *flags]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("distributed")
+    write_data(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def both(folder, relation_file):
+    """For each job, what each of the two processes saw."""
+    jobs = {name: training(folder, name, flags) for name, flags in JOBS.items()}
+    jobs |= dict.fromkeys(("interrupted", "resumed"), training(folder, "resumed", ALL_STAGES))
+    jobs["refused"] = training(folder, "resumed", [])
+    jobs["scores"] = scoring(folder, "test", "two.json")
+    jobs["relations"] = ["relgraph", "train", "--config=motifs", f"--relations={relation_file}"]
+    jobs["relations"] += ["--model.width=8", "--xe.epochs=1", f"--out={folder}/relations"]
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    subprocess.run(
+        [sys.executable, WORKER, folder], env=os.environ | settings, check=True, timeout=600
+    )
+    seen = [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return {name: [process[name] for process in seen] for name in jobs}
+
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="one process would use the GPU")
+
+
+def test_the_gradients_are_those_of_one_process(both, folder):
+    alone = observe(*training(folder, "alone", JOBS["gradients"]))
+    assert len(alone["gradients"]) == 3
+    assert all(0.1 < gradient.norm() < 99 for gradient in alone["gradients"])
+    for process in both["gradients"]:
+        torch.testing.assert_close(process["gradients"], alone["gradients"], rtol=1e-4, atol=1e-6)
+
+
+def test_the_scores_are_those_of_one_process(both, folder):
+    alone = observe(*scoring(folder, "test", "one.json"))
+    assert [process["out"] for process in both["scores"]] == [alone["out"], ""]
+    one, two = (json.loads((folder / f"{name}.json").read_text()) for name in ("one", "two"))
+    assert one == two
+    assert len({row["image_id"] for row in two}) == len(two) == SPLITS["test"]
+    assert len({row["caption"] for row in two}) > 1
+
+    logged = [entry["val"]["CIDEr"] for entry in Run(folder / "learnt", "captioning").read_log()]
+    validated = json.loads(observe(*scoring(folder, "val", "val.json"))["out"])
+    assert 0 < max(logged) == pytest.approx(validated["CIDEr"])
+
+
+@pytest.mark.parametrize("name", ["transformer", "recurrent", "relations"])
+def test_every_stage_keeps_the_processes_in_step(both, folder, name):
+    first, second = both[name]
+    assert (first["status"], second["status"], second["err"]) == (0, 0, "")
+    for key in ("weights", "gradients"):
+        torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
+    assert not first["weights"][-1].equal(first["weights"][-2])
+    log = Run(folder / name, "relations" if name == "relations" else "captioning").read_log()
+    assert [entry["stage"] for entry in log] == (["xe"] if name == "relations" else list(STAGES))
+    assert name == "relations" or all("aux" in entry["loss"] for entry in log[1:])
+
+
+def test_a_signal_to_one_process_saves_and_stops_both(both, folder):
+    assert [(seen["status"], len(seen["weights"])) for seen in both["interrupted"]] == [
+        (130, 4)
+    ] * 2
+    assert [(seen["status"], len(seen["weights"])) for seen in both["resumed"]] == [(0, 5)] * 2
+    files = [folder / name / "weights.safetensors" for name in ("resumed", "transformer")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
+def test_a_mistake_that_one_process_finds_stops_both(both):
+    for process in both["refused"]:
+        assert process["status"] == 1
+        assert "pretrain.epochs was 1, now 0" in process["err"]
