@@ -25,10 +25,9 @@ import relgraph.cli
 from captioning.data.synthetic import synthetic_set
 
 CAPTIONER = ["--config=synthetic", "--data=[{synthetic: 44}]", "--model.width=8"]
-CAPTIONER += ["--model.heads=2", "--model.feedforward=8", "--xe.batch_size=8", "--xe.lr=0.03"]
+CAPTIONER += ["--model.heads=2", "--model.feedforward=8", "--xe.batch_size=2", "--xe.lr=0.02"]
 MOTIFS = ["--config=motifs", "--model.width=4", "--model.dropout=0", "--xe.batch_size=4"]
 MOTIFS += ["--xe.unknown_rate=0", "--xe.jitter=0", "--xe.lr=0.05"]
-STOP_AFTER = 17  # steps, inside the fourth of five epochs
 
 
 def printed(main: Callable[[Sequence[str]], int], *arguments: object) -> Any:
@@ -37,15 +36,17 @@ def printed(main: Callable[[Sequence[str]], int], *arguments: object) -> Any:
     return json.loads(text.getvalue())
 
 
-def stopped_run(main: Callable[[Sequence[str]], int], flags: list[str], out: Path) -> list[Any]:
-    """Leave a run that Ctrl-C stopped, and return each epoch's losses in an unbroken one."""
+def stopped_run(
+    main: Callable[[Sequence[str]], int], flags: list[str], out: Path, stop_after: int
+) -> list[Any]:
+    """Leave a run that Ctrl-C stopped in epoch 4, and return each epoch's losses if unbroken."""
     command, steps = ["train", *flags, "--xe.epochs=5"], count(1)
     with tempfile.TemporaryDirectory() as scratch:
         assert main([*command, f"--out={scratch}"]) == 0
         log = Path(scratch, "log.jsonl").read_text().splitlines()
 
     def interrupt(*_: object) -> None:
-        if next(steps) == STOP_AFTER:
+        if next(steps) == stop_after:
             signal.raise_signal(signal.SIGINT)
 
     with register_optimizer_step_post_hook(interrupt):
@@ -92,11 +93,11 @@ def main(folder: Path) -> None:
             }
             for graph in store
         },
-        "captioner_losses": stopped_run(captioning.cli.main, CAPTIONER, run),
+        "captioner_losses": stopped_run(captioning.cli.main, CAPTIONER, run, stop_after=70),
         "captions": printed(
             captioning.cli.main, "caption", "--store", folder / "store", "--model", run
         ),
-        "motifs_losses": stopped_run(relgraph.cli.main, flags, folder / "motifs"),
+        "motifs_losses": stopped_run(relgraph.cli.main, flags, folder / "motifs", stop_after=17),
         "motifs_scores": printed(
             relgraph.cli.main, "eval", folder / "motifs", "--relations", relations
         ),

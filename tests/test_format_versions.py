@@ -1,0 +1,96 @@
+"""Files that each format version wrote, made by ``tools/make_format_fixtures.py``."""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import pytest
+import torch
+
+from relgraph import EDGE, RegionStore, load_graph
+from relgraph.io import export, shards
+from relgraph.training import run
+
+FIXTURES = sorted((Path(__file__).parent / "fixtures" / "formats").iterdir())
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def folder(request, tmp_path):
+    folder = shutil.copytree(request.param, tmp_path.resolve() / "copy")
+    config = folder / "motifs" / "config.yaml"
+    config.write_text(config.read_text().replace("FOLDER", str(folder)))
+    return folder
+
+
+@pytest.fixture
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def test_the_current_versions_have_a_fixture():
+    newest = FIXTURES[-1]
+    assert json.loads((newest / "captioner/run.json").read_text())["version"] == run.VERSION
+    assert json.loads((newest / "graph.json").read_text())["version"] == export.VERSION
+    with h5py.File(next(newest.glob("store/*.h5"))) as file:
+        assert file.attrs["version"] == shards.VERSION
+
+
+def test_a_store_opens_whole(folder, expected):
+    store = RegionStore(folder / "store")
+    assert store.ids == list(expected["store"])
+    for graph, tensors in zip(store, expected["store"].values(), strict=True):
+        parts = {str(kind): part for kind, part in graph.to_dict().items()}
+        for name, values in tensors.items():
+            kind, key = name.rsplit(".", 1)
+            found = parts[kind][key]
+            torch.testing.assert_close(found, torch.tensor(values, dtype=found.dtype))
+
+
+def test_a_graph_file_opens_whole(folder):
+    graph, stored = load_graph(folder / "graph.json"), RegionStore(folder / "store")[1]
+    torch.testing.assert_close(graph["box"].xyxy, stored["box"].xyxy, atol=0.01, rtol=0)
+    assert graph[EDGE].edge_index.equal(stored[EDGE].edge_index)
+    written = json.loads((folder / "graph.json").read_text())
+    assert all(written[key] == value for key, value in export.graph_to_dict(graph).items())
+
+
+def test_runs_give_the_results_that_they_gave(cli, folder, expected):
+    flags = ["--store", folder / "store", "--model", folder / "captioner", "--json"]
+    assert json.loads(cli("captioning", "caption", *flags).out) == expected["captions"]
+    flags = [folder / "motifs", "--relations", folder / "relations.json", "--json"]
+    scores = json.loads(cli("relgraph", "eval", *flags).out)["predicate_detection"]
+    for method, values in expected["motifs_scores"]["predicate_detection"].items():
+        assert {key: scores[method][key] for key in values} == pytest.approx(values)
+
+
+@pytest.mark.parametrize(("program", "name"), [("captioning", "captioner"), ("relgraph", "motifs")])
+def test_a_stopped_run_resumes_to_the_losses_of_an_unbroken_one(
+    cli, folder, expected, program, name
+):
+    flags = ["--config", folder / name, "--out", folder / name, "--runtime.precision=fp32"]
+    assert "has finished 3 of 5 epochs" in cli(program, "train", *flags).err
+    log = (folder / name / "log.jsonl").read_text().splitlines()
+    for line, losses in zip(log, expected[f"{name}_losses"], strict=True):
+        found = json.loads(line)["loss"]
+        assert {key: found[key] for key in losses} == pytest.approx(losses, rel=0.01)
+
+
+@pytest.mark.parametrize("folder", FIXTURES[-1:], indirect=True)
+@pytest.mark.parametrize(
+    "pattern", ["captioner/run.json", "graph.json", "store/*.h5", "*/*/*/*.h5"]
+)
+def test_a_newer_version_is_refused_and_left_alone(cli, folder, pattern):
+    [file] = folder.glob(pattern)
+    if file.suffix == ".h5":
+        with h5py.File(file, "a") as shard:
+            shard.attrs["version"] = 99
+    else:
+        file.write_text('{"version": 99, "laid out": "anew"}')
+    before, source = file.read_bytes(), folder / file.relative_to(folder).parts[0]
+    command = ["relgraph", "draw", source, "--out", folder / "out"]
+    if source.name == "captioner":
+        command = ["captioning", "train", "--config", "synthetic", "--out", source]
+    message = cli(*command, status=1).err
+    assert all(part in message for part in (file.name, "version 99", "upgrade"))
+    assert file.read_bytes() == before

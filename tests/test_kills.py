@@ -1,0 +1,19 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOL = Path(__file__).parents[1] / "tools" / "kill_and_resume.py"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_killed_training_and_extraction_end_as_unbroken_ones(region_flags):
+    short = ["--training=3", "--extraction=2", "--scenes=70", "--epochs=1", "--photos=12"]
+    command = [sys.executable, TOOL, *short, *region_flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "training: identical after 3 kills" in done.stdout
+    assert "extraction: identical after 2 kills" in done.stdout
+    assert all(f"killed after {stage}" in done.stdout for stage in ("pretrain", "xe", "scst"))
