@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,9 +26,10 @@ from captioning.data.vocabulary import Vocabulary
 from captioning.inputs import is_relation_run, run_labeller
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
-from relgraph.io.store import RegionStore, list_shards
+from relgraph.io.store import RegionStore, list_shards, row_checksums
 from relgraph.regions.config import RegionConfig
 from relgraph.relations.model import RelationModel
+from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.run import Run
 
@@ -100,6 +102,11 @@ def prepare(
     about = {"source": origin, "channels": channels, "predicates": predicates}
     run.record("recipe", about | {"regions": recipe} if origin == IMPORTED else about)
     run.record("data", {name: [e.fingerprint() for e in part] for name, part in parts.items()})
+    checksums = cache(row_checksums)
+    contents = {
+        name: [int(checksums(e.store)[e.row]) for e in part] for name, part in parts.items()
+    }
+    run.record("photos", {name: fingerprint(part) for name, part in contents.items()})
     run.record(
         "vocabulary", {"tokenizer": "given" if given else tokenizer.NAME, "words": vocabulary.words}
     )
