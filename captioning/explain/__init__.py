@@ -1,0 +1,1 @@
+"""What a captioner attended to for each word: as data, and as a page."""

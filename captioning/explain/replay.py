@@ -1,0 +1,113 @@
+"""What a model attended to while it wrote a caption.
+
+A search reorders and drops its beams, so nothing is recorded there. The captions that it chose are
+fed through the same steps again, in the same batch, which also gives DUPLEX the same draft.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+from captioning.config import SearchConfig
+from captioning.data.batch import SceneBatch, collate_scenes, shifted
+from captioning.data.vocabulary import UNK, Vocabulary
+from captioning.nn.memory import FullTrace
+from captioning.nn.model import CaptionModel
+from captioning.search.decode import stepper_for
+from relgraph.graph import EDGE, Direction
+from relgraph.io.export import decimals, edges_by_score, graph_to_dict
+
+Explanation = dict[str, Any]  # docs/explanations.md has its layout
+
+
+@torch.no_grad()
+def replay(
+    network: CaptionModel,
+    vocabulary: Vocabulary,
+    search: SearchConfig,
+    graphs: Sequence[HeteroData],
+    tokens: Tensor,
+) -> Iterator[Explanation]:
+    """Explain each graph's caption, which is its row of the padded ``tokens``."""
+    scenes = collate_scenes(graphs, network.config.cells).to(tokens.device)
+    tokens = tokens[:, : int((tokens > UNK).sum(-1).max())]
+    trace = FullTrace()
+    stepper = stepper_for(network, scenes, search, trace)
+    log_probs = [stepper.step(last) for last in shifted(tokens).split(1, dim=1)]
+    steps = _measures(trace, log_probs, tokens)
+    for image, graph in enumerate(graphs):
+        result = graph_to_dict(graph)
+        result["cells"] = decimals(graph["cell"].xyxy) if network.config.cells else []
+        result["caption"] = vocabulary.decode(tokens[image].tolist())
+        if trace.edge_gates is not None:
+            _add_gates(result, graph, _own_gates(trace.edge_gates, scenes, image))
+        if trace.draft is not None:
+            result["draft"] = _words(trace.draft[image], vocabulary)
+        own = {name: decimals(values[image]) for name, values in steps.items()}
+        result["words"] = [
+            _word(word, {name: own[name][step] for name in own}, result, network.config.branches)
+            for step, word in enumerate(_words(tokens[image], vocabulary))
+        ]
+        yield result
+
+
+def _measures(trace: FullTrace, log_probs: Sequence[Tensor], tokens: Tensor) -> dict[str, Tensor]:
+    """Each as ``[images, steps, ...]``: a mean over the decoder's layers, and a gate's channels."""
+
+    def by_step(entries: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(entries), 1).float().unflatten(1, (tokens.size(1), -1)).mean(2)
+
+    def chosen(log_probs: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(log_probs), 1).gather(-1, tokens[..., None])[..., 0].exp()
+
+    measures = {"probability": chosen(log_probs), "attention": by_step(trace.attention)}
+    if trace.gate_logits:
+        gates = [logits.float().sigmoid() for logits in trace.gate_logits]
+        measures["explicit_share"] = by_step(gates).mean(-1)
+    if trace.paths:
+        first, second, alphas = zip(*trace.paths, strict=True)
+        measures |= {
+            "draft_attention": by_step(trace.draft_attention)[..., 1:],
+            "draft_gate": by_step(trace.draft_gates).mean(-1),
+            "primary_share": by_step([alpha.flatten().expand(len(tokens)) for alpha in alphas]),
+            "primary_probability": chosen(first),
+            "refined_probability": chosen(second),
+        }
+    return measures
+
+
+def _words(tokens: Tensor, vocabulary: Vocabulary) -> list[str]:
+    return [vocabulary.decode([token]) for token in tokens[tokens > UNK].tolist()]
+
+
+def _word(
+    word: str, measures: dict[str, Any], result: Explanation, branches: Sequence[str]
+) -> dict[str, Any]:
+    """Cut the padding off a step's measures, and name the parts of its attention."""
+    boxes, cells = len(result["boxes"]), len(result["cells"])
+    measures["attention"] = {
+        branch: {"image": image, "boxes": rest[:boxes], "cells": rest[boxes : boxes + cells]}
+        for branch, (image, *rest) in zip(branches, measures["attention"], strict=True)
+    }
+    if "draft" in result:
+        del measures["draft_attention"][len(result["draft"]) :]
+    return {"word": word, **measures}
+
+
+def _own_gates(gates: Tensor, scenes: SceneBatch, image: int) -> list[Tensor]:
+    """One image's part of a batch's gates, for each direction."""
+    own = scenes.owner[scenes.edge_index[1]] == image
+    return [gates[own & (scenes.direction == direction)].cpu() for direction in Direction]
+
+
+def _add_gates(result: Explanation, graph: HeteroData, gates: list[Tensor]) -> None:
+    forward, backward, loops = gates
+    among_forward = (graph[EDGE].direction == Direction.FORWARD).cumsum(0) - 1
+    order = among_forward[edges_by_score(graph)].tolist()
+    for relation, row in zip(result["relations"], order, strict=True):
+        relation["gates"] = {"forward": decimals(forward[row]), "backward": decimals(backward[row])}
+    for row, box in enumerate(result["boxes"], start=1):  # the whole image comes first
+        box["self_gate"] = decimals(loops[row])
