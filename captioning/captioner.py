@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from torch_geometric.data import HeteroData
 
@@ -59,6 +60,15 @@ class Captioner:
         """Return the ``n_best`` captions with their scores, the best first."""
         [(_, found)] = self._model.captions([self._graph(photo)])
         return [(caption, score) for caption, score in found]
+
+    def explain(self, photo: Photo | HeteroData) -> dict[str, Any]:
+        """Caption a photo, and return what the model attended to for each word, as plain data.
+
+        It is the layout of ``relgraph graph --json`` with ``caption``, ``cells``, ``words`` and the
+        edges' gates added; ``docs/explanations.md`` lists the keys.
+        """
+        [(explanation, _)] = self._model.explained(map(self._graph, [photo]))
+        return explanation
 
     def _graph(self, photo: Photo | HeteroData) -> HeteroData:
         return self._model.checked(photo) if isinstance(photo, HeteroData) else self.graph(photo)

@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--store", type=Path, metavar="STORE", help="caption this store instead of photos")
     add("--images", type=Path, metavar="FILE", help="only this COCO file's images, by their ids")
     add("--model", action="append", default=[], metavar="RUN", help=MODEL_HELP)
+    add("--explain", type=Path, metavar="DIR", help="write a page of what each word attended to")
     add("--json", **JSON_FLAG)
 
     train = line.add_train("training", "train a captioner, or resume it", CaptionConfig)

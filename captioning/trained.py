@@ -17,8 +17,10 @@ from captioning.data.batch import collate_scenes
 from captioning.data.sets import require_photos_fit
 from captioning.data.synthetic import NAME as SYNTHETIC
 from captioning.data.vocabulary import Vocabulary
+from captioning.explain.replay import Explanation, replay
 from captioning.nn.model import CaptionModel
 from captioning.search.decode import decode
+from captioning.search.rules import Found
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
 from relgraph.io.store import RegionStore, check_recipe, require_recipe
@@ -177,9 +179,25 @@ class TrainedModel:
     def captions(self, graphs: Iterable[HeteroData]) -> Iterator[tuple[str | int, list[Candidate]]]:
         """Yield each graph's image id and its ``search.n_best`` captions, the best first."""
         for batch in chunks(graphs, SEARCH_BATCH):
-            yield from zip((graph.image_id for graph in batch), self._search(batch), strict=True)
+            found = self._candidates(self._search(batch))
+            yield from zip((graph.image_id for graph in batch), found, strict=True)
 
-    def _search(self, graphs: Sequence[HeteroData]) -> list[list[Candidate]]:
+    def explained(
+        self, graphs: Iterable[HeteroData]
+    ) -> Iterator[tuple[Explanation, list[Candidate]]]:
+        """As :meth:`captions`, but with an explanation of the best caption in place of the id."""
+        if self.partners:
+            raise InputError("an ensemble has no one attention to show; explain one run at a time")
+        for batch in chunks(graphs, SEARCH_BATCH):
+            found = self._search(batch)
+            best = found.tokens[:, 0]
+            with autocast(best.device, self.config.runtime.precision):
+                explanations = replay(
+                    self.network, self.vocabulary, self.config.search, batch, best
+                )
+            yield from zip(explanations, self._candidates(found), strict=True)
+
+    def _search(self, graphs: Sequence[HeteroData]) -> Found:
         search, device = self.config.search, self.network.decoder.embedding.weight.device
         seed = fingerprint([search.seed, [graph.image_id for graph in graphs]])
         members = [
@@ -187,7 +205,9 @@ class TrainedModel:
             for model in (self, *self.partners)
         ]
         with autocast(device, self.config.runtime.precision):
-            found = decode(members, search, torch.Generator(device).manual_seed(int(seed, 16)))
+            return decode(members, search, torch.Generator(device).manual_seed(int(seed, 16)))
+
+    def _candidates(self, found: Found) -> list[list[Candidate]]:
         return [
             [
                 Candidate(self.vocabulary.decode(tokens), score)

@@ -1,8 +1,12 @@
 """``captioning caption`` and ``demo``."""
 
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch_geometric.data import HeteroData
 from tqdm import tqdm
 
 from captioning.captioner import Captioner
@@ -18,7 +22,11 @@ from relgraph.io.store import RegionStore
 from relgraph.runtime import progress
 from relgraph.settings import override
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+MAX_EXPLAINED = 100  # whole search batches, so that sampling gives what it does without the page
 
 # "Coffee cup" by Rachel Michetti, courtesy of Pikolo Espresso Bar; CC0, as shipped by scikit-image.
 DEMO_PHOTO = Path(__file__).parent.parent / "demo.jpg"
@@ -29,11 +37,14 @@ def run_caption(
     store: Path | None,
     images: Path | None,
     model: list[str],
+    explain: Path | None,
     as_json: bool,
     flags: list[str],
 ) -> None:
     if bool(photos) == bool(store):
         raise InputError("give either photos or --store")
+    if explain and explain.is_file():
+        raise InputError(f"{explain}: is a file; --explain takes a folder")
     found, broken = find_photos(photos), dict[str, str]()
     listed = read_image_list(images) if images else None
     trained = TrainedModel.load_to_caption(model)
@@ -55,7 +66,10 @@ def run_caption(
             readable_photos(progress(found.items(), "captioning", "photo"), broken)
         )
     several = trained.config.search.n_best > 1
-    results = (_result(ids.get(key, key), best, several) for key, best in trained.captions(graphs))
+    captions = (
+        _explain(trained, graphs, found, ids, explain) if explain else trained.captions(graphs)
+    )
+    results = (_result(ids.get(key, key), best, several) for key, best in captions)
     if as_json:
         print_json(list(results))
     else:
@@ -64,6 +78,29 @@ def run_caption(
                 score = f"\t{row['score']:.3f}" if "score" in row else ""
                 tqdm.write(f"{result['image_id']}\t{row['caption']}{score}")
     report_broken(broken)
+
+
+def _explain(
+    trained: TrainedModel,
+    graphs: Iterable[HeteroData],
+    photos: Mapping[str, Path],
+    ids: Mapping[Any, str | int],
+    folder: Path,
+) -> Iterator[tuple[str | int, list[Candidate]]]:
+    """Caption every graph, and write the page for as many as it holds."""
+    from captioning.explain.page import write_page  # it imports Matplotlib
+
+    graphs, items = iter(graphs), []
+    for explanation, best in trained.explained(islice(graphs, MAX_EXPLAINED)):
+        key = explanation["image_id"]
+        items.append((explanation | {"image_id": ids.get(key, key)}, photos.get(key)))
+        yield key, best
+    more = list(islice(graphs, 1))
+    if items:
+        note = f"Only the first {len(items)} images are shown." if more else ""
+        write_page(path := folder / "explanations.html", items, note)
+        log.info("wrote %s%s", path, f", with only the first {len(items)} images" if more else "")
+    yield from trained.captions(chain(more, graphs))
 
 
 def _every(

@@ -10,6 +10,7 @@ const BRANCHES = {
   regions: ["Attention", "over the regions"],
 };
 const LISTED = 3; // rows under a picture
+const VEIL = 400; // pixels a side
 const TAGGED = 0.3; // a region is named on the photo from this share of the strongest one's weight
 
 const html = (tag, ...rest) => fill(document.createElement(tag), ...rest);
@@ -50,7 +51,7 @@ function differences(a, b) {
   return changed;
 }
 
-function card(scene, number) {
+function card(scene) {
   const listeners = [];
   const on = (listener) => listeners.push(listener);
   const overall = mean(scene.words);
@@ -61,7 +62,7 @@ function card(scene, number) {
     html("h2", {}, String(scene.image_id)),
     html("div", { class: "text" }, sentences(scene, on, show), meters(scene, on)),
     html("div", { class: "panels", style: `--branches: ${branches.length}` },
-      branches.map((branch) => photoPanel(scene, on, branch, `mask-${number}-${branch}`)),
+      branches.map((branch) => photoPanel(scene, on, branch)),
       graphPanel(scene, on, branches[0])),
   );
   show(-1);
@@ -128,7 +129,7 @@ function cellName(cell, count) {
   return cell === 4 ? "centre cell" : `${["top ", "", "bottom "][row]}${["left ", "", "right "][column]}cell`;
 }
 
-function photoPanel(scene, on, branch, maskId) {
+function photoPanel(scene, on, branch) {
   const { width, height } = scene;
   const regions = [
     { kind: "image", name: "whole image", xyxy: [0, 0, width, height] },
@@ -139,16 +140,15 @@ function photoPanel(scene, on, branch, maskId) {
     const [x, y, right, bottom] = region.xyxy;
     const shape = { x, y, width: right - x, height: bottom - y };
     region.style = region.colour ? `--colour: ${region.colour}` : "";
-    region.hole = svg("rect", { ...shape, class: "hole" });
     region.outline = svg("rect", { ...shape, class: `region ${region.kind}`, style: region.style });
     region.tag = html("span", { class: `tag ${region.kind}`, style: region.style });
   }
+  const veil = html("canvas", { class: "veil", width: 1, height: 1 });
   const frame = html(
     "div", { class: scene.photo ? "frame" : "frame blank", style: `--aspect: ${width / height}` },
     scene.photo && html("img", { src: scene.photo, alt: scene.caption }),
+    veil,
     svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", "aria-hidden": true },
-      svg("mask", { id: maskId }, svg("rect", { width, height, fill: "white" }), regions.map(({ hole }) => hole)),
-      svg("rect", { width, height, class: "veil", mask: `url(#${maskId})` }),
       regions.map(({ outline }) => outline)),
     regions.map(({ tag }) => tag),
   );
@@ -158,16 +158,32 @@ function photoPanel(scene, on, branch, maskId) {
     const weights = [image, ...cells, ...boxes];
     relative(weights).forEach((level, i) => {
       Object.assign(regions[i], { level, weight: weights[i] });
-      for (const element of [regions[i].hole, regions[i].outline]) light(element, level);
+      light(regions[i].outline, level);
       regions[i].tag.hidden = true;
     });
     frame.classList.toggle("lit", step >= 0);
     const top = strongest(regions);
     list.replaceChildren(...top.map(({ kind, name, style, weight }) =>
       row([html("i", { class: kind, style }), name], percent(weight), weight)));
-    if (step >= 0) placeTags(top.filter(({ kind, level }) => kind !== "image" && level >= TAGGED), frame, scene);
+    if (step < 0) return;
+    shade(veil, regions.slice(1), scene);
+    placeTags(top.filter(({ kind, level }) => kind !== "image" && level >= TAGGED), frame, scene);
   });
   return panel(branch, ...BRANCHES[branch], frame, list);
+}
+
+/** Darken each point the more, the less attention went to the regions that cover it. */
+function shade(canvas, regions, { width, height }) {
+  const sums = new Float32Array(VEIL * VEIL);
+  for (const { xyxy, weight } of regions) {
+    const [left, top, right, bottom] = xyxy.map((value, side) =>
+      Math.round(VEIL * Math.max(0, Math.min(1, value / (side % 2 ? height : width)))));
+    for (let y = top; y < bottom; y++) for (let x = left; x < right; x++) sums[y * VEIL + x] += weight;
+  }
+  const most = sums.reduce((a, b) => Math.max(a, b)), pixels = new ImageData(VEIL, VEIL);
+  if (most) sums.forEach((sum, i) => (pixels.data[4 * i + 3] = 255 * (1 - (sum / most) ** 1.5)));
+  canvas.width = canvas.height = VEIL;
+  canvas.getContext("2d").putImageData(pixels, 0, 0);
 }
 
 /** Put each region's tag at the first of its corners where it covers no other. */
@@ -194,8 +210,8 @@ function graphPanel(scene, on, branch) {
   const gated = branch === "explicit";
   const list = html("ol", { class: "list" });
   const subtitle = !gated ? "this model reads no edges"
-    : arrows.length < scene.relations.length ? `${arrows.length} of ${scene.relations.length} edges, and their gates`
-    : scene.relations.length ? "edges and their gates" : "no relations found";
+    : arrows.length < scene.relations.length ? `${arrows.length} of ${scene.relations.length} edges, with their gates`
+    : scene.relations.length ? "every edge, with its gates" : "no relations found";
   if (!nodes.length) return panel("graph", "Scene graph", "no objects found", "", list);
 
   const places = new Map(nodes.map(({ box, place }) => [box, place]));

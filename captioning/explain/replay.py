@@ -4,7 +4,7 @@ A search reorders and drops its beams, so nothing is recorded there. The caption
 fed through the same steps again, in the same batch, which also gives DUPLEX the same draft.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def replay(
     search: SearchConfig,
     graphs: Sequence[HeteroData],
     tokens: Tensor,
-) -> Iterator[Explanation]:
+) -> list[Explanation]:
     """Explain each graph's caption, which is its row of the padded ``tokens``."""
     scenes = collate_scenes(graphs, network.config.cells).to(tokens.device)
     tokens = tokens[:, : int((tokens > UNK).sum(-1).max())]
@@ -38,8 +38,8 @@ def replay(
     stepper = stepper_for(network, scenes, search, trace)
     log_probs = [stepper.step(last) for last in shifted(tokens).split(1, dim=1)]
     steps = _measures(trace, log_probs, tokens)
-    for image, graph in enumerate(graphs):
-        result = graph_to_dict(graph)
+    results = [graph_to_dict(graph) for graph in graphs]
+    for image, (graph, result) in enumerate(zip(graphs, results, strict=True)):
         result["cells"] = decimals(graph["cell"].xyxy) if network.config.cells else []
         result["caption"] = vocabulary.decode(tokens[image].tolist())
         if trace.edge_gates is not None:
@@ -51,7 +51,7 @@ def replay(
             _word(word, {name: own[name][step] for name in own}, result, network.config.branches)
             for step, word in enumerate(_words(tokens[image], vocabulary))
         ]
-        yield result
+    return results
 
 
 def _measures(trace: FullTrace, log_probs: Sequence[Tensor], tokens: Tensor) -> dict[str, Tensor]:
