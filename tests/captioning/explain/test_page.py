@@ -1,0 +1,230 @@
+import json
+import re
+import shutil
+
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+from torch import tensor
+
+import captioning.cli
+from captioning import Captioner
+from captioning.commands import photos as commands
+from captioning.config import SearchConfig
+from captioning.data.vocabulary import Vocabulary
+from captioning.explain.page import write_page
+from captioning.explain.replay import replay
+from relgraph.graph import Names
+
+SCRIPT = "</script><script>window.ran=1</script>"
+FILE_NAME = "<script>window.ran=1<img src=x onerror=window.ran=1> $data.png"
+
+
+def data_of(folder):
+    page = (folder / "explanations.html").read_text("utf-8")
+    return json.loads(re.search('id="data">(.*?)</script>', page)[1])
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, write_photos, region_flags):
+    """Photos, their store, and a DUPLEX run that has barely learnt from them."""
+    root = tmp_path_factory.mktemp("explain")
+    photos = write_photos(root / "photos", 6)
+    captions = [f"{i:02d}.png#0\ta plain photo" for i in range(6)]
+    (root / "captions.token.txt").write_text("\n".join(captions))
+    (photos / "05.png").with_name(FILE_NAME).write_bytes((photos / "05.png").read_bytes())
+    command = ["train", "--config", "small", "--captions", root / "captions.token.txt"]
+    command += ["--photos", photos, "--store", root / "store", "--out", root / "run"]
+    command += ["--graph.labeller", "spatial", "--model.duplex.enabled", "true", "--xe.epochs", 1]
+    command += ["--model.width", 16, "--text.min_count", 1, "--search.max_words", 4]
+    assert captioning.cli.main([*map(str, command), *region_flags]) == 0
+    return root
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip(f"no browser: none of {', '.join(names)} is on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a folder's page. It must run no user's text, ask for nothing, and log no error."""
+    context, problems = browser.new_context(offline=True, reduced_motion="reduce"), []
+    page = context.new_page()
+
+    def open_page(folder):
+        url = (folder / "explanations.html").as_uri()
+        page.on("request", lambda request: request.url == url or problems.append(request.url))
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.goto(url)
+        return page
+
+    yield open_page
+    assert page.evaluate("[window.ran, document.scripts.length]") == [None, 2]
+    assert not problems
+    context.close()
+
+
+@pytest.fixture
+def explain(build, random_graph, tmp_path):
+    """Write a page, without photos, whose names and words are all markup."""
+
+    def write(boxes=4, edges=5, **variant):
+        graph = random_graph(boxes, edges, cells=4, image_id=SCRIPT)
+        graph.names = Names(("<script>", "<b>&amp;", "<!--"), ("<script>", "$style", "<i>", "`'\""))
+        vocabulary = Vocabulary([SCRIPT, *"bcdefg"])
+        search, tokens = SearchConfig(min_words=4, max_words=4), tensor([[5, 4, 6, 2]])
+        [explanation] = replay(build(**variant), vocabulary, search, [graph], tokens)
+        write_page(tmp_path / "explanations.html", [(explanation, None)], "")
+        return explanation
+
+    return write
+
+
+def lights(page, selector):
+    read = "all => all.map(element => +element.style.getPropertyValue('--light'))"
+    return page.locator(selector).evaluate_all(read)
+
+
+def relative(values):
+    return pytest.approx([value / max(values) for value in values], abs=1e-3)
+
+
+def check_shown(page, explanation, step):
+    word = explanation["words"][step]
+    assert page.locator(".word.chosen").all_text_contents() == [word["word"]]
+    for branch, weights in word["attention"].items():
+        expected = [weights["image"], *weights["cells"], *weights["boxes"]]
+        assert lights(page, f".{branch} .lit .region") == relative(expected)
+        assert page.locator(f".{branch} li .value").first.inner_text() == f"{max(expected):.0%}"
+    boxes, flows = word["attention"]["explicit"]["boxes"], []
+    for relation in explanation["relations"]:
+        [forward], [backward] = relation["gates"]["forward"], relation["gates"]["backward"]
+        flows.append(forward * boxes[relation["object"]] + backward * boxes[relation["subject"]])
+    for kind, key, values in (("edge", "relation", flows), ("node", "box", boxes)):
+        drawn = page.locator(f".{kind}").evaluate_all(f"all => all.map(e => +e.dataset.{key})")
+        expected = [values[number] / max(values) for number in drawn]
+        assert drawn
+        assert lights(page, f".lit .{kind}") == pytest.approx(expected, abs=1e-3)
+    assert lights(page, ".draft span") == relative(word["draft_attention"])
+    for key in ("probability", "explicit_share", "draft_gate", "primary_share"):
+        shown = re.search(r"\d+%", page.locator(f".meter.{key} .value").inner_text())[0]
+        assert shown == f"{word[key]:.0%}"
+
+
+def test_the_pointer_and_the_keyboard_light_up_a_words_evidence(explain, visit, tmp_path):
+    explanation = explain(duplex={})
+    page = visit(tmp_path)
+    assert page.locator(".lit, .chosen").count() == 0
+    page.locator(".word").nth(1).hover()
+    check_shown(page, explanation, 1)
+    page.locator("h1").hover()
+    assert page.locator(".lit, .chosen").count() == 0
+
+    for key in ("Tab", "Tab"):  # the first reaches the help
+        page.keyboard.press(key)
+    check_shown(page, explanation, 0)
+    for key in ("Tab", "ArrowRight"):
+        page.keyboard.press(key)
+    page.locator(".word").first.hover()
+    page.locator("h1").hover()  # the focused word comes back
+    check_shown(page, explanation, 2)
+    page.keyboard.press("Escape")
+    assert page.locator(".lit, .chosen").count() == 0
+
+
+def test_the_attended_box_is_bright_and_revised_words_are_marked(explain, visit, tmp_path):
+    explanation = explain(duplex={})
+    explanation["boxes"][2]["xyxy"], explanation["draft"] = [0, 0, 30, 25], ["b", "g", "c", "f"]
+    explanation["words"][0]["attention"]["implicit"].update(boxes=[0, 0, 1, 0], cells=[0] * 4)
+    write_page(tmp_path / "explanations.html", [(explanation, None)], "")
+    page = visit(tmp_path)
+    page.locator(".word").first.focus()
+    veil = """canvas => [0.2, 0.3].map(share => canvas.getContext("2d")
+        .getImageData(share * canvas.width, 0.2 * canvas.height, 1, 1).data[3])"""
+    assert page.locator(".implicit .veil").evaluate(veil) == [0, 255]
+    assert page.locator(".draft .changed").all_text_contents() == ["g", "f"]
+    assert page.locator(".word.changed").all_text_contents() == [SCRIPT]
+
+
+def test_markup_stays_text_and_a_phone_needs_no_scrolling_sideways(explain, visit, tmp_path):
+    explanation = explain(boxes=6, edges=30)
+    page = visit(tmp_path)
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.locator(".word").nth(1).focus()
+    assert page.locator("h2").text_content() == page.locator(".chosen").text_content() == SCRIPT
+    labels = [name.split()[0] for name in page.locator(".node").all_text_contents()]
+    assert sorted(labels) == sorted(box["label"] for box in explanation["boxes"])
+    assert "<script>" in labels
+    assert "<script>" in page.locator(".edge text").all_text_contents()
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+@pytest.mark.parametrize(("boxes", "edges"), [(0, 0), (3, 2)])
+def test_a_baseline_has_one_branch_and_no_balance(explain, visit, tmp_path, boxes, edges):
+    explain(boxes, edges, encoder="linear", decoder="updown")
+    page = visit(tmp_path)
+    page.locator(".word").first.hover()
+    assert page.locator(".frame.lit.blank").count() == page.locator(".frame").count() == 1
+    assert page.locator(".meter b").all_text_contents() == ["Probability"]
+    assert page.locator(".node").count() == page.locator(".region.box").count() == boxes
+    assert page.locator(".draft, .graph li").count() == 0
+
+
+def test_the_commands_page_shows_each_photo(cli, project, visit, tmp_path):
+    arguments = ["--model", project / "run", "--explain", tmp_path]
+    cli("captioning", "caption", project / "photos" / FILE_NAME, *arguments)
+    page = visit(tmp_path)
+    assert page.locator("h2").text_content() == FILE_NAME
+    sizes = page.locator("img").evaluate_all(
+        "all => all.map(e => [e.naturalWidth, e.naturalHeight])"
+    )
+    assert sizes == [list(Image.open(project / "photos" / FILE_NAME).size)] * 2
+
+
+def test_photos_a_store_and_python_give_the_same_explanation(cli, project, tmp_path):
+    photo, model = project / "photos/00.png", ["--model", project / "run"]
+    cli("captioning", "caption", photo, *model, "--explain", tmp_path / "photo")
+    cli("captioning", "caption", "--store", project / "store", *model, "--explain", tmp_path)
+    captioner = Captioner.load(project / "run")
+    explanation = captioner.explain(photo)
+    assert explanation["caption"] == captioner.caption(photo)
+    [shown], stored = data_of(tmp_path / "photo")["scenes"], data_of(tmp_path)["scenes"][0]
+    assert {key: shown[key] for key in explanation} == explanation
+    assert (shown["photo"][:23], stored["photo"]) == ("data:image/jpeg;base64,", None)
+    for word, same in zip(explanation["words"], stored["words"], strict=True):
+        expected = word["attention"]["explicit"]["boxes"]
+        assert same["attention"]["explicit"]["boxes"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_full_page_changes_no_caption(cli, project, tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "MAX_EXPLAINED", 2)
+    monkeypatch.setattr("captioning.trained.SEARCH_BATCH", 2)
+    command = ["caption", "--store", project / "store", "--model", project / "run", "--json"]
+    command += ["--search.method", "sample"]
+    printed = cli("captioning", *command, "--explain", tmp_path)
+    results, data = json.loads(printed.out), data_of(tmp_path)
+    assert results == json.loads(cli("captioning", *command).out)
+    assert len(results) > 2
+    assert [{key: scene[key] for key in results[0]} for scene in data["scenes"]] == results[:2]
+    assert "first 2 images" in data["note"]
+    assert "first 2 images" in printed.err
+
+
+def test_what_cannot_be_explained(cli, project, tmp_path):
+    (tmp_path / "broken.jpg").write_text("no photo")
+    model, photo = ["--model", project / "run"], project / "photos/00.png"
+    for arguments, message in (
+        ([photo, *model, *model, "--explain", tmp_path], "one run at a time"),
+        ([photo, *model, "--explain", tmp_path / "broken.jpg"], "takes a folder"),
+        ([tmp_path / "broken.jpg", *model, "--explain", tmp_path], "not a photo"),
+    ):
+        assert message in cli("captioning", "caption", *arguments, status=1).err
+    assert [path.name for path in tmp_path.iterdir()] == ["broken.jpg"]
+    cli("captioning", "caption", tmp_path, photo, *model, "--explain", tmp_path, status=1)
+    assert [scene["image_id"] for scene in data_of(tmp_path)["scenes"]] == ["00.png"]
