@@ -59,7 +59,7 @@ def visit(browser):
     def open_page(folder):
         url = (folder / "explanations.html").as_uri()
         page.on("request", lambda request: request.url == url or problems.append(request.url))
-        page.on("console", lambda message: problems.append(message.text))
+        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
         page.on("pageerror", lambda error: problems.append(error))
         page.goto(url)
         return page

@@ -158,7 +158,9 @@ def test_it_is_what_the_search_used(build, graphs, variant, settings, monkeypatc
         for place, word in enumerate(explanation["words"]):
             seen = spy.steps[image, START, *caption[:place]]
             [[probabilities]] = seen["probabilities"]
-            assert word["probability"] == pytest.approx(probabilities[caption[place]], abs=1e-5)
+            assert word["probability"] == pytest.approx(
+                float(probabilities[caption[place]]), abs=1e-5
+            )
             layers = zip(spy.readers, seen["reads"], strict=True)
             expected = [region_weights(r, h, regions, used) for r, (h, _, *used) in layers]
             assert tuple(word["attention"]) == model.config.branches
