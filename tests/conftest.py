@@ -1,6 +1,7 @@
 import json
 import random
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 import captioning.cli
 import relgraph.cli
 from relgraph.graph import make_graph, set_edges
+from relgraph.training.curves import Curves
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -22,6 +24,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def draw_curves():
+    """Drawing takes longer than most trainings here, so a test that wants it puts it back."""
+    draw = Curves._draw
+    with patch.object(Curves, "_draw"):
+        yield draw
 
 
 @pytest.fixture

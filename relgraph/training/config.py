@@ -58,6 +58,8 @@ class RuntimeConfig:
     """Run the model's blocks through `torch.compile`."""
     checkpoint_seconds: float = 600
     """The longest time between checkpoints."""
+    tensorboard: bool = False
+    """Also write the log for TensorBoard, to the run's `tensorboard/`."""
 
     def __post_init__(self) -> None:
         require_positive(self, "workers", "checkpoint_seconds", or_zero=True)

@@ -18,6 +18,7 @@ from relgraph.training.batches import Epoch
 from relgraph.training.checkpoint import Position, load_checkpoint, read_position, save_checkpoint
 from relgraph.training.cluster import any_process, on_main, processes, together
 from relgraph.training.config import RuntimeConfig
+from relgraph.training.curves import Curves
 from relgraph.training.interrupts import deferred_signals
 from relgraph.training.run import Run, save_tensors
 from relgraph.training.stage import Stage
@@ -40,7 +41,9 @@ def fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) ->
     if saved and saved.stage not in names:
         raise InputError(f"{run.checkpoint}: is of the stage {saved.stage}, which this run lacks")
     first = names.index(saved.stage) if saved else 0
-    with deferred_signals() as signals:
+    curves = Curves(run, {stage.name: stage.monitor for stage in stages}, runtime.tensorboard)
+    with closing(curves), deferred_signals() as signals:
+        on_main(curves.update)
         for number, stage in enumerate(stages[first:], start=first):
             if number > first:
                 together(partial(run.load_weights, stage.model))
@@ -49,7 +52,9 @@ def fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) ->
                 training.save()
             elif saved:
                 training.resume(saved)
-            if not training.finish():
+            finished = training.finish(curves)
+            on_main(curves.update)
+            if not finished:
                 signals.append(signal.SIGTERM)  # for a process that got none of its own
                 return
             del training  # and its optimiser's memory
@@ -80,7 +85,7 @@ class _Training:
         on_main(lambda: save_checkpoint(self.run.checkpoint, *state))
         self.saved_at = time.monotonic()
 
-    def finish(self) -> bool:
+    def finish(self, curves: Curves) -> bool:
         """Train to the stage's end, unless a signal to any process comes first."""
         config, position, name = self.stage.config, self.position, self.stage.name
         while position.epoch < config.epochs:
@@ -91,6 +96,7 @@ class _Training:
                 log.info("saved after %s; the same command carries on", self._done())
                 return False
             self._validate()
+            on_main(curves.after_epoch)
         log.info("%s holds the weights of %s epoch %d", self.run.path, name, position.best_epoch)
         return True
 

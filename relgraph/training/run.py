@@ -151,7 +151,14 @@ class Run:
     def copy_model(self, target: Path) -> None:
         """Copy what is needed to use the model, leaving out what only training needs."""
         only_training = shutil.ignore_patterns(
-            self.checkpoint.name, self.log.name, "stores", "stages", "*.md", "*.png", ".*"
+            self.checkpoint.name,
+            self.log.name,
+            "stores",
+            "stages",
+            "tensorboard",
+            "*.md",
+            "*.png",
+            ".*",
         )
         _copy(self.path, target, only_training)
 

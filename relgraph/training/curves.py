@@ -1,0 +1,129 @@
+"""A run's log as a picture, and for TensorBoard. Both follow from the log alone."""
+
+import time
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from relgraph.errors import InputError
+from relgraph.io.files import atomic
+from relgraph.training.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Entry = Mapping[str, Any]
+
+REDRAW_SECONDS = 30  # drawing takes longer than a tiny epoch
+
+
+class Curves:
+    """Keeps both up to date. ``monitors`` names the score that picks each stage's weights."""
+
+    def __init__(self, run: Run, monitors: Mapping[str, str], tensorboard: bool) -> None:
+        self.run, self.monitors, self.tensorboard = run, monitors, tensorboard
+        self.board: Any = None
+        self.sent = 0
+        self.drawn: list[dict[str, Any]] = []
+        self.drawn_at = time.monotonic()
+
+    def after_epoch(self) -> None:
+        self.update(draw=time.monotonic() - self.drawn_at >= REDRAW_SECONDS)
+
+    def update(self, draw: bool = True) -> None:
+        entries = self.run.read_log()
+        if self.tensorboard:
+            self._send(entries)
+        if draw and entries != self.drawn:
+            self._draw(entries)
+            self.drawn, self.drawn_at = entries, time.monotonic()
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
+
+    def _draw(self, entries: Sequence[Entry]) -> None:
+        with atomic(self.run.path / "curves.png") as temporary:
+            plot(entries, self.monitors).savefig(temporary, format="png")
+
+    def _send(self, entries: Sequence[Entry]) -> None:
+        self.board = self.board or _new_board(self.run.path / "tensorboard")
+        for entry, part in product(entries[self.sent :], ("loss", "val")):
+            for name, value in entry[part].items():
+                self.board.add_scalar(f"{entry['stage']}_{part}/{name}", value, entry["epoch"])
+        self.sent = len(entries)
+        self.board.flush()
+
+
+def _new_board(folder: Path) -> Any:
+    """Earlier events go, since the whole log is sent again."""
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise InputError(
+            "runtime.tensorboard needs TensorBoard: run `pip install tensorboard`"
+        ) from error
+    for events in folder.glob("events.out.tfevents.*"):
+        events.unlink()
+    return SummaryWriter(str(folder))
+
+
+def plot(entries: Sequence[Entry], monitors: Mapping[str, str]) -> "Figure":
+    """Draw a row for each stage: its losses, the score that picks its weights, and the others."""
+    from matplotlib.figure import Figure  # only training should wait for it
+
+    stages = list(dict.fromkeys(entry["stage"] for entry in entries))
+    figure = Figure((13, 3.6 * len(stages)), dpi=100, layout="constrained")
+    for stage, row in zip(stages, figure.subplots(len(stages), 3, squeeze=False), strict=True):
+        _draw_stage(row, [entry for entry in entries if entry["stage"] == stage], monitors[stage])
+        for axes in row:
+            axes.set_xlabel(f"{stage} epoch")
+            axes.locator_params("x", integer=True, min_n_ticks=1)
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.set_visible(bool(axes.lines))
+            if axes.lines:
+                place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+                axes.legend(fontsize="small", frameon=False, **place)
+    return figure
+
+
+def _draw_stage(row: Sequence["Axes"], entries: Sequence[Entry], monitor: str) -> None:
+    losses, picking, others = row
+    scale, unit = (1, "") if monitor == "loss" else (100, " \N{MULTIPLICATION SIGN}100")
+    terms, scores = (_series(entries, part) for part in ("loss", "val"))
+    terms.pop("gradient", None)
+    losses.set_title("Losses (dashed: validation)", loc="left")
+    picking.set_title(f"Validation {monitor}{unit}", loc="left")
+    others.set_title(f"Other validation scores{unit}", loc="left")
+    colours = {name: _line(losses, values, name).get_color() for name, values in terms.items()}
+    for name, values in scores.items():
+        if name == monitor:
+            _line(picking, values, name, scale)
+            kept = (min if name == "loss" else max)(reversed(values), key=values.__getitem__)
+            label = f"kept: epoch {kept},\n{scale * values[kept]:.4g}"
+            picking.plot(kept, scale * values[kept], "*", color="C1", markersize=14, label=label)
+        elif name in terms:
+            _line(losses, values, "_nolegend_", linestyle="--", color=colours[name])
+        elif "loss" in name:
+            _line(losses, values, name, linestyle="--")
+        elif max(values.values()) <= 1:  # a count or a length would flatten the shares
+            _line(others, values, name, scale)
+
+
+def _series(entries: Sequence[Entry], part: str) -> dict[str, dict[int, float]]:
+    """Each name's values by epoch."""
+    series: dict[str, dict[int, float]] = {}
+    for entry in entries:
+        for name, value in entry[part].items():
+            series.setdefault(name, {})[entry["epoch"]] = value
+    return series
+
+
+def _line(
+    axes: "Axes", values: Mapping[int, float], label: str, scale: int = 1, **style: Any
+) -> Any:
+    scaled = [scale * value for value in values.values()]
+    return axes.plot(list(values), scaled, marker=".", label=label, **style)[0]
