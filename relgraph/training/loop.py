@@ -165,7 +165,8 @@ class _Training:
             position.best_epoch, position.best_score = position.epoch, score
             on_main(lambda: save_tensors(self.run.weights, stage.model.state_dict()))
         losses, seconds = _means(position.sums), position.seconds + time.monotonic() - started
-        entry = {"stage": stage.name, "epoch": position.epoch, "seconds": round(seconds, 1)}
+        entry = {"stage": stage.name, "epoch": position.epoch, "steps": position.step}
+        entry["seconds"] = round(seconds, 1)
         on_main(lambda: self.run.log_epoch(entry | {"loss": losses, "val": scores}))
         position.step, position.sums, position.seconds = 0, {}, 0
         self.save()
