@@ -1,7 +1,5 @@
 """``captioning train`` and ``eval``."""
 
-import json
-import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,18 +7,21 @@ from typing import Any
 
 from captioning.commands.scoring import report
 from captioning.config import CaptionConfig, CaptionSet, Split
-from captioning.data.readers import read_catalogue
-from captioning.data.sets import Example, real_examples, resolved, synthetic_examples, with_stores
-from captioning.evaluate import caption_examples, synthetic_scores
+from captioning.data.sets import resolved
+from captioning.evaluate import (
+    caption_examples,
+    examples_to_score,
+    own_sets,
+    synthetic_scores,
+    whole_unless_split,
+    write_results,
+)
 from captioning.metrics.style import describe_captions
 from captioning.train import train
 from captioning.trained import TrainedModel
 from relgraph.errors import InputError
-from relgraph.io.files import atomic
 from relgraph.settings import find_config, load_config, override
 from relgraph.training.cluster import processes
-
-log = logging.getLogger(__name__)
 
 
 def run_train(
@@ -52,20 +53,14 @@ def run_eval(
 ) -> None:
     model = TrainedModel.load_to_caption(run)
     model.config.search = override(model.config.search, flags, "search")
-    sources = [s for s in with_stores(model.config.data, model.home) if s.captions or s.synthetic]
+    sources = own_sets(model)
     if captions or photos or store:
         given = CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt)
         sources = [_to_score(sources, given, split)]
     if not sources:
         raise InputError("this model names no data: give --captions with --photos or --store")
     with tempfile.TemporaryDirectory() as scratch:
-        examples = [
-            example
-            for source in with_stores(_skipping(sources, skip_corrupt), Path(scratch))
-            for example in _examples(model, source, split)
-        ]
-        for member in (model, *model.partners) if split != "train" else ():
-            examples = _unseen(member, examples)
+        examples = examples_to_score(model, _skipping(sources, skip_corrupt), split, Path(scratch))
         if not examples:
             raise InputError(f"{captions or model.run.path}: has no {split} images to score")
         found, references = caption_examples(model, examples)
@@ -75,10 +70,7 @@ def run_eval(
         if not processes().is_main_process:
             return
         if results:
-            ids = (example.image.typed_id for example in examples)
-            rows = [{"image_id": i, "caption": text} for i, text in zip(ids, found, strict=True)]
-            with atomic(results) as temporary:  # in ASCII, which pycocotools reads in any locale
-                temporary.write_text(json.dumps(rows, indent=1))
+            write_results(results, examples, found)
         title = f"{len(examples)} {split} {'scenes (synthetic)' if model.synthetic else 'images'}"
         report(title, found, references, extra, official, as_json)
 
@@ -109,27 +101,4 @@ def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> 
     path = Path(given.captions).resolve()
     if known := [source for source in trained_on if source.captions == str(path)]:
         return resolved(_with_paths(known[:1], given))
-    if any(image.split for image in read_catalogue(path, given.skip_corrupt)):
-        return resolved(given)
-    log.info("%s has no splits, so all its images are scored", given.captions)
-    return resolved(replace(given, split=split))
-
-
-def _unseen(model: TrainedModel, examples: list[Example]) -> list[Example]:
-    """A caption file that was moved or added to can put training images in another split."""
-    seen = set(model.run.read("data")["train"])
-    unseen = [example for example in examples if example.fingerprint() not in seen]
-    if len(unseen) < len(examples):
-        log.warning(
-            "leaving out %d images that the model was trained on", len(examples) - len(unseen)
-        )
-    return unseen
-
-
-def _examples(model: TrainedModel, source: CaptionSet, split: Split) -> list[Example]:
-    if source.synthetic:
-        return synthetic_examples(source, [split])
-    examples = real_examples(source, [split], model.recipe, model.labeller)
-    if examples:
-        model.require_predicates(examples[0].store)
-    return examples
+    return whole_unless_split(given, split)
