@@ -1,0 +1,64 @@
+"""``tools/experiments.py``."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from filelock import Timeout
+
+from captioning.config import Split
+from captioning.experiments.plan import Plan, Row
+from captioning.experiments.report import write_report
+from captioning.experiments.scoring import finish_row, score_file
+from relgraph.errors import InputError
+from relgraph.training.cluster import processes
+
+log = logging.getLogger(__name__)
+
+Job = tuple[Row, int]
+
+
+def run_experiments(
+    file: Path, out: Path, only: list[str], seeds: int | None, split: Split, report: bool
+) -> None:
+    if seeds is not None and seeds < 1:
+        raise InputError(f"--seeds must be 1 or more, not {seeds}")
+    if processes().num_processes > 1:
+        raise InputError("experiments run in one process; start the command once for each device")
+    plan = Plan(file, out / "runs")
+    batches = list(_jobs(plan.select(only), seeds))
+    failures = [] if report else _work(plan, batches, split, out)
+    print(write_report(plan, split, out))
+    if failures:
+        raise InputError("\n  ".join(["these did not finish:", *failures]))
+
+
+def _jobs(rows: Sequence[Row], seeds: int | None) -> Iterator[list[Job]]:
+    """Group by group; within one, every row's first seed comes before any row's second."""
+    for _, group in groupby(rows, lambda row: row.group):
+        jobs = [(n, row, seed) for row in group for n, seed in enumerate(list(row.models)[:seeds])]
+        yield [(row, seed) for _, row, seed in sorted(jobs, key=lambda job: job[0])]
+
+
+def _work(plan: Plan, batches: Sequence[Sequence[Job]], split: Split, out: Path) -> list[str]:
+    """Pass over what another process is doing, and wait for it last. One failure stops no other."""
+    failures, busy = [], list[Job]()
+    for jobs in (*batches, busy):
+        worked = False
+        for row, seed in jobs:
+            if (file := score_file(row, seed, split, out)) and file.exists():
+                continue
+            log.info("== %s, seed %d", row.name, seed)
+            try:
+                finish_row(row, seed, split, out, wait=jobs is busy)
+                worked = True
+            except Timeout:
+                log.info("another process is at work on it")
+                busy.append((row, seed))
+            except InputError as error:
+                failures.append(f"{row.name}, seed {seed}: {error}")
+                log.warning("%s", failures[-1])
+        if worked and jobs is not batches[-1] and jobs is not busy:
+            write_report(plan, split, out)
+    return failures

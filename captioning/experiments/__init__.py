@@ -1,0 +1,1 @@
+"""What ``tools/experiments.py`` runs. Private: ``docs/experiments.md`` describes the command."""

@@ -1,0 +1,154 @@
+"""From an experiment file to rows, each with a model for every seed. Nothing is run or written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from captioning.config import CaptionConfig, CaptionSet, SearchConfig
+from captioning.experiments.file import ExperimentFile, Group, Perturbation, Variant
+from captioning.experiments.models import Existing, Model, Training
+from captioning.trained import STARTER
+from relgraph.errors import InputError
+from relgraph.settings import as_flags, find_config, flatten, load_config, override, unknown
+
+_NO_EPOCHS = {"pretrain.epochs": 0, "xe.epochs": 0, "scst.epochs": 0}
+
+
+@dataclass
+class Trial:
+    """How a model is scored."""
+
+    search: SearchConfig
+    perturb: Perturbation = field(default_factory=Perturbation)
+    data: list[CaptionSet] = field(default_factory=list)
+    reference_words: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Row:
+    name: str
+    variant: str  # differs from the name in a sweep
+    group: str
+    models: dict[int, Model]  # by seed
+    trial: Trial
+    baseline: str | None
+    point: tuple[str, Any] | None  # a sweep's key, and this row's value
+
+
+class Plan:
+    """A file's rows by name, in its order. Trainings will go in ``runs``."""
+
+    def __init__(self, path: Path, runs: Path) -> None:
+        self.path, self._runs = path, runs
+        self._file = load_config(ExperimentFile, path)
+        self._load = cache(lambda file: load_config(CaptionConfig, file))
+        self._open = cache(Existing)
+        self.groups = self._file.groups
+        self.rows: dict[str, Row] = {}
+        names = [group.name for group in self.groups]
+        for group in self.groups:
+            if names.count(group.name) > 1:
+                raise InputError(f"{path}: two groups are called {group.name}")
+            for variant in group.variants:
+                try:
+                    self._add(variant, group)
+                except InputError as error:
+                    raise InputError(f"{path}: {variant.name}: {error}") from error
+        for row in self.rows.values():
+            if row.baseline and row.baseline not in self.rows:
+                raise InputError(f"{path}: {unknown('baseline', row.baseline, list(self.rows))}")
+
+    def with_baselines(self, rows: Sequence[Row]) -> list[Row]:
+        """``rows``, and before them the baselines that are not among them."""
+        own = [row.name for row in rows]
+        others = [row.baseline for row in rows if row.baseline and row.baseline not in own]
+        return [self.rows[name] for name in dict.fromkeys([*others, *own])]
+
+    def select(self, names: Sequence[str]) -> list[Row]:
+        """The rows of the named groups and variants, in that order; without names, all."""
+        rows = []
+        for name in names:
+            found = [r for r in self.rows.values() if name in (r.group, r.variant, r.name)]
+            if not found:
+                known = [n for r in self.rows.values() for n in (r.group, r.variant, r.name)]
+                raise InputError(f"{self.path}: {unknown('group or variant', name, known)}")
+            rows += found
+        return self.with_baselines(rows) if names else list(self.rows.values())
+
+    def _add(self, variant: Variant, group: Group) -> None:
+        points = [(key, value) for key, values in variant.sweep.items() for value in values]
+        for point in points or [None]:  # type: ignore[list-item]
+            one = _at(variant, *point) if point else variant
+            if one.name in self.rows:
+                raise InputError(f"two variants are called {one.name}")
+            source = self.rows.get(one.run or "")
+            models = self._scored(one) if one.run else self._trained(one)
+            start = source.trial if source else Trial(next(iter(models.values())).config.search)
+            trial = Trial(
+                override(
+                    start.search, as_flags({"search": one.search} if one.search else {}), "search"
+                ),
+                start.perturb if one.perturb == Perturbation() else one.perturb,
+                one.data or start.data,
+                one.reference_words or start.reference_words,
+            )
+            baseline = one.baseline or group.baseline or (source.name if source else None)
+            baseline = None if baseline == one.name else baseline
+            self.rows[one.name] = Row(
+                one.name, variant.name, group.name, models, trial, baseline, point
+            )
+
+    def _scored(self, variant: Variant) -> dict[int, Model]:
+        models = self._models_of(str(variant.run), variant.seeds)
+        if variant.run in self.rows or variant.seeds:
+            return models
+        return dict([next(iter(models.items()))])  # one run is one seed
+
+    def _trained(self, variant: Variant) -> dict[int, Model]:
+        inits: Mapping[int, Model | None] = (
+            self._models_of(variant.init, variant.seeds)
+            if variant.init
+            else dict.fromkeys(variant.seeds or self._file.seeds)
+        )
+        settings = flatten(variant.settings)
+        if variant.config:
+            beside = self.path.parent / variant.config
+            file = beside if beside.is_file() else find_config(variant.config, "captioning")
+            config, settings = self._load(file), flatten(self._file.settings) | settings
+        elif first := next(iter(inits.values())):
+            config, settings = replace(first.config, init=None), _NO_EPOCHS | settings
+        config = override(config, as_flags(settings))
+        if "seed" in settings:
+            raise InputError("list `seeds` beside `settings`, not `seed` in them")
+        if config.init and not variant.init:
+            inits = self._models_of(config.init, variant.seeds)
+        return {
+            seed: Training(variant.name, replace(config, seed=seed, init=None), init, self._runs)
+            for seed, init in inits.items()
+        }
+
+    def _models_of(self, name: str, seeds: Sequence[int] | None) -> dict[int, Model]:
+        if name in self.rows:
+            models = self.rows[name].models
+            if lacking := [seed for seed in seeds or () if seed not in models]:
+                raise InputError(f"{name} has no seed {lacking[0]}")
+            return {seed: models[seed] for seed in seeds or models}
+        if name != "starter" and not Path(name).is_dir():
+            raise InputError(unknown("run or earlier variant", name, list(self.rows)))
+        run = self._open(STARTER if name == "starter" else Path(name))
+        return dict.fromkeys(seeds or self._file.seeds, run)
+
+
+def _at(variant: Variant, key: str, value: Any) -> Variant:
+    """One point of a sweep."""
+    section, _, rest = key.partition(".")
+    changes: dict[str, Any]
+    if section == "perturb":
+        changes = {section: override(variant.perturb, as_flags({key: value}), section)}
+    elif section in ("search", "settings") and rest:
+        changes = {section: flatten(getattr(variant, section)) | {rest: value}}
+    else:
+        raise InputError(f"a sweep's key begins with settings., search. or perturb., unlike {key}")
+    return replace(variant, name=f"{variant.name}={value}", sweep={}, **changes)

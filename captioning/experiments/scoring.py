@@ -1,0 +1,106 @@
+"""Captioning with one row's model of one seed, and keeping the result."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+from filelock import FileLock
+from torch_geometric.data import HeteroData
+
+from captioning.config import Split
+from captioning.data.sets import Example
+from captioning.data.tokenizer import tokenize
+from captioning.evaluate import examples_to_score, own_sets, whole_unless_split, write_results
+from captioning.experiments.bootstrap import image_statistics
+from captioning.experiments.file import Perturbation
+from captioning.experiments.models import changed_settings
+from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels
+from captioning.experiments.plan import Row, Trial
+from captioning.metrics.style import describe_captions
+from captioning.trained import TrainedModel
+from relgraph.errors import InputError
+from relgraph.io.files import atomic
+from relgraph.labelling.labellers import StoredEdges
+from relgraph.runtime import progress
+from relgraph.splits import fingerprint
+
+
+def score_file(row: Row, seed: int, split: Split, out: Path) -> Path | None:
+    """Named after all that the scores follow from; ``None`` until the model is trained."""
+    if not (weights := row.models[seed].digest()):
+        return None
+    trial, perturbed = row.trial, any(astuple(row.trial.perturb))
+    settings = [changed_settings(part) for part in (trial.search, trial.perturb, *trial.data)]
+    key = fingerprint([weights, split, settings, trial.reference_words, seed if perturbed else 0])
+    return out / "scores" / f"{key}.json"
+
+
+def captions_file(scores: Path) -> Path:
+    return scores.with_suffix(".captions.json")
+
+
+def finish_row(row: Row, seed: int, split: Split, out: Path, wait: bool) -> None:
+    """Train and score what is not done. If another process is at it, wait or raise ``Timeout``."""
+    row.models[seed].finish(wait)
+    file = score_file(row, seed, split, out)
+    assert file
+    with FileLock(file.with_name(f".{file.stem}.lock"), timeout=-1 if wait else 0):
+        if not file.exists():
+            _score(
+                TrainedModel.load_to_caption([row.models[seed].path]), row.trial, seed, split, file
+            )
+
+
+def _score(model: TrainedModel, trial: Trial, seed: int, split: Split, file: Path) -> None:
+    model.config.search = trial.search
+    sources = [whole_unless_split(source, split) for source in trial.data] or own_sets(model)
+    if not sources:
+        raise InputError(f"{model.run.path}: names no data, so the variant needs `data`")
+    with tempfile.TemporaryDirectory() as scratch:
+        examples = examples_to_score(model, sources, split, Path(scratch))
+        examples = sorted(
+            filter(lambda e: _references(e, trial), examples), key=Example.fingerprint
+        )
+        if len(examples) < 2:
+            raise InputError(f"there are {len(examples)} {split} images to score; CIDEr-D needs 2")
+        graphs = perturbed_graphs(model, examples, trial.perturb, seed)
+        found = model.captions(progress(graphs, "captioning", "image", total=len(examples)))
+        captions = [best[0].caption for _, best in found]
+        references = [_references(example, trial) for example in examples]
+        write_results(captions_file(file), examples, captions)
+    content = {
+        "set": fingerprint(references),
+        "style": describe_captions(captions),
+        "statistics": image_statistics(captions, references),
+    }
+    with atomic(file) as temporary:
+        temporary.write_text(json.dumps(content))
+
+
+def _references(example: Example, trial: Trial) -> list[str]:
+    texts = example.image.captions
+    if not trial.reference_words:
+        return texts
+    least, most = trial.reference_words
+    return [text for text in texts if least <= len(tokenize(text)) <= most]
+
+
+def perturbed_graphs(
+    model: TrainedModel, examples: Sequence[Example], perturb: Perturbation, seed: int
+) -> Iterable[HeteroData]:
+    labeller = None
+    if perturb.boxes and model.config.reads_edges:
+        if model.synthetic or isinstance(model.labeller, StoredEdges):
+            raise InputError("its edges came with the data, and cannot be rebuilt for moved boxes")
+        labeller = model.labeller
+
+    def moved() -> Iterator[HeteroData]:
+        return (move_boxes(e.graph(), perturb.boxes, seed, labeller) for e in examples)
+
+    graphs = shuffle_labels(moved, seed) if perturb.shuffle_labels else moved()
+    if not perturb.features:
+        return graphs
+    std = model.network.encoder.standardize.std.cpu()
+    return (add_noise(graph, perturb.features, seed, std) for graph in graphs)
