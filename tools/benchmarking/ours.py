@@ -1,0 +1,203 @@
+"""Our side: the step, search, reward, loader and extractor that the commands use."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarking import workload
+from benchmarking.meter import Job
+from benchmarking.workload import CHANNELS, MAX_WORDS, WORDS, Case
+from captioning.config import CaptionConfig
+from captioning.data.batch import CaptionBatch, collate_captions
+from captioning.data.corpus import Corpus
+from captioning.data.readers import CaptionedImage
+from captioning.data.sets import Example
+from captioning.data.vocabulary import Vocabulary
+from captioning.nn.linear import linear
+from captioning.nn.model import CaptionModel
+from captioning.objectives.cross_entropy import CrossEntropy
+from captioning.objectives.relational import Relational
+from captioning.objectives.reward import Reward
+from captioning.objectives.self_critical import SelfCritical
+from captioning.search.decode import decode
+from relgraph.graph import EDGE, UNKNOWN, make_graph
+from relgraph.io.photos import find_photos, open_photo
+from relgraph.io.store import add_shard
+from relgraph.labelling.spatial import PREDICATES, SpatialLabeller
+from relgraph.labelling.stores import label_store
+from relgraph.precision import choose_dtype
+from relgraph.regions.config import RegionConfig
+from relgraph.regions.extractor import RegionExtractor
+from relgraph.runtime import autocast
+from relgraph.settings import as_flags, find_config, load_config
+from relgraph.training.batches import Epoch
+from relgraph.training.stage import Stage
+from relgraph.training.step import Learner, loss
+
+CONFIGS = {
+    "updown": "coco_updown",
+    "aoanet": "coco_aoanet",
+    "transformer": "coco_transformer",
+    "visrelnet": "coco_visrelnet_transformer",
+    "duplex": "coco_updown_duplex",
+}
+VOCABULARY = Vocabulary([f"w{word}" for word in range(1, WORDS + 1)])
+STORED = 50  # different graphs; later images repeat them, with captions of their own
+NO_REGION_TASKS = {f"xe.weights.{task}": 0 for task in ("mim", "mrm", "ric", "ord")}
+
+
+def training(case: Case, regions: int = 36, **settings: object) -> Job:
+    config, corpus = _config(case, **settings), _corpus(case, regions)
+    network, objective = _network(config), nn.Module()
+    if case.task == "scst":
+        scorer = Reward(corpus, config.scst.reward)
+        objective = SelfCritical(network, config.scst, MAX_WORDS, scorer)
+    else:
+        objective = CrossEntropy(network, config.xe, config.search)
+    stage = config.scst if case.task == "scst" else config.xe
+    learner = Learner(
+        Stage(case.task, stage, network, objective, len(corpus), corpus.batch, dict, "loss"),
+        config.runtime,
+        torch.device(case.device),
+    )
+    return Job(
+        lambda turn: _batch(corpus, case, turn),
+        lambda batch: learner.step([(batch, True)], stage.lr),
+        sum(p.numel() for p in network.parameters()),
+        {"edges": len(corpus.examples[0].graph()[EDGE].predicate)},
+    )
+
+
+def search(case: Case) -> Job:
+    config, corpus, device = _config(case), _corpus(case), torch.device(case.device)
+    network = _network(config).to(device).eval()
+
+    def run(batch: CaptionBatch) -> object:
+        with autocast(device, config.runtime.precision):
+            return decode([(network, batch.scenes.to(device))], config.search).tokens.tolist()
+
+    parameters = sum(p.numel() for p in network.parameters())
+    return Job(lambda turn: _batch(corpus, case, turn), run, parameters)
+
+
+def reward(case: Case) -> Job:
+    scorer = Reward(_corpus(case), CaptionConfig().scst.reward).to(case.device)
+
+    def load(turn: int) -> Any:
+        texts = [_text(workload.candidates(image)) for image in case.images(turn)]
+        tokens = [[VOCABULARY.encode(words, MAX_WORDS) for words in own] for own in texts]
+        drawn = collate_captions(tokens).padded
+        return torch.tensor(case.images(turn), device=case.device), drawn.to(case.device)
+
+    return Job(load, lambda batch: scorer(*batch))
+
+
+def explicit_branch(case: Case) -> Job:
+    """The Gated GCN and the two graph losses, forward and backward."""
+    config, corpus, device = _config(case), _corpus(case), torch.device(case.device)
+    config.model = replace(config.model, encoder="explicit")
+    network = _network(config).to(device)
+    losses = Relational(network, config.xe.weights)
+
+    def run(batch: CaptionBatch) -> None:
+        scenes = batch.scenes.to(device)
+        with autocast(device, config.runtime.precision):
+            terms = losses(scenes, network.encoder(scenes), None)
+        loss(terms).backward()
+
+    return Job(lambda turn: _batch(corpus, case, turn), run)
+
+
+def loader(case: Case) -> Job:
+    """A turn is an epoch through one worker, from its start to its last batch's arrival."""
+    torch.multiprocessing.set_start_method("fork", force=True)  # as in a command's own process
+    corpus, nothing = _corpus(replace(case, turns=1)), nn.Module()
+    settings = replace(CaptionConfig().xe, batch_size=workload.PAPER_BATCH)
+    stage = Stage("xe", settings, nothing, nothing, len(corpus), corpus.batch, dict, "loss")
+    return Job(
+        lambda turn: Epoch(stage, 0, turn),
+        lambda epoch: sum(1 for _ in epoch.load(0, 1, torch.device(case.device))),
+    )
+
+
+def extraction(case: Case) -> Job:
+    """Opening photos, and finding and describing their regions, with the default models."""
+    paths = list(find_photos([str(case.photos)]).values())
+    extractor = RegionExtractor(RegionConfig(), device=torch.device(case.device))
+    return Job(
+        lambda turn: [paths[image % len(paths)] for image in case.images(turn)],
+        lambda batch: extractor({str(n): open_photo(path) for n, path in enumerate(batch)}),
+        notes={"precision": "bf16" if extractor.dtype == torch.bfloat16 else "fp32"},
+    )
+
+
+def matmul(case: Case) -> Job:
+    """A product of two square matrices whose side is ``case.batch``."""
+    dtype = choose_dtype(case.precision, torch.device(case.device))  # type: ignore[arg-type]
+    a, b = torch.randn(2, case.batch, case.batch, device=case.device, dtype=dtype)
+    product = linear if case.model == "ours" else nn.functional.linear
+    return Job(lambda turn: None, lambda _: product(a, b))
+
+
+JOBS = {
+    "xe": training,
+    "scst": training,
+    "beam": search,
+    "reward": reward,
+    "bare_xe": lambda case: training(case, 36, **NO_REGION_TASKS),
+    "explicit_branch": explicit_branch,
+    "100_regions": lambda case: training(case, 100),
+    "loader": loader,
+    "extraction": extraction,
+    "matmul": matmul,
+}
+
+
+def _config(case: Case, **settings: object) -> CaptionConfig:
+    settings |= {
+        "runtime.precision": case.precision,
+        "runtime.compile": case.compile,
+        "scst.baseline": "mean",
+        "scst.samples": workload.SAMPLES,
+        "search.beam_size": workload.BEAM,
+        "search.max_words": MAX_WORDS,
+    }
+    path = find_config(CONFIGS[case.model], "captioning")
+    return load_config(CaptionConfig, path, as_flags(settings))
+
+
+def _network(config: CaptionConfig) -> CaptionModel:
+    sizes = (CHANNELS, len(PREDICATES), len(VOCABULARY))
+    return CaptionModel(config.model, *sizes, config.region_tasks)
+
+
+def _corpus(case: Case, regions: int = 36) -> Corpus:
+    """A store in which every pair of boxes that survives pruning has an edge."""
+    graphs = []
+    for image in range(min(STORED, len(case.corpus))):
+        x = torch.from_numpy(workload.features(image, regions))
+        xyxy, labels = torch.from_numpy(workload.boxes(image, regions)), [UNKNOWN] * regions
+        x = torch.cat([x.mean(0, keepdim=True), x]).half()
+        graphs.append(make_graph(image, workload.SIZE, xyxy, torch.tensor(labels), (), features=x))
+    path = Path(tempfile.mkdtemp(dir=case.folder))
+    add_shard(path, graphs, [""] * len(graphs), {})
+    store, examples = label_store(path, SpatialLabeller()), []
+    for image in case.corpus:
+        tokens = _text(workload.references(image))
+        entry = CaptionedImage(str(image), "", list(map(" ".join, tokens)), tokens=tokens)
+        examples.append(Example(entry, store, image % STORED))
+    return Corpus(examples, VOCABULARY, MAX_WORDS, cells=False)
+
+
+def _text(captions: Sequence[Sequence[int]]) -> list[list[str]]:
+    return [[VOCABULARY.words[word - 1] for word in words] for words in captions]
+
+
+def _batch(corpus: Corpus, case: Case, turn: int) -> CaptionBatch:
+    batch = corpus.batch(case.images(turn))
+    return batch if case.device == "cpu" else batch.pin_memory()
