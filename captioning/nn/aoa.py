@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from captioning.nn.attention import attend_to_self
 from captioning.nn.cells import LSTMCell
-from captioning.nn.linear import StepLinear
+from captioning.nn.kernels import Dropout
+from captioning.nn.linear import Linear
 from captioning.nn.packing import Packing
 from captioning.nn.recurrent import Look, RecurrentDecoder
 from captioning.nn.region_attention import RegionAttention
@@ -24,9 +25,9 @@ class AoABlock(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.qkv = StepLinear(width, 3 * width)
-        self.gate = StepLinear(2 * width, 2 * width)
-        self.dropout = nn.Dropout(dropout)
+        self.qkv = Linear(width, 3 * width)
+        self.gate = Linear(2 * width, 2 * width)
+        self.dropout = Dropout(dropout)
 
     def forward(self, z: Tensor, packing: Packing) -> Tensor:
         query = self.norm(z)
@@ -46,10 +47,10 @@ class AoADecoder(RecurrentDecoder):
         dropout: float,
     ) -> None:
         super().__init__(vocabulary_size, hidden, [width, hidden, hidden], attention, dropout)
-        self.from_word = StepLinear(hidden, LSTMCell.gates * hidden, bias=False)
+        self.from_word = Linear(hidden, LSTMCell.gates * hidden, bias=False)
         self.cell = LSTMCell(width, hidden)
         self.query_norm = nn.LayerNorm(hidden)
-        self.gate = StepLinear(width + hidden, 2 * width)
+        self.gate = Linear(width + hidden, 2 * width)
 
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:
         return self.from_word(words), scene

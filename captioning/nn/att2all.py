@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from captioning.nn.cells import MaxoutLSTMCell
-from captioning.nn.linear import StepLinear
+from captioning.nn.linear import Linear
 from captioning.nn.recurrent import Look, RecurrentDecoder
 from captioning.nn.region_attention import RegionAttention
 
@@ -22,7 +22,7 @@ class Att2allDecoder(RecurrentDecoder):
         dropout: float,
     ) -> None:
         super().__init__(vocabulary_size, hidden, [hidden, hidden], attention, dropout)
-        self.from_word = StepLinear(hidden, MaxoutLSTMCell.gates * hidden, bias=False)
+        self.from_word = Linear(hidden, MaxoutLSTMCell.gates * hidden, bias=False)
         self.cell = MaxoutLSTMCell(width, hidden)
 
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:

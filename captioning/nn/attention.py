@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captioning.nn.linear import StepLinear
+from captioning.nn.linear import Linear
 from captioning.nn.packing import Packing
 
 
@@ -35,7 +35,7 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def feed_forward(width: int, hidden: int) -> nn.Sequential:
-    return nn.Sequential(StepLinear(width, hidden), nn.ReLU(), StepLinear(hidden, width))
+    return nn.Sequential(Linear(width, hidden), nn.ReLU(), Linear(hidden, width))
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from captioning.nn.linear import StepLinear
+from captioning.nn.kernels import tanh
+from captioning.nn.linear import Linear
 
 
 class LSTMCell(nn.Module):
@@ -15,7 +16,7 @@ class LSTMCell(nn.Module):
 
     def __init__(self, in_channels: int, hidden: int) -> None:
         super().__init__()
-        self.project = StepLinear(in_channels + hidden, self.gates * hidden)
+        self.project = Linear(in_channels + hidden, self.gates * hidden)
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], given: Tensor | None = None
@@ -26,10 +27,10 @@ class LSTMCell(nn.Module):
         switches, candidate = gates.tensor_split([3 * h.size(-1)], dim=-1)
         write, keep, show = switches.sigmoid().chunk(3, -1)
         c = torch.addcmul(keep * c, write, self._candidate(candidate))
-        return [show * c.tanh(), c]
+        return [show * tanh(c), c]
 
     def _candidate(self, logits: Tensor) -> Tensor:
-        return logits.tanh()
+        return tanh(logits)
 
 
 class MaxoutLSTMCell(LSTMCell):
@@ -48,8 +49,8 @@ class GRUCell(nn.Module):
 
     def __init__(self, in_channels: int, hidden: int) -> None:
         super().__init__()
-        self.from_input = StepLinear(in_channels, self.gates * hidden)
-        self.from_state = StepLinear(hidden, self.gates * hidden)
+        self.from_input = Linear(in_channels, self.gates * hidden)
+        self.from_state = Linear(hidden, self.gates * hidden)
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], given: Tensor | None = None
@@ -59,5 +60,5 @@ class GRUCell(nn.Module):
         new_switches, new = new.tensor_split([2 * h.size(-1)], dim=-1)
         old_switches, old = self.from_state(h).tensor_split([2 * h.size(-1)], dim=-1)
         reset, keep = (new_switches + old_switches).sigmoid().chunk(2, -1)
-        candidate = torch.addcmul(new, reset, old).tanh()
+        candidate = tanh(torch.addcmul(new, reset, old))
         return [candidate + keep * (h - candidate)]

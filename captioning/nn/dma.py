@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from captioning.nn.linear import StepLinear
+from captioning.nn.linear import Linear
 from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing
 from captioning.nn.region_attention import RegionAttention
@@ -39,7 +39,7 @@ class DynamicMixtureAttention(RegionAttention):
     ) -> None:
         query_width = query_width or width
         super().__init__(("explicit", "implicit"), width, heads, query_width, additive)
-        self.gate = StepLinear(2 * width + query_width, width)
+        self.gate = Linear(2 * width + query_width, width)
 
     def forward(
         self, query: Tensor, explicit: Tensor, implicit: Tensor, mask: Tensor | None = None

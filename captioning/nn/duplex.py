@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from captioning.data.vocabulary import END, PAD
 from captioning.nn.attention import feed_forward, sinusoids, split_heads
 from captioning.nn.cells import LSTMCell
-from captioning.nn.linear import StepLinear
+from captioning.nn.kernels import Dropout
+from captioning.nn.linear import Linear
 from captioning.nn.memory import FullTrace
 from captioning.nn.packing import Packing
 
@@ -62,12 +63,12 @@ class Refiner(nn.Module):
         self.attentions = nn.ModuleList(
             _MaskedAttention(word_width, width, heads, hard) for _ in range(1 if recurrent else 2)
         )
-        self.gate = StepLinear(2 * width, width)
+        self.gate = Linear(2 * width, width)
         self.cell = LSTMCell(width, width) if recurrent else None
         self.feed_forward = None if recurrent else feed_forward(width, width)
-        self.out = StepLinear(width, width)
-        self.feedback = StepLinear(width, width) if feedback else None
-        self.dropout = nn.Dropout(dropout)
+        self.out = Linear(width, width)
+        self.feedback = Linear(width, width) if feedback else None
+        self.dropout = Dropout(dropout)
         for layer in filter(None, (self.out, self.feedback)):
             layer.weight.data *= 0.1
             nn.init.zeros_(layer.bias)
@@ -116,8 +117,8 @@ class _MaskedAttention(nn.Module):
     def __init__(self, word_width: int, width: int, heads: int, hard: bool) -> None:
         super().__init__()
         self.heads, self.hard = heads, hard
-        self.query = StepLinear(width, width)
-        self.key_value = StepLinear(word_width, 2 * width)
+        self.query = Linear(width, width)
+        self.key_value = Linear(word_width, 2 * width)
         self.null = nn.Parameter(torch.zeros(2 * width))
         # Each head starts out looking about one word further ahead than the last.
         offsets = torch.arange(-MAX_OFFSET, MAX_OFFSET + 1.0)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from captioning.nn.kernels import Dropout
+from captioning.nn.linear import Linear
 from captioning.nn.memory import FullTrace, Memory
 from captioning.nn.region_bert import RegionBERT
 from relgraph.nn import GatedGCN
@@ -49,10 +51,10 @@ class VisRelEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.standardize = Standardize(in_channels)
-        self.dropout = nn.Dropout(feature_dropout)
+        self.dropout = Dropout(feature_dropout)
         if explicit:
             self.position = nn.Sequential(
-                nn.Linear(6, POSITION_CHANNELS), nn.LayerNorm(POSITION_CHANNELS)
+                Linear(6, POSITION_CHANNELS), nn.LayerNorm(POSITION_CHANNELS)
             )
         self.explicit, self.implicit = explicit, implicit
 
@@ -89,10 +91,10 @@ class PlainEncoder(nn.Module):
         super().__init__()
         self.standardize = Standardize(in_channels)
         self.project = nn.Sequential(
-            nn.Dropout(feature_dropout),
-            nn.Linear(in_channels, width),
+            Dropout(feature_dropout),
+            Linear(in_channels, width),
             nn.ReLU(),
-            nn.Dropout(dropout),
+            Dropout(dropout),
         )
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width) if blocks else nn.Identity()

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from captioning.nn.linear import Linear
 from captioning.nn.packing import Packing
 
 
@@ -15,7 +16,7 @@ class RegionPredictor(nn.Module):
 
     def __init__(self, width: int, channels: int) -> None:
         super().__init__()
-        self.query_key = nn.Linear(width, 2 * width)
+        self.query_key = Linear(width, 2 * width)
         self.correction = _mlp(width, width, channels)
 
     def forward(self, m: Tensor, shown: Tensor, packing: Packing) -> Tensor:
@@ -31,9 +32,9 @@ def task_head(task: str, width: int, channels: int) -> nn.Module:
     if task == "mrm":
         return RegionPredictor(width, channels)
     if task == "ric":
-        return nn.Linear(width, channels, bias=False)  # W_q
+        return Linear(width, channels, bias=False)  # W_q
     return _mlp(width, width, 1) if task == "mim" else _mlp(2 * width, width, 4)
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, outputs))
+    return nn.Sequential(Linear(inputs, hidden), nn.GELU(), Linear(hidden, outputs))

@@ -1,83 +1,116 @@
-"""A linear layer for decoders, which apply the same weights to a few rows at a time."""
+"""The linear layer of the captioners, where nearly all of their time goes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FEW_ROWS = 128
-LARGE = 2**18  # weights
+from captioning.nn.kernels import eager_on_cpu
+
+LARGE = 2**22  # multiplications; below this, preparing a oneDNN kernel costs more than it saves
+FEWEST_ROWS = 16  # fewer take as long, since the weights must be read
+_REPLACES_MKL = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 Tape = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
+_shared: ContextVar[dict[Tensor, tuple[Tensor, Tape]] | None] = ContextVar("shared", default=None)
 
 
-class StepLinear(nn.Linear):
-    """``nn.Linear``, but faster inside a search and inside :func:`shared_weight_gradients`."""
-
-    _shared: list[Any] | None = None
+class Linear(nn.Linear):
+    """``nn.Linear``, through :func:`linear`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._shared is None:
-            return linear(x, self.weight, self.bias)
-        if not self._shared:
-            kind, tape = x.device.type, []
-            mixed = kind != "meta" and torch.is_autocast_enabled(kind)
-            weight = self.weight.to(torch.get_autocast_dtype(kind)) if mixed else self.weight
-            self._shared += [_Collect.apply(weight, tape), tape]
-        weight, tape = self._shared
-        y = _Step.apply(x.to(weight.dtype), weight, tape)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return linear(x, self.weight, self.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a few rows on a CPU, oneDNN is up to half as fast again as ``F.linear``'s BLAS."""
-    if (
-        not torch.compiler.is_compiling()
-        and not torch.is_grad_enabled()
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and weight.numel() >= LARGE
-        and 0 < x.numel() <= FEW_ROWS * x.size(-1)
-        and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-    ):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    """``F.linear``, but faster in fp32 on a CPU and inside :func:`shared_weight_gradients`.
+
+    ``F.linear`` uses MKL, which has half of oneDNN's speed on AMD's processors with AVX-512.
+    """
+    if torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    if not torch.is_grad_enabled():
+        return _product(x, weight, bias)
+    if (shared := _shared.get()) is None:
+        fast = _suits_onednn(x, weight)
+        return _Product.apply(x, weight, bias, None) if fast else F.linear(x, weight, bias)
+    if weight not in shared:
+        kind, tape = x.device.type, Tape()
+        mixed = kind != "meta" and torch.is_autocast_enabled(kind)
+        cast = weight.to(torch.get_autocast_dtype(kind)) if mixed else weight
+        shared[weight] = _Collect.apply(cast, tape), tape
+    weight, tape = shared[weight]
+    return _Product.apply(x.to(weight.dtype), weight, bias, tape)
 
 
 @contextmanager
-def shared_weight_gradients(module: nn.Module) -> Iterator[None]:
+def shared_weight_gradients() -> Iterator[None]:
     """Give each layer used here one large product for its weight's gradient.
 
     Otherwise every step of a recurrence writes a whole gradient, and adds it to the others.
     """
-    layers = [m for m in module.modules() if isinstance(m, StepLinear) and torch.is_grad_enabled()]
+    token = _shared.set({})
     try:
-        for layer in layers:
-            layer._shared = []
         yield
     finally:
-        for layer in layers:
-            layer._shared = None
+        _shared.reset(token)
 
 
-class _Step(torch.autograd.Function):
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        _REPLACES_MKL
+        and eager_on_cpu(x)
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() > 0
+        and max(x.numel() // x.size(-1), FEWEST_ROWS) * weight.numel() >= LARGE
+        and not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.enabled
+    )
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _suits_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    weight = weight if weight.t().is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
+    """``gradient.T @ x``. oneDNN copies a transposed left factor, so choose the smaller copy."""
+    x, gradient = x.reshape(-1, x.size(-1)), gradient.reshape(-1, gradient.size(-1))
+    result = x.size(1) * gradient.size(1)
+    if x.numel() + result < gradient.numel() and _suits_onednn(x.t(), gradient.t()):
+        return linear(x.t(), gradient.t()).t().contiguous()
+    return linear(gradient.t(), x.t())
+
+
+class _Product(torch.autograd.Function):
+    """Given a tape, it leaves the weight's gradient to :class:`_Collect`."""
+
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, tape: Tape) -> Tensor:
+    def forward(
+        context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tape: Tape | None
+    ) -> Tensor:
         context.save_for_backward(x, weight)
         context.tape = tape
-        return linear(x, weight)
+        return _product(x, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
         x, weight = context.saved_tensors
-        if context.needs_input_grad[1]:
-            context.tape.append((x.detach(), gradient))
-        return gradient @ weight if context.needs_input_grad[0] else None, None, None
+        for_x, for_weight, for_bias, _ = context.needs_input_grad
+        if for_weight and context.tape is not None:
+            context.tape.append((x.detach().flatten(0, -2), gradient.flatten(0, -2)))
+        return (
+            linear(gradient, weight.t()) if for_x else None,
+            _weight_gradient(x, gradient) if for_weight and context.tape is None else None,
+            gradient.reshape(-1, gradient.size(-1)).sum(0) if for_bias else None,
+            None,
+        )
 
 
 class _Collect(torch.autograd.Function):
@@ -93,4 +126,4 @@ class _Collect(torch.autograd.Function):
     def backward(context: Any, _: None) -> Any:
         x, gradient = map(torch.cat, zip(*context.tape, strict=True))
         context.tape.clear()
-        return gradient.t() @ x, None
+        return _weight_gradient(x, gradient), None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from captioning.nn.decoder import Decoder
-from captioning.nn.linear import StepLinear, shared_weight_gradients
+from captioning.nn.kernels import Dropout
+from captioning.nn.linear import Linear, shared_weight_gradients
 from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing, Sequences
 from captioning.nn.region_attention import Projected, RegionAttention
@@ -51,8 +52,8 @@ class RecurrentDecoder(Decoder):
         self.width, self.carry_sizes = carry_sizes[0], carry_sizes
         self.embedding = nn.Embedding(vocabulary_size, hidden)
         self.attention = attention
-        self.output = StepLinear(self.width, vocabulary_size)
-        self.dropout = nn.Dropout(dropout)
+        self.output = Linear(self.width, vocabulary_size)
+        self.dropout = Dropout(dropout)
 
     def _scene(self, memory: Memory) -> Tensor:
         """What is the same at every step: ``[images, d]``."""
@@ -76,7 +77,7 @@ class RecurrentDecoder(Decoder):
         steps = zip(*(part.split(sequences.alive) for part in (caption, *inputs)), strict=True)
         carry = [part.new_zeros(sequences.alive[0], part.size(1)) for part in state.carry]
         outputs = []
-        with shared_weight_gradients(self):
+        with shared_weight_gradients():
             for places, *rows in steps:
                 look = self._look(Packing(grid, places), state, trace)
                 carry = self._advance(rows, [part[: len(places)] for part in carry], look)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from captioning.nn.attention import attend, split_heads
-from captioning.nn.linear import StepLinear
+from captioning.nn.kernels import tanh
+from captioning.nn.linear import Linear
 from captioning.nn.memory import FullTrace, Memory, Trace
 from captioning.nn.packing import Packing
 
@@ -32,9 +33,9 @@ class RegionAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.heads, self._branches, self._additive = heads, tuple(branches), additive
-        self.queries = StepLinear(query_width, len(branches) * (additive or width))
+        self.queries = Linear(query_width, len(branches) * (additive or width))
         for name in branches:
-            self.add_module(f"{name}_kv", StepLinear(width, additive or 2 * width))
+            self.add_module(f"{name}_kv", Linear(width, additive or 2 * width))
         if additive:
             self.score = nn.Parameter(torch.randn(len(branches), additive) / additive**0.5)  # u
 
@@ -72,7 +73,7 @@ class RegionAttention(nn.Module):
     def _weights(self, branch: int, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
         """``[B, T, N]``; of multi-head attention, the mean over its heads."""
         if self._additive:
-            logits = (query[:, :, None] + key[:, None]).tanh_() @ self.score[branch]
+            logits = tanh(query[:, :, None] + key[:, None]) @ self.score[branch]
         else:
             query, key = (split_heads(x, self.heads).transpose(0, 1) for x in (query, key))
             logits = query @ key.mT / query.size(-1) ** 0.5  # [heads, B, T, N]

@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 
 from captioning.nn.attention import attend_to_self, feed_forward
+from captioning.nn.kernels import Dropout
+from captioning.nn.linear import Linear
 from captioning.nn.packing import Packing
 
 
@@ -38,10 +40,10 @@ class RegionBERT(nn.Module):
         dropout: float = 0.1,
     ) -> None:
         super().__init__()
-        self.feature = nn.Linear(in_channels, width)
-        self.position = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width))
+        self.feature = Linear(in_channels, width)
+        self.position = nn.Sequential(Linear(6, width), nn.ReLU(), Linear(width, width))
         self.norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.blocks = nn.ModuleList(
             EncoderBlock(width, heads, feedforward or 4 * width, dropout) for _ in range(num_layers)
         )
@@ -63,12 +65,12 @@ class EncoderBlock(nn.Module):
     def __init__(self, width: int, heads: int, feedforward: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width)
+        self.out = Linear(width, width)
         self.attention_norm = nn.LayerNorm(width)
         self.feed_forward = feed_forward(width, feedforward)
         self.feed_forward_norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, z: Tensor, packing: Packing) -> Tensor:
         summary = attend_to_self(self.qkv(z), packing, self.heads)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from captioning.nn.attention import attend, feed_forward, sinusoids
 from captioning.nn.decoder import Decoder
-from captioning.nn.linear import StepLinear, linear
+from captioning.nn.kernels import Dropout
+from captioning.nn.linear import Linear, linear
 from captioning.nn.memory import Memory, Trace
 from captioning.nn.packing import Packing, Sequences
 from captioning.nn.region_attention import Projected, RegionAttention
@@ -50,7 +51,7 @@ class TransformerDecoder(Decoder):
             _Block(width, heads, feedforward, attention(), dropout) for _ in range(num_layers)
         )
         self.norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         nn.init.normal_(self.embedding.weight, std=0.02)
 
     def forward(
@@ -93,15 +94,15 @@ class _Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
-        self.query = StepLinear(width, width)
-        self.key_value = StepLinear(width, 2 * width)
-        self.attention_out = StepLinear(width, width)
+        self.query = Linear(width, width)
+        self.key_value = Linear(width, 2 * width)
+        self.attention_out = Linear(width, width)
         self.dma_norm = nn.LayerNorm(width)
         self.dma = attention
-        self.dma_out = StepLinear(width, width)
+        self.dma_out = Linear(width, width)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.feed_forward = feed_forward(width, feedforward)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(
         self,

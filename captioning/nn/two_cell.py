@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from captioning.nn.cells import GRUCell, LSTMCell
-from captioning.nn.linear import StepLinear
+from captioning.nn.kernels import tanh
+from captioning.nn.linear import Linear
 from captioning.nn.memory import Memory
 from captioning.nn.recurrent import Look, RecurrentDecoder
 from captioning.nn.region_attention import RegionAttention
@@ -36,13 +37,13 @@ class TwoCellDecoder(RecurrentDecoder):
     ) -> None:
         super().__init__(vocabulary_size, hidden, [hidden] * 2 * cell.states, attention, dropout)
         self.fuse = fuse
-        self.from_word = StepLinear(hidden, cell.gates * hidden, bias=False)
-        self.from_scene = StepLinear(width, cell.gates * hidden, bias=False)
+        self.from_word = Linear(hidden, cell.gates * hidden, bias=False)
+        self.from_scene = Linear(width, cell.gates * hidden, bias=False)
         self.attention_cell = cell(hidden, hidden)
         self.language_cell = cell(width + hidden + fuse * width, hidden)
         if fuse:  # W_s, in two parts
-            self.fuse_word = StepLinear(hidden, width)
-            self.fuse_found = StepLinear(width, width, bias=False)
+            self.fuse_word = Linear(hidden, width)
+            self.fuse_found = Linear(width, width, bias=False)
 
     def _scene(self, memory: Memory) -> Tensor:
         return self.from_scene(memory.mean())
@@ -56,5 +57,5 @@ class TwoCellDecoder(RecurrentDecoder):
         first = self.attention_cell(second[0], first, inputs[0])
         parts = [look(first[0]), first[0]]
         if self.fuse:
-            parts.append((inputs[1] + self.fuse_found(parts[0])).tanh())
+            parts.append(tanh(inputs[1] + self.fuse_found(parts[0])))
         return self.language_cell(torch.cat(parts, dim=-1), second) + first

@@ -4,30 +4,55 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from captioning.nn.linear import StepLinear, shared_weight_gradients
+from captioning.nn.linear import Linear, shared_weight_gradients
 
 
-@pytest.mark.parametrize("shape", [(1, 512), (4, 3, 512), (0, 512)])
+@pytest.mark.parametrize("rows", [(), (1,), (4, 3), (0,), (700,)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(512, 600), (40, 7000), (3, 5)])
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_product_for_few_rows_equals_the_plain_one(shape, bias):
-    layer, x = StepLinear(512, 600, bias), torch.randn(*shape, 2)[..., 0]
+def test_the_layer_and_its_gradients_equal_the_plain_ones(rows, inputs, outputs, bias):
+    layer = Linear(inputs, outputs, bias)
+    x = torch.randn(*rows, inputs, 2, requires_grad=True)  # its slices are not contiguous
+    direction = torch.randn(*rows, outputs) / 10
+    found = layer(x[..., 0])
+    plain = F.linear(x[..., 0], layer.weight, layer.bias)
+    gradients = [
+        torch.autograd.grad(y, [x, *layer.parameters()], direction) for y in (found, plain)
+    ]
+    torch.testing.assert_close([found, gradients[0]], [plain, gradients[1]], atol=1e-4, rtol=1e-5)
     with torch.no_grad():
-        torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+        torch.testing.assert_close(layer(x[..., 0]), plain)
+
+
+def test_second_derivatives_and_function_transforms_work():
+    layer, x = Linear(512, 600), torch.randn(3, 512, requires_grad=True)
+
+    def second(function):
+        [slope] = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().mean(), [x, *layer.parameters()])
+
+    torch.testing.assert_close(second(layer), second(lambda x: F.linear(x, *layer.parameters())))
+    slopes = torch.vmap(torch.func.grad(lambda row: layer(row).sum()))(x)
+    torch.testing.assert_close(slopes, layer.weight.sum(0).expand(3, -1))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_shared_weight_gradients_equal_the_plain_ones(frozen):
-    layer, start = StepLinear(512, 512), torch.randn(5, 512, requires_grad=True)
+@pytest.mark.parametrize("bf16", [False, True])
+def test_shared_weight_gradients_equal_the_plain_ones(frozen, bf16):
+    layer, start = Linear(512, 512), torch.randn(5, 512, requires_grad=True)
     layer.weight.requires_grad_(not frozen)
     wanted = [t for t in (start, *layer.parameters()) if t.requires_grad]
 
     def gradients(context):
         h, total = start, 0
-        with context:
+        with context, torch.autocast("cpu", enabled=bf16):
             for rows in (5, 4, 2):
                 h = layer(h[:rows]).tanh()
                 total = total + h.square().sum()
             layer(h)  # a step that the loss does not use
         return [torch.autograd.grad(total, wanted, retain_graph=True) for _ in range(2)]
 
-    torch.testing.assert_close(gradients(shared_weight_gradients(layer)), gradients(nullcontext()))
+    margin = {"atol": 0.05, "rtol": 0.02} if bf16 else {}
+    torch.testing.assert_close(
+        gradients(shared_weight_gradients()), gradients(nullcontext()), **margin
+    )
