@@ -19,8 +19,24 @@ def attend(
     """Multi-head attention of ``[B, T, d]`` over ``[B, N, d]``; ``mask`` [B, N] marks real keys."""
     query, key, value = (split_heads(x, heads) for x in (query, key, value))
     mask = None if mask is None else mask[:, None, None].bool()
-    summary = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+    if query.is_cpu and query.dtype == torch.bfloat16:
+        summary = _attend_by_products(query, key, value, mask, causal)
+    else:
+        summary = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
     return summary.transpose(1, 2).flatten(2)
+
+
+def _attend_by_products(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+) -> Tensor:
+    """On rows this short, the CPU's fused bf16 kernel takes up to ten times as long."""
+    logits = query @ key.contiguous().mT * query.size(-1) ** -0.5
+    if causal:
+        mask = torch.ones(logits.shape[-2:], dtype=torch.bool).tril()
+    if mask is None:
+        return logits.softmax(-1) @ value
+    weights = logits.masked_fill(~mask, torch.finfo(logits.dtype).min).softmax(-1)
+    return (weights * mask) @ value  # without any real key, zeros
 
 
 def attend_to_self(query_key_value: Tensor, packing: Packing, heads: int) -> Tensor:

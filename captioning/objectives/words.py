@@ -1,8 +1,10 @@
 """The loss of each word, from a decoder's hidden states."""
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from captioning.data.batch import Captions
 from captioning.data.vocabulary import END, UNK
@@ -12,8 +14,7 @@ from captioning.nn.decoder import Decoder
 def word_losses(
     decoder: Decoder, hidden: Tensor, targets: Tensor, smoothing: float = 0.0
 ) -> Tensor:
-    logits = decoder.logits(hidden).float()
-    return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    return cross_entropy(decoder.logits(hidden), targets, smoothing)
 
 
 def policy_losses(
@@ -25,4 +26,33 @@ def policy_losses(
         logits[:, :END] = logits[:, UNK] = -torch.inf
         logits[:, END].masked_fill_(first, -torch.inf)
     scaled = logits if temperature == 1 else logits / temperature
-    return F.cross_entropy(scaled, sampled.targets, reduction="none")
+    return cross_entropy(scaled, sampled.targets)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """``F.cross_entropy`` for each row, in fp32, with a third of its passes over the vocabulary."""
+    return _CrossEntropy.apply(logits.float(), targets[:, None], smoothing)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        probs = logits.softmax(-1)
+        context.save_for_backward(probs, targets)
+        context.smoothing = smoothing
+        wanted = logits.gather(1, targets)[:, 0]
+        if smoothing:
+            wanted = wanted.lerp(logits.mean(-1), smoothing)
+        # The likeliest word's probability cannot underflow, and gives the softmax's denominator.
+        return logits.amax(-1) - wanted - probs.amax(-1).log()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> Any:
+        (probs, targets), smoothing, scale = (
+            context.saved_tensors,
+            context.smoothing,
+            gradient[:, None],
+        )
+        slopes = torch.addcmul(scale * (-smoothing / probs.size(1)), probs, scale)
+        return slopes.scatter_add_(1, targets, scale * (smoothing - 1)), None, None

@@ -1,7 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
+from captioning.nn.attention import attend
 from captioning.nn.kernels import Dropout, tanh
+from captioning.objectives.words import cross_entropy
 
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.5, 0.9, 1])
@@ -34,3 +37,30 @@ def test_tanh_and_its_gradient_equal_the_plain_ones():
     torch.testing.assert_close(tanh(x), x.double().tanh().float(), atol=2e-7, rtol=0)
     x.requires_grad_()
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (tanh, torch.tanh)))
+
+
+@pytest.mark.parametrize("kind", ["open", "masked", "causal"])
+def test_attention_in_bf16_equals_the_fused_kernel_in_fp32(kind):
+    halves = [torch.randn(3, 5, 16).bfloat16().requires_grad_() for _ in range(3)]
+    mask = torch.arange(5) < torch.tensor([[5], [2], [0]]) if kind == "masked" else None
+    found, plain = (
+        attend(*(x.to(dtype) for x in halves), 2, mask, kind == "causal").float()
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    direction = torch.randn_like(plain)
+    results = [[y, torch.autograd.grad(y, halves, direction)] for y in (found, plain)]
+    torch.testing.assert_close(*results, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("spread", [1, 200])
+def test_the_word_loss_and_its_gradient_equal_the_plain_ones(smoothing, spread):
+    logits, targets = spread * torch.randn(40, 30), torch.randint(2, 30, (40,))
+    if not smoothing:
+        logits[:, :2] = -torch.inf
+    found = cross_entropy(logits.requires_grad_(), targets, smoothing)
+    plain = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    weights = torch.randn(40)
+    torch.testing.assert_close(
+        *([y, torch.autograd.grad(y, logits, weights)] for y in (found, plain))
+    )
