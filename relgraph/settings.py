@@ -159,7 +159,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _parser(cls: type, section: str | None = None) -> ArgumentParser:
-    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    parser = ArgumentParser(exit_on_error=False, add_help=False, allow_abbrev=True)
     parser.add_class_arguments(cls, section)
     return parser
 

@@ -1,0 +1,107 @@
+"""A GPU against the CPU. Nothing here downloads anything."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+from captioning.config import CrossEntropyConfig, SearchConfig
+from captioning.data.vocabulary import Vocabulary
+from captioning.objectives.cross_entropy import CrossEntropy
+from captioning.objectives.ngram_reward import NgramReward
+from captioning.search.decode import decode
+from relgraph.io.photos import open_photo
+from relgraph.regions.config import RegionConfig
+from relgraph.regions.extractor import RegionExtractor
+from relgraph.training.config import RuntimeConfig
+from relgraph.training.run import Run
+from relgraph.training.stage import Stage
+from relgraph.training.step import Learner, loss
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+SEARCH = SearchConfig(max_words=5)
+MODELS = {
+    "visrelnet": {},
+    "visrelnet-lstm": {"decoder": "lstm"},
+    "updown+duplex": {"encoder": "linear", "decoder": "updown", "duplex": {"jitter": 0}},
+    "att2all": {"encoder": "linear", "decoder": "att2all"},
+    "aoanet": {"encoder": "aoa", "decoder": "aoa"},
+    "transformer+duplex": {"encoder": "transformer", "duplex": {"jitter": 0}},
+}
+
+
+@pytest.fixture(params=MODELS.values(), ids=MODELS)
+def model(request, build):
+    return build(**request.param)
+
+
+def gradients(model, batch, device, bf16=False):
+    """The loss, and its gradient as one vector."""
+    model = copy.deepcopy(model).to(device)
+    with torch.autocast(device.type, torch.bfloat16, bf16):
+        value = loss(CrossEntropy(model, CrossEntropyConfig(), SEARCH).eval()(batch.to(device)))
+    value.backward()
+    return value.cpu(), torch.cat([p.grad.flatten() for p in model.parameters()]).cpu()
+
+
+def test_loss_and_gradients(model, batch):
+    plain = gradients(model, batch, CPU)
+    torch.testing.assert_close(gradients(model, batch, GPU), plain, rtol=1e-3, atol=1e-4)
+    value, gradient = gradients(model, batch, GPU, bf16=True)
+    torch.testing.assert_close(value, plain[0], rtol=0.03, atol=0)
+    assert torch.cosine_similarity(gradient, plain[1], dim=0) > 0.98
+
+
+def test_beam_search(model, batch):
+    plain = decode([(model, batch.scenes)], SEARCH)
+    found = decode([(model.to(GPU), batch.scenes.to(GPU))], SEARCH)
+    assert found.tokens.tolist() == plain.tokens.tolist()
+    torch.testing.assert_close(found.scores.cpu(), plain.scores, rtol=1e-3, atol=1e-3)
+
+
+def test_a_cross_entropy_step_never_waits_for_the_device(model, batch):
+    config = CrossEntropyConfig()
+    objective = CrossEntropy(model, config, SEARCH).train()
+    stage = Stage("xe", config, model, objective, 1, list, dict, "loss")
+    learner, parts = Learner(stage, RuntimeConfig(), GPU), [(batch.pin_memory(), True)]
+    learner.step(parts, config.lr)  # makes the optimiser's state
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        terms = learner.step(parts, config.lr)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert terms["gradient"][0].isfinite() and terms["gradient"][0] > 0
+
+
+def test_the_reward():
+    references = [[list("abcab"), list("abd")], [list("dcca")], [list("bbad"), list("c")]]
+    reward = NgramReward(references, Vocabulary("abcd"), 1, 1)
+    images, tokens = torch.arange(3), torch.randint(4, 8, (3, 5, 6))
+    plain = reward(images, tokens)
+    assert plain.any()
+    torch.testing.assert_close(reward.to(GPU)(images.to(GPU), tokens.to(GPU)).cpu(), plain)
+
+
+def test_features(tiny_models, write_photos, tmp_path):
+    models = {"detector": str(tiny_models / "detector"), "backbone": str(tiny_models / "siglip")}
+    photos = {p.name: open_photo(p) for p in write_photos(tmp_path, 3).iterdir()}
+    plain, found = (
+        torch.cat([graph["cell"].x.float().flatten().cpu() for graph in extractor(photos)])
+        for extractor in (
+            RegionExtractor(RegionConfig(**models, size=32), device=device) for device in (CPU, GPU)
+        )
+    )
+    assert torch.cosine_similarity(found, plain, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_every_stage_trains_through_the_command(cli, tmp_path, compiled):
+    flags = ["--pretrain.epochs=1", "--scst.epochs=1", "--model.duplex.enabled=true"]
+    flags += [f"--runtime.compile={compiled}", "--out", tmp_path]
+    cli("captioning", "train", "--config=synthetic", *flags)
+    stages = {entry["stage"] for entry in Run(tmp_path, "captioning").read_log()}
+    assert stages == {"pretrain", "xe", "scst"}
+    assert json.loads(cli("captioning", "eval", tmp_path, "--json").out)["synthetic_verbs"] > 0.9

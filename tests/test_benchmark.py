@@ -1,0 +1,44 @@
+"""That the benchmark runs and reports. Nothing here judges a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+TOOLS = Path(__file__).parents[1] / "tools"
+
+
+def benchmark(*arguments):
+    command = [sys.executable, TOOLS / "benchmark.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=600)
+
+
+def test_json_has_a_row_for_each_task():
+    few = ["--batch=1", "--repeats=1", "--precision=fp32", "--device=cpu"]
+    done = benchmark("--json", "--model=updown", "--task", "xe", "beam", *few)
+    assert done.returncode == 0, done.stderr
+    _, *rows = json.loads(done.stdout)
+    assert [(row["model"], row["task"], row["precision"], row["ratio"]) for row in rows] == [
+        ("updown", "xe", "fp32", None),
+        ("updown", "beam", "fp32", None),
+    ]
+    assert all(row["parameters"] > 4e7 and row["matmul_share"] > 0 for row in rows)
+
+
+def test_the_table_gives_the_geometric_mean_of_the_model_rows(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    from benchmarking.report import markdown
+
+    sizes = {"precision": "fp32", "parameters": 2e6, "peer_parameters": 3e6}
+    rows = [
+        {"model": model, "task": task, "ratio": ratio, **sizes}
+        for model, task, ratio in [
+            ("updown", "xe", 2),
+            ("aoanet", "beam", 8),
+            ("cider", "reward", 99),
+        ]
+    ]
+    text = markdown("A machine.", rows)
+    assert "| AoANet | beam search | fp32 | 8.0x |" in text
+    assert "over 2 model rows: 4.0x in geometric mean, and at least 2.0x" in text
+    assert "Up-Down 2.0M (peer 3.0M)" in text
