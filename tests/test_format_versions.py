@@ -44,7 +44,9 @@ def test_a_store_opens_whole(folder, expected):
         for name, values in tensors.items():
             kind, key = name.rsplit(".", 1)
             found = parts[kind][key]
-            torch.testing.assert_close(found, torch.tensor(values, dtype=found.dtype))
+            torch.testing.assert_close(
+                found, torch.tensor(values, dtype=found.dtype).view_as(found)
+            )
 
 
 def test_a_graph_file_opens_whole(folder):
@@ -86,7 +88,7 @@ def test_a_newer_version_is_refused_and_left_alone(cli, folder, pattern):
         with h5py.File(file, "a") as shard:
             shard.attrs["version"] = 99
     else:
-        file.write_text('{"version": 99, "laid out": "anew"}')
+        file.write_text('{"version": 99, "boxes": [], "laid out": "anew"}')
     before, source = file.read_bytes(), folder / file.relative_to(folder).parts[0]
     command = ["relgraph", "draw", source, "--out", folder / "out"]
     if source.name == "captioner":

@@ -21,6 +21,8 @@ from relgraph.relations.config import RelationConfig
 from relgraph.settings import shipped_configs
 
 PACKAGES = ("relgraph", "captioning")
+# Only PyG calls these, and it adds most of them to a layer's class when the first one is built.
+PYGS_OWN = ("message", "collect", "propagate", "edge_collect", "edge_updater")
 
 
 def public() -> list[str]:
@@ -41,7 +43,7 @@ def _names(name: str, thing: Any) -> Iterator[str]:
     elif inspect.isclass(thing):
         for cls in (cls for cls in thing.__mro__ if cls.__module__.startswith(PACKAGES)):
             for member in vars(cls):
-                hidden = member.startswith("_") or member == "message"  # which only PyG calls
+                hidden = member.startswith("_") or member in PYGS_OWN
                 if member in ("__init__", "__call__") or not hidden:
                     yield from _names(f"{name}.{member}", getattr(thing, member))
     elif inspect.isroutine(thing):

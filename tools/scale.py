@@ -66,9 +66,9 @@ def write_captions(path: Path, images: int, captions: int) -> None:
             print(json.dumps({"image_id": number, "caption": texts, "split": split}), file=file)
 
 
-def measure(script: str, *arguments: object) -> str:
+def measure(script: object, *arguments: object) -> str:
     """A command's CPU time, wall time and peak memory, as cells of a table."""
-    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    command = [sys.executable, Path(__file__).with_name(str(script)), *arguments]
     started = time.monotonic()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

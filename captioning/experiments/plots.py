@@ -22,7 +22,7 @@ def plot_group(name: str, split: str, rows: Rows, path: Path) -> None:
             sweeps[sweep["key"]][sweep["variant"]].append(row)
         else:
             dots[label] = row
-    trained = {tuple(row["runs"]): label for label, row in reversed(rows.items())}
+    trained = {tuple(row["runs"]): label for label, row in reversed([*rows.items()])}
     curves = {label: row for label, row in rows.items() if label in trained.values()}
 
     panels = [partial(_sweep, key=key, lines=lines, split=split) for key, lines in sweeps.items()]
@@ -91,7 +91,7 @@ def _curves(axes: Axes, rows: Rows) -> None:
     for number, (name, row) in enumerate(rows.items()):
         for seed, curve in enumerate(filter(None, row["validation"])):
             steps, scores = zip(*curve, strict=True)
-            style = {"color": f"C{number}", "label": None if seed else name, "linewidth": 1}
-            axes.plot(steps, [100 * score for score in scores], ".-" + "-" * (number > 9), **style)
+            style, label = f"C{number % 10}.-" + "-" * (number > 9), None if seed else name
+            axes.plot(steps, [100 * score for score in scores], style, label=label, linewidth=1)
     axes.set(xlabel="training steps", ylabel="validation CIDEr-D")
     axes.legend(fontsize="small")

@@ -68,7 +68,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.numel() > 0
         and max(x.numel() // x.size(-1), FEWEST_ROWS) * weight.numel() >= LARGE
         and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

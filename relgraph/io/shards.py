@@ -79,6 +79,8 @@ class Shard:
         self.path = path
         with self._hdf5() as file:
             check_version(path, int(file.attrs["version"]), VERSION)
+            if any(_lies_elsewhere(file, name) for name in file):
+                raise InputError(f"{path}: {_UNREADABLE}: it refers to another file")
             self.about, self.names, self.recipe = _parse(file.attrs["about"])
             arrays = {name: array for name, array in file.items() if name not in _IDENTITY}
             self._offsets = {name: arrays[name][:] for name in arrays if name.endswith("offsets")}
@@ -163,6 +165,13 @@ class Shard:
                 yield file
         except (OSError, KeyError, json.JSONDecodeError) as error:
             raise InputError(f"{self.path}: {_UNREADABLE}: {error}") from error
+
+
+def _lies_elsewhere(file: h5py.File, name: str) -> bool:
+    """HDF5 lets an array be a link, or a view of any file on the reader's disk."""
+    if not isinstance(file.get(name, getlink=True), h5py.HardLink):
+        return True
+    return bool(file[name].external or file[name].is_virtual)
 
 
 @lru_cache(maxsize=16)

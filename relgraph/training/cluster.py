@@ -89,5 +89,10 @@ def _gather(value: T) -> list[T]:
 @cache
 def _hosts() -> Any:
     """A group beside that of the gradients, whose timeout stays short. It leaves the GPUs alone."""
-    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    atexit.register(_leave)
     return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -117,7 +117,7 @@ def _prepare_scorer(case: Case) -> None:
         documents.update(
             {t[i : i + n] for t in texts for n in range(1, 5) for i in range(len(t) - n + 1)}
         )
-    table = {"document_frequency": defaultdict(float, documents), "ref_len": len(case.corpus)}
+    table = {"document_frequency": defaultdict(int, documents), "ref_len": len(case.corpus)}
     (case.folder / "frequencies.p").write_bytes(pickle.dumps(table))
     del documents, table
     peer.rewards.init_scorer(str(case.folder / "frequencies"))

@@ -48,7 +48,7 @@ def _table(rows: Sequence[Row]) -> Iterator[str]:
         yield _line(["model", "task", "precision", *(title for title, _ in columns.values())])
         yield _line(["---"] * 3 + ["--:"] * len(columns))
     for row in rows:
-        names = [MODELS.get(row["model"], "CIDEr-D"), STEPS.get(row["task"], row["task"])]
+        names = [MODELS.get(row["model"], "CIDEr-D"), STEPS.get(row["task"], "reward")]
         yield _line([*names, row["precision"], *_cells(row, columns)])
 
 

@@ -161,7 +161,8 @@ def test_markup_stays_text_and_a_phone_needs_no_scrolling_sideways(explain, visi
     labels = [name.split()[0] for name in page.locator(".node").all_text_contents()]
     assert sorted(labels) == sorted(box["label"] for box in explanation["boxes"])
     assert "<script>" in labels
-    assert "<script>" in page.locator(".edge text").all_text_contents()
+    arrows = set(page.locator(".edge text").all_text_contents())
+    assert arrows and arrows <= {relation["predicate"] for relation in explanation["relations"]}
     assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
@@ -188,13 +189,15 @@ def test_the_commands_page_shows_each_photo(cli, project, visit, tmp_path):
 
 
 def test_photos_a_store_and_python_give_the_same_explanation(cli, project, tmp_path):
-    photo, model = project / "photos/00.png", ["--model", project / "run"]
-    cli("captioning", "caption", photo, *model, "--explain", tmp_path / "photo")
+    model = ["--model", project / "run"]
     cli("captioning", "caption", "--store", project / "store", *model, "--explain", tmp_path)
+    stored = data_of(tmp_path)["scenes"][0]
+    photo = project / "photos" / stored["image_id"]
+    cli("captioning", "caption", photo, *model, "--explain", tmp_path / "photo")
     captioner = Captioner.load(project / "run")
     explanation = captioner.explain(photo)
     assert explanation["caption"] == captioner.caption(photo)
-    [shown], stored = data_of(tmp_path / "photo")["scenes"], data_of(tmp_path)["scenes"][0]
+    [shown] = data_of(tmp_path / "photo")["scenes"]
     assert {key: shown[key] for key in explanation} == explanation
     assert (shown["photo"][:23], stored["photo"]) == ("data:image/jpeg;base64,", None)
     for word, same in zip(explanation["words"], stored["words"], strict=True):
