@@ -27,7 +27,8 @@ class RegionTasks(nn.Module):
         self.model, self.weights = model, weights
 
     def forward(self, scenes: SceneBatch) -> dict[str, Term]:
-        x, weights, terms = self.model.encoder.standardize(scenes.x), self.weights, {}
+        x, weights = self.model.encoder.standardize(scenes.x), self.weights
+        terms: dict[str, Term] = {}
         if weights.mim:
             terms |= self._match_image(x, scenes)
         if weights.mrm or weights.ric:
