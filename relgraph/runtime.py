@@ -13,6 +13,7 @@ from tqdm import tqdm
 from relgraph.precision import Precision, choose_dtype
 
 T = TypeVar("T")
+ALIGNMENT = 64  # bytes, as PyTorch aligns its own tensors
 
 
 def default_device() -> torch.device:
@@ -39,6 +40,23 @@ class Movable:
 
     def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
+
+    def share_memory(self) -> Self:
+        """Move every tensor into one shared block, since each block costs a handshake to send."""
+        sizes: list[int] = []
+
+        def measure(tensor: Tensor) -> Tensor:
+            sizes.append(-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT)
+            return tensor
+
+        def move(tensor: Tensor) -> Tensor:
+            place = next(places)[: tensor.nbytes]
+            return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+        self._map(measure)
+        block = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(sum(sizes)))
+        places = iter(block.split(sizes))
+        return self._map(move)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed = copy.copy(self)

@@ -91,7 +91,7 @@ class Benchmark:
         return _row(case, task="memory", **_figures(case, result), **result.notes)
 
     def _loader(self) -> Row:
-        case = replace(self.case, task="loader", precision="fp16", batch=40 * PAPER_BATCH)
+        case = replace(self.case, task="loader", precision="fp16", batch=100 * PAPER_BATCH)
         [result] = measure([case], time.perf_counter)  # the work is another process's
         return _row(
             case, model=None, batch=PAPER_BATCH, images_per_second=case.batch / result.seconds

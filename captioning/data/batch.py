@@ -30,14 +30,16 @@ class SceneBatch(Movable):
     owner: Tensor  # [nodes]; each one's image
     first: Tensor  # [images]; each one's first node, the whole image
     boxes: Tensor  # [images]; how many each has
-    edge_index: Tensor  # [2, E]: forward edges, then backward edges and self-loops
-    predicate: Tensor  # [E]
-    direction: Tensor  # [E]
-    relations: int  # the number of forward edges
+    pairs: Tensor  # [2, relations]: the forward edges
+    predicate: Tensor  # [relations]
     packing: Packing  # nodes to [images, most nodes]
 
     def __len__(self) -> int:
         return len(self.first)
+
+    def edges(self) -> tuple[Tensor, Tensor, Tensor]:
+        """What the Gated GCN reads. Made on the device, so that a loader has less to send."""
+        return with_directions(self.pairs, self.predicate, len(self.owner))
 
 
 @dataclass
@@ -86,18 +88,20 @@ def collate_scenes(graphs: Sequence[HeteroData], cells: bool) -> SceneBatch:
 
     edges = [graph[EDGE] for graph in graphs]
     offsets = (first + 1).repeat_interleave(torch.tensor([len(e.predicate) for e in edges]))
+    pairs = torch.cat([e.edge_index for e in edges], dim=1).add_(offsets)
+    labels = torch.cat([e.predicate for e in edges])
     forward = torch.cat([e.direction for e in edges]) == Direction.FORWARD
-    pairs = (torch.cat([e.edge_index for e in edges], dim=1) + offsets)[:, forward]
-    labels = torch.cat([e.predicate for e in edges])[forward]
+    if not forward.all():  # a user's graph may have been through AddDirections
+        pairs, labels = pairs[:, forward], labels[forward]
     return SceneBatch(
         torch.cat(x),
         torch.cat(pos),
         owner,
         first,
         torch.tensor(boxes),
-        *with_directions(pairs, labels, len(owner)),
-        relations=len(labels),
-        packing=Packing.from_mask(length_mask(sizes)),
+        pairs,
+        labels,
+        Packing.from_mask(length_mask(sizes)),
     )
 
 

@@ -99,8 +99,9 @@ def _word(
 
 def _own_gates(gates: Tensor, scenes: SceneBatch, image: int) -> list[Tensor]:
     """One image's part of a batch's gates, for each direction."""
-    own = scenes.owner[scenes.edge_index[1]] == image
-    return [gates[own & (scenes.direction == direction)].cpu() for direction in Direction]
+    edge_index, _, directions = scenes.edges()
+    own = scenes.owner[edge_index[1]] == image
+    return [gates[own & (directions == direction)].cpu() for direction in Direction]
 
 
 def _add_gates(result: Explanation, graph: HeteroData, gates: list[Tensor]) -> None:

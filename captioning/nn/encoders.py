@@ -62,8 +62,7 @@ class VisRelEncoder(nn.Module):
         x, packing, branches = self.dropout(self.standardize(scenes.x)), scenes.packing, {}
         if self.explicit:
             placed = torch.cat([x, self.position(scenes.pos)], dim=-1)
-            edges = scenes.edge_index, scenes.predicate, scenes.direction
-            nodes = self.explicit(placed, *edges, return_attention_weights=bool(trace))
+            nodes = self.explicit(placed, *scenes.edges(), return_attention_weights=bool(trace))
             if trace:
                 nodes, (_, trace.edge_gates) = nodes
             branches["explicit"] = packing.pad(nodes)

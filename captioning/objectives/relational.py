@@ -35,7 +35,7 @@ class Relational(nn.Module):
         weights, terms = self.weights, {}
         if "explicit" in memory.branches and (weights.lap or weights.con):
             nodes = scenes.packing.pack(memory.branches["explicit"])
-            edges, count = scenes.edge_index[:, : scenes.relations], scenes.relations
+            edges, count = scenes.pairs, len(scenes.predicate)
             if weights.lap:
                 terms["lap"] = Term(laplacian_loss(nodes, edges) * count, count, weights.lap)
             if weights.con:

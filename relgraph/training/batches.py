@@ -1,15 +1,16 @@
 """Which images each step and process gets, and loading them ahead of time."""
 
+import gc
 import random
 import signal
 from collections.abc import Generator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from relgraph.errors import InputError
-from relgraph.runtime import chunks
+from relgraph.runtime import Movable, chunks
 from relgraph.training.cluster import processes, together
 from relgraph.training.stage import Stage
 
@@ -49,9 +50,9 @@ class Epoch(Dataset):
             self,
             batch_size=None,
             sampler=steps,
-            collate_fn=_unchanged,
+            collate_fn=_shared,
             num_workers=4 * on_gpu if workers is None else workers,
-            worker_init_fn=_leave_signals_to_the_parent,
+            worker_init_fn=_start_worker,
             pin_memory=on_gpu,
             generator=torch.Generator(),  # so that it draws nothing from the steps' own
         )
@@ -70,10 +71,13 @@ class Epoch(Dataset):
                 loaded._shutdown_workers()
 
 
-def _unchanged(parts: Any) -> Any:
-    return parts
+def _shared(parts: Any) -> Any:
+    if isinstance(parts, Exception) or not get_worker_info():
+        return parts
+    return [(b.share_memory() if isinstance(b, Movable) else b, counts) for b, counts in parts]
 
 
-def _leave_signals_to_the_parent(_worker: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+def _start_worker(_worker: int) -> None:
+    gc.freeze()  # a collection would touch, and so copy, every object of the parent's
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent deals with them
         signal.signal(number, signal.SIG_IGN)

@@ -189,7 +189,8 @@ def test_each_relation_gets_the_gates_of_its_own_edges(build, graphs):
     tokens = decoding.decode([(model, scenes)], search).tokens[:, 0]
     for hook in hooks:
         hook.remove()
-    edges = zip(*scenes.edge_index.tolist(), scenes.direction.tolist(), strict=True)
+    edge_index, _, direction = scenes.edges()
+    edges = zip(*edge_index.tolist(), direction.tolist(), strict=True)
     gates = dict(zip(edges, zip(*used, strict=True), strict=True))
 
     explanations = replay(model, VOCABULARY, search, graphs, tokens)
