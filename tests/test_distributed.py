@@ -93,9 +93,8 @@ def both(folder, relation_file):
     jobs["relations"] += ["--model.width=8", "--xe.epochs=1", f"--out={folder}/relations"]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [sys.executable, WORKER, folder], env=os.environ | settings, check=True, timeout=600
-    )
+    command = [sys.executable, "-P", WORKER, folder]  # -P: tests/captioning would hide the package
+    subprocess.run(command, env=os.environ | settings, check=True, timeout=600)
     seen = [torch.load(folder / f"{rank}.pt") for rank in range(2)]
     return {name: [process[name] for process in seen] for name in jobs}
 

@@ -1,6 +1,6 @@
 """Run commands as two gloo processes, for ``test_distributed.py``.
 
-    python two_processes.py FOLDER
+    python -P two_processes.py FOLDER
 
 FOLDER's ``jobs.json`` maps names to commands. What each process saw is saved there as ``RANK.pt``.
 """
