@@ -38,12 +38,13 @@ def replay(
     stepper = stepper_for(network, scenes, search, trace)
     log_probs = [stepper.step(last) for last in shifted(tokens).split(1, dim=1)]
     steps = _measures(trace, log_probs, tokens)
+    gates = [] if trace.edge_gates is None else _split_gates(trace.edge_gates, scenes)
     results = [graph_to_dict(graph) for graph in graphs]
     for image, (graph, result) in enumerate(zip(graphs, results, strict=True)):
         result["cells"] = decimals(graph["cell"].xyxy) if network.config.cells else []
         result["caption"] = vocabulary.decode(tokens[image].tolist())
-        if trace.edge_gates is not None:
-            _add_gates(result, graph, _own_gates(trace.edge_gates, scenes, image))
+        if gates:
+            _add_gates(result, graph, gates[image])
         if trace.draft is not None:
             result["draft"] = _words(trace.draft[image], vocabulary)
         own = {name: decimals(values[image]) for name, values in steps.items()}
@@ -97,11 +98,14 @@ def _word(
     return {"word": word, **measures}
 
 
-def _own_gates(gates: Tensor, scenes: SceneBatch, image: int) -> list[Tensor]:
-    """One image's part of a batch's gates, for each direction."""
+def _split_gates(gates: Tensor, scenes: SceneBatch) -> list[list[Tensor]]:
+    """A batch's gates, for each image and each direction."""
     edge_index, _, directions = scenes.edges()
-    own = scenes.owner[edge_index[1]] == image
-    return [gates[own & (directions == direction)].cpu() for direction in Direction]
+    owners = scenes.owner[edge_index[1]]
+    return [
+        [gates[(owners == image) & (directions == direction)].cpu() for direction in Direction]
+        for image in range(len(scenes))
+    ]
 
 
 def _add_gates(result: Explanation, graph: HeteroData, gates: list[Tensor]) -> None:
