@@ -66,9 +66,9 @@ def write_captions(path: Path, images: int, captions: int) -> None:
             print(json.dumps({"image_id": number, "caption": texts, "split": split}), file=file)
 
 
-def measure(script: object, *arguments: object) -> str:
+def measure(script: str, *arguments: object) -> str:
     """A command's CPU time, wall time and peak memory, as cells of a table."""
-    command = [sys.executable, Path(__file__).with_name(str(script)), *arguments]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     started = time.monotonic()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -92,11 +92,11 @@ def main() -> None:
                 pool.submit(write_store, store, images, given.channels).result()
             write_captions(captions, images, given.captions)
             data = ["--captions", captions, "--store", store]
-            for work, command in (
-                ("training", ["train.py", *TINY.split(), *data, "--out", run]),
-                ("evaluation", ["evaluate.py", run, "--split", "train"]),
+            for work, script, arguments in (
+                ("training", "train.py", [*TINY.split(), *data, "--out", run]),
+                ("evaluation", "evaluate.py", [run, "--split", "train"]),
             ):
-                print(f"| {images:,} | {work} | {measure(*command)} |", flush=True)
+                print(f"| {images:,} | {work} | {measure(script, *arguments)} |", flush=True)
 
 
 if __name__ == "__main__":
