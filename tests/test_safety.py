@@ -111,7 +111,8 @@ def test_a_store_cannot_take_its_rows_from_another_file(folder, caption):
 
 
 def test_ids_and_labels_stay_text_inside_the_output_folder(cli, tmp_path):
-    name, out = "../<b>$\\x$&amp;", tmp_path / "deep" / "out"
+    name = '../<b>"$\\x$&amp;'  # without a space, at which a picture would wrap it
+    out = tmp_path / "deep" / "out"
     boxes = [{"label": name, "xyxy": [n, n, 9 + n, 9 + n]} for n in range(2)]
     relations = [{"subject": 0, "predicate": name, "object": 1}]
     content = {"width": 20, "height": 20, "boxes": boxes, "relations": relations}

@@ -154,6 +154,9 @@ def test_the_attended_box_is_bright_and_revised_words_are_marked(explain, visit,
 
 def test_markup_stays_text_and_a_phone_needs_no_scrolling_sideways(explain, visit, tmp_path):
     explanation = explain(boxes=6, edges=30)
+    for relation in explanation["relations"][::2]:  # many, since not every edge is drawn
+        relation["predicate"] = "<script>"
+    write_page(tmp_path / "explanations.html", [(explanation, None)], "")
     page = visit(tmp_path)
     page.set_viewport_size({"width": 340, "height": 700})
     page.locator(".word").nth(1).focus()
@@ -162,7 +165,8 @@ def test_markup_stays_text_and_a_phone_needs_no_scrolling_sideways(explain, visi
     assert sorted(labels) == sorted(box["label"] for box in explanation["boxes"])
     assert "<script>" in labels
     arrows = set(page.locator(".edge text").all_text_contents())
-    assert arrows and arrows <= {relation["predicate"] for relation in explanation["relations"]}
+    assert "<script>" in arrows
+    assert arrows <= {relation["predicate"] for relation in explanation["relations"]}
     assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
