@@ -14,6 +14,7 @@ from captioning.prepare import prepare, resolve, sample_features
 from captioning.stages import build_stages
 from captioning.trained import TrainedModel
 from captioning.warm_start import warm_start
+from captioning.word_vectors import ground_words, grounded_if_possible
 from relgraph.errors import InputError
 from relgraph.regions.config import RegionConfig
 from relgraph.settings import as_flags, find_config, load_config
@@ -48,6 +49,7 @@ def train_captioner(
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
     needs_captions = bool(config.xe.epochs or config.scst.epochs)
     config, recipe = resolve(config, needs_captions)
+    config = grounded_if_possible(config, recipe)
     if reward and not config.scst.epochs:
         raise InputError("a reward function needs a self-critical stage; set scst.epochs")
     if config.pretrain.epochs and "pretrain" not in config.stages:
@@ -69,6 +71,8 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         if source:
             warm_start(model, source)
         del source
+        if not run.has_trained:
+            ground_words(model)
         log.info(
             "%d training and %d validation %s, %d words, %.1fM parameters",
             len(training),

@@ -19,7 +19,8 @@ def warm_start(model: TrainedModel, source: TrainedModel) -> None:
     """Copy every tensor that both have in one shape; rows of words and predicates go by name."""
     check_recipe(str(source.run.path), source.recipe, model.recipe)
     ours, theirs = model.network.state_dict(), source.network.state_dict()
-    word_tables = tuple(f"decoder.{name}" for name in model.network.decoder.word_tables)
+    word_tables = [f"decoder.{name}" for name in model.network.decoder.word_tables]
+    word_tables.append("encoder.matcher.vectors")
     words = [(*SPECIAL, *m.vocabulary.words) for m in (model, source)]
     predicates = [(*m.predicates, None) for m in (model, source)]  # the self-loops' row comes last
     fresh = []

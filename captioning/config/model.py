@@ -61,6 +61,8 @@ class ModelConfig:
     cells: bool = True
     """Give the encoder grid cells beside the boxes. Without them, this is the paper's model."""
     duplex: DuplexConfig = field(default_factory=DuplexConfig)
+    grounding: bool = False
+    """Favour the words that SigLIP's text encoder matches with the regions."""
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "hidden", "attention", "heads", "feedforward")

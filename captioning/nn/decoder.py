@@ -5,20 +5,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from captioning.nn.grounding import MatchTrust
 from captioning.nn.memory import Memory, Trace
-from captioning.nn.packing import Sequences
+from captioning.nn.packing import Packing, Sequences
 
 
 class Decoder(nn.Module, ABC):
     """``forward`` is the teacher-forced pass, and ``start`` and ``step`` go a word at a time.
 
-    Both give hidden states of size ``width``, which ``logits`` turns into word scores.
+    Both give hidden states of size ``width``, which ``scores`` turns into logits.
     """
 
     width: int
     embedding: nn.Embedding
     word_tables: tuple[str, ...]
     """The parameters that have a row for each word."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.grounding: MatchTrust | None = None
 
     @abstractmethod
     def forward(
@@ -39,4 +44,12 @@ class Decoder(nn.Module, ABC):
         """The last ``tokens`` [images, beams] to hidden states [images, beams, width]."""
 
     @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The output layer alone."""
+
+    def scores(self, hidden: Tensor, packing: Packing, memory: Memory) -> Tensor:
+        """Packed states to the logits of the next word, with grounding if the model has it."""
+        logits = self.logits(hidden)
+        if self.grounding is None:
+            return logits
+        return self.grounding(logits, hidden, memory.matches, packing.owners(hidden.device))

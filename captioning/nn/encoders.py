@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from captioning.nn.grounding import WordMatcher
 from captioning.nn.kernels import Dropout
 from captioning.nn.linear import Linear
 from captioning.nn.memory import FullTrace, Memory
@@ -35,7 +36,22 @@ class Standardize(nn.Module):
         return (x - self.mean) / self.std
 
 
-class VisRelEncoder(nn.Module):
+class Encoder(nn.Module):
+    """What all encoders share: standardised features and, with grounding, the words' matches."""
+
+    def __init__(self, in_channels: int) -> None:
+        super().__init__()
+        self.standardize = Standardize(in_channels)
+        self.matcher: WordMatcher | None = None
+
+    def _memory(self, branches: dict[str, Tensor], scenes: "SceneBatch") -> Memory:
+        packing, matches = scenes.packing, None
+        if self.matcher:
+            matches = self.matcher(scenes.x - self.standardize.mean, scenes.first, packing)
+        return Memory(branches, packing.mask, matches)
+
+
+class VisRelEncoder(Encoder):
     """Reads the same nodes twice: along the labelled edges, and all against all.
 
     The Gated GCN gets each feature joined with an embedding of its position (section 3.1). The
@@ -49,8 +65,7 @@ class VisRelEncoder(nn.Module):
         implicit: RegionBERT | None,
         feature_dropout: float,
     ) -> None:
-        super().__init__()
-        self.standardize = Standardize(in_channels)
+        super().__init__(in_channels)
         self.dropout = Dropout(feature_dropout)
         if explicit:
             self.position = nn.Sequential(
@@ -70,10 +85,10 @@ class VisRelEncoder(nn.Module):
             branches["implicit"] = packing.pad(
                 self.implicit._forward_packed(x, scenes.pos, packing)
             )
-        return Memory(branches, packing.mask)
+        return self._memory(branches, scenes)
 
 
-class PlainEncoder(nn.Module):
+class PlainEncoder(Encoder):
     """The baselines' encoder: a projection of each feature, and then any self-attention blocks.
 
     It sees neither edges nor positions.
@@ -87,8 +102,7 @@ class PlainEncoder(nn.Module):
         dropout: float,
         feature_dropout: float,
     ) -> None:
-        super().__init__()
-        self.standardize = Standardize(in_channels)
+        super().__init__(in_channels)
         self.project = nn.Sequential(
             Dropout(feature_dropout),
             Linear(in_channels, width),
@@ -102,4 +116,4 @@ class PlainEncoder(nn.Module):
         z = self.project(self.standardize(scenes.x))
         for block in self.blocks:
             z = block(z, scenes.packing)
-        return Memory({"regions": scenes.packing.pad(self.norm(z))}, scenes.packing.mask)
+        return self._memory({"regions": scenes.packing.pad(self.norm(z))}, scenes)

@@ -12,6 +12,7 @@ class Memory(NamedTuple):
 
     branches: dict[str, Tensor]
     mask: Tensor | None
+    matches: Tensor | None = None  # with grounding, of each word: [B, cues, words]
 
     def mean(self) -> Tensor:
         """Each image's mean over regions and branches: ``[B, d]``."""

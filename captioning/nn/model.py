@@ -12,6 +12,7 @@ from captioning.nn.decoder import Decoder
 from captioning.nn.dma import DynamicMixtureAttention
 from captioning.nn.duplex import Refiner
 from captioning.nn.encoders import POSITION_CHANNELS, PlainEncoder, VisRelEncoder
+from captioning.nn.grounding import MatchTrust, WordMatcher
 from captioning.nn.heads import task_head
 from captioning.nn.region_attention import RegionAttention
 from captioning.nn.region_bert import EncoderBlock, RegionBERT
@@ -37,6 +38,9 @@ class CaptionModel(nn.Module):
         self.decoder = _decoder(config, words)
         self.refiner = _refiner(config, self.decoder) if config.duplex.enabled else None
         self.heads = nn.ModuleDict({t: task_head(t, config.width, channels) for t in region_tasks})
+        if config.grounding:
+            self.encoder.matcher = WordMatcher(words, channels)
+            self.decoder.grounding = MatchTrust(self.decoder.width)
 
 
 def _encoder(config: ModelConfig, channels: int, predicates: int) -> VisRelEncoder | PlainEncoder:

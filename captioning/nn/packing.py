@@ -37,6 +37,12 @@ class Packing(Movable):
         rows = grid.flatten(0, -2)
         return rows if self.index is None else rows.index_select(0, self.index)
 
+    def owners(self, device: torch.device) -> Tensor:
+        """Each row's place along the grid's first axis: its image."""
+        size = torch.Size(self.shape).numel()
+        places = torch.arange(size, device=device) if self.index is None else self.index
+        return places // (size // self.shape[0])
+
 
 @dataclass
 class Sequences(Movable):

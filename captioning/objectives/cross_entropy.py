@@ -40,7 +40,7 @@ class CrossEntropy(nn.Module):
         draft = self._draft(batch)
         memory = model.encoder(batch.scenes)
         hidden = model.decoder(self._inputs(captions, memory), captions.sequences, memory, trace)
-        total = word_losses(model.decoder, hidden, captions.targets, smoothing).sum()
+        total = word_losses(model.decoder, hidden, memory, captions, smoothing).sum()
         terms = {"xe": Term(total, tokens)}
         if model.refiner and self.config.weights.aux:
             losses = masked_word_losses(model, memory, captions, hidden, draft, smoothing)
@@ -65,7 +65,8 @@ class CrossEntropy(nn.Module):
             return captions.inputs
         decoder, sequences = self.model.decoder, captions.sequences
         with torch.no_grad():
-            logits = decoder.logits(decoder(captions.inputs, sequences, memory))
+            hidden = decoder(captions.inputs, sequences, memory)
+            logits = decoder.scores(hidden, sequences.packing, memory)
             own = UNK + draw(logits[:, UNK:].float().softmax(-1)).roll(1)
         swap = torch.rand(len(own), device=own.device) < self.sampling_rate
         return torch.where(swap & (sequences.position > 0), own, captions.inputs)

@@ -44,9 +44,8 @@ def masked_word_losses(
         if draft is None and refiner.training:
             context = jittered(captions, model.config.duplex.jitter)
         paths = [refiner(hidden, packing, refiner.read(context, decoder.embedding))[0]]
-    return torch.stack([word_losses(decoder, h, captions.targets, smoothing) for h in paths]).mean(
-        0
-    )
+    losses = [word_losses(decoder, h, memory, captions, smoothing) for h in paths]
+    return torch.stack(losses).mean(0)
 
 
 def jittered(captions: Captions, most: int) -> Tensor:
@@ -93,6 +92,6 @@ def measure_revision(
     }
     words = captions.targets != END
     return {
-        name: Term(word_losses(decoder, h, captions.targets)[words].sum(), words.sum(), 0)
+        name: Term(word_losses(decoder, h, memory, captions)[words].sum(), words.sum(), 0)
         for name, h in paths.items()
     }

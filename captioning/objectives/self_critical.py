@@ -58,7 +58,7 @@ class SelfCritical(nn.Module):
             sequences, count = sampled.sequences, len(sampled.targets)
             advantage = self._advantages(rewards).flatten()[sequences.caption]
             hidden = model.decoder(sampled.inputs, sequences, memory, trace)
-            losses = policy_losses(model.decoder, hidden, sampled, config.temperature)
+            losses = policy_losses(model.decoder, hidden, memory, sampled, config.temperature)
             terms = {"rl": Term((advantage * losses).sum(), count, config.weights.rl)}
             if self.revises:
                 draft = tokens[:, 0] if self.drafts else None
@@ -80,5 +80,5 @@ class SelfCritical(nn.Module):
     def _cross_entropy(self, captions: Captions, memory: Memory) -> Term:
         decoder = self.model.decoder
         hidden = decoder(captions.inputs, captions.sequences, memory)
-        losses = word_losses(decoder, hidden, captions.targets, self.config.label_smoothing)
+        losses = word_losses(decoder, hidden, memory, captions, self.config.label_smoothing)
         return Term(losses.sum(), len(losses), self.config.weights.xe)

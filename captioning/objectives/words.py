@@ -9,19 +9,22 @@ from torch.autograd.function import once_differentiable
 from captioning.data.batch import Captions
 from captioning.data.vocabulary import END, UNK
 from captioning.nn.decoder import Decoder
+from captioning.nn.memory import Memory
 
 
 def word_losses(
-    decoder: Decoder, hidden: Tensor, targets: Tensor, smoothing: float = 0.0
+    decoder: Decoder, hidden: Tensor, memory: Memory, captions: Captions, smoothing: float = 0.0
 ) -> Tensor:
-    return cross_entropy(decoder.logits(hidden), targets, smoothing)
+    logits = decoder.scores(hidden, captions.sequences.packing, memory)
+    return cross_entropy(logits, captions.targets, smoothing)
 
 
 def policy_losses(
-    decoder: Decoder, hidden: Tensor, sampled: Captions, temperature: float
+    decoder: Decoder, hidden: Tensor, memory: Memory, sampled: Captions, temperature: float
 ) -> Tensor:
     """Minus the log of the probability with which each word was drawn, among those allowed."""
-    logits, first = decoder.logits(hidden).float(), sampled.sequences.position == 0
+    logits = decoder.scores(hidden, sampled.sequences.packing, memory).float()
+    first = sampled.sequences.position == 0
     with torch.no_grad():  # what is ruled out gets no gradient anyway, so autograd need not know
         logits[:, :END] = logits[:, UNK] = -torch.inf
         logits[:, END].masked_fill_(first, -torch.inf)

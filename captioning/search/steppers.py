@@ -29,6 +29,7 @@ class Primary:
 
     def __init__(self, decoder: Decoder, memory: Memory, trace: FullTrace | None = None) -> None:
         self.decoder, self.state, self.trace = decoder, decoder.start(memory), trace
+        self.memory = memory
 
     def step(self, tokens: Tensor) -> Tensor:
         hidden, self.state = self.decoder.step(tokens, self.state, self.trace)
@@ -38,7 +39,9 @@ class Primary:
         self.state = self.state.select(rows)
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
-        return self.decoder.logits(hidden).float().log_softmax(-1)
+        packing = Packing(hidden.shape[:2])
+        logits = self.decoder.scores(packing.pack(hidden), packing, self.memory)
+        return packing.pad(logits.float().log_softmax(-1))
 
 
 class Revision(Primary):

@@ -18,7 +18,10 @@ def build():
         sizes = {"width": 16, "hidden": 24, "attention": 12, "feedforward": 24}
         refiner = DuplexConfig(enabled=duplex is not None, **(duplex or {}))
         config = ModelConfig(**sizes | changes, duplex=refiner)
-        return CaptionModel(config, channels=8, predicates=4, words=11, region_tasks=tasks).eval()
+        model = CaptionModel(config, channels=8, predicates=4, words=11, region_tasks=tasks).eval()
+        if matcher := model.encoder.matcher:
+            matcher.fill(matcher.missing(), torch.randn(7, 8))
+        return model
 
     return make
 
@@ -55,13 +58,14 @@ def paths():
 
     def run(model, batch, context=None):
         captions, decoder = batch.captions, model.decoder
-        states = [decoder(captions.inputs, captions.sequences, model.encoder(batch.scenes))]
+        memory, packing = model.encoder(batch.scenes), captions.sequences.packing
+        states = [decoder(captions.inputs, captions.sequences, memory)]
         if model.refiner:
             draft = model.refiner.read(
                 captions.padded if context is None else context, decoder.embedding
             )
-            states.append(model.refiner(states[0], captions.sequences.packing, draft)[0])
-        return torch.stack([decoder.logits(h).log_softmax(-1) for h in states])
+            states.append(model.refiner(states[0], packing, draft)[0])
+        return torch.stack([decoder.scores(h, packing, memory).log_softmax(-1) for h in states])
 
     return run
 

@@ -29,6 +29,7 @@ MODELS = {
     "updown+duplex": {"encoder": "linear", "decoder": "updown", "duplex": {"jitter": 0}},
     "att2all": {"encoder": "linear", "decoder": "att2all"},
     "aoanet": {"encoder": "aoa", "decoder": "aoa"},
+    "grounded": {"grounding": True},
     "transformer+duplex": {"encoder": "transformer", "duplex": {"jitter": 0}},
 }
 

@@ -27,11 +27,13 @@ MODELS = {
     "att2all": {"encoder": "linear", "decoder": "att2all"},
     "aoanet": {"encoder": "aoa", "decoder": "aoa"},
     "transformer": {"encoder": "transformer"},
+    "grounded": {"grounding": True},
 }
 VARIANTS = {name: changes | {"duplex": None} for name, changes in MODELS.items()}
 VARIANTS |= {f"{name}+duplex": changes | {"duplex": {}} for name, changes in MODELS.items()}
 VARIANTS["hard"] = MODELS["updown"] | {"duplex": {"hard": True}}
 VARIANTS["draft"] = {"duplex": {"context": "draft"}}
+VARIANTS["grounded-updown"] = MODELS["updown"] | {"grounding": True, "duplex": None}
 FEEDBACK = {"feedback": MODELS["updown"] | {"duplex": {"context": "draft", "feedback": True}}}
 SEARCH = SearchConfig(max_words=5)
 
@@ -54,9 +56,9 @@ def test_overfits_and_survives_save_and_load(build, variant, random_graph, colla
         optimizer.zero_grad()
         (value := loss(xe(batch))).backward()
         optimizer.step()
-        if value < 0.1:
+        if value < 0.05:  # so that each of the 11 words is likelier than not
             break
-    assert value < 0.1
+    assert value < 0.05
     save_tensors(tmp_path / "weights", model.state_dict())
     copy = build(**variant)
     copy.load_state_dict(load_tensors(tmp_path / "weights"))
