@@ -13,11 +13,12 @@ from relgraph.io.files import read_json
 from relgraph.relations import model
 from relgraph.relations.config import RelationConfig
 from relgraph.settings import load_config
+from relgraph.training.config import RuntimeConfig
 from relgraph.training.run import Run, load_tensors, save_tensors
 
 
 def ship(path: Path, flags: list[str]) -> None:
-    """Copy the model with fp16 weights, and without the paths of the machine that made it."""
+    """Copy the model with fp16 weights, and without the paths and runtime of the machine that made it."""
     task = read_json(path / "run.json")["task"]
     run = Run(path, task)
     config: RelationConfig | CaptionConfig
@@ -25,7 +26,8 @@ def ship(path: Path, flags: list[str]) -> None:
         target, config = model.STARTER, load_config(RelationConfig, run.config, flags)
     else:
         target = trained.STARTER
-        config = replace(load_config(CaptionConfig, run.config, flags), graph=GraphConfig())
+        config = load_config(CaptionConfig, run.config, flags)
+        config = replace(config, graph=GraphConfig(), runtime=RuntimeConfig())
     run.copy_model(target)
     starter = Run(target, task)
     config.data.clear()

@@ -2,7 +2,9 @@
 task: captioning
 data:
   - {captions: flickr8k/Flickr8k.token.txt, photos: flickr8k/images, store: stores/flickr8k}
-  - {captions: coco/captions_train.json, photos: coco/images, store: stores/coco, split: train}
+  - &coco {captions: coco/captions_train.json, photos: coco/images, store: stores/coco, split: train}
+  - *coco  # twice, for breadth: Flickr8k is mostly people and dogs
 text: {min_count: 4}
-model: {dropout: 0.15, feature_dropout: 0.3}
-xe: {lr: 0.001, weight_decay: 0.1}
+model: {dropout: 0.15, feature_dropout: 0.3, grounding: true}
+xe: {epochs: 8, lr: 0.001, weight_decay: 0.1}
+scst: {epochs: 4, lr: 0.0001, temperature: 0.5}

@@ -1,6 +1,11 @@
 task: captioning
 seed: 0
 data: []
+splits:
+  train:
+  - train
+  val:
+  - val
 regions:
   detector: facebook/detr-resnet-50
   size: 320
@@ -8,6 +13,8 @@ regions:
   min_score: 0.3
   max_overlap: 0.6
   max_boxes: 10
+  checkpoint: null
+  classes: null
   backbone: google/siglip-base-patch16-224
   grid: 3
 graph:
@@ -15,25 +22,117 @@ graph:
 text:
   min_count: 4
   max_words: 20
+init: null
 model:
+  encoder: visrelnet
+  decoder: transformer
+  mix: dma
   width: 256
+  hidden: null
+  attention: null
   heads: 4
   feedforward: 1024
   gcn_layers: 1
   bert_layers: 1
   decoder_layers: 2
   dropout: 0.15
+  decoder_dropout: null
   feature_dropout: 0.3
   cells: true
+  duplex:
+    enabled: false
+    context: target
+    jitter: 2
+    hard: false
+    feedback: false
+  grounding: true
 search:
+  method: beam
   beam_size: 5
-  length_penalty: 1.0
+  n_best: 1
+  length_penalty: 0.7
+  min_words: 1
   max_words: 20
+  repeat_ngram: null
+  repeat_penalty: null
+  temperature: 1.0
+  top_k: null
+  top_p: 1.0
+  seed: 0
+  fusion: fixed
+  alpha: 0.5
+  mask_draft: true
+pretrain:
+  epochs: 0
+  batch_size: 64
+  lr: 0.001
+  warmup: 0.05
+  weight_decay: 0.0
+  clip: 1.0
+  label_smoothing: 0.0
+  decay: null
+  patience: null
+  accumulate: 1
+  weights:
+    mim: 1.0
+    mrm: 1.0
+    ric: 0.1
+    ord: 1.0
 xe:
-  epochs: 10
+  epochs: 8
   batch_size: 32
   lr: 0.001
   warmup: 0.05
   weight_decay: 0.1
   clip: 1.0
   label_smoothing: 0.1
+  decay: null
+  patience: null
+  accumulate: 1
+  scheduled_sampling: 0.0
+  weights:
+    mim: 0.0
+    mrm: 0.0
+    ric: 0.0
+    ord: 0.0
+    lap: 0.0
+    con: 0.0
+    gate_entropy: 0.0
+    gate_l2: 0.0
+    aux: 1.0
+scst:
+  epochs: 4
+  batch_size: 32
+  lr: 0.0001
+  warmup: 0.05
+  weight_decay: 0.0
+  clip: 1.0
+  label_smoothing: 0.0
+  decay: null
+  patience: null
+  accumulate: 1
+  samples: 5
+  temperature: 0.5
+  baseline: mean
+  reward:
+    cider: 1.0
+    bleu: 0.0
+    spice: 0.0
+  weights:
+    mim: 0.0
+    mrm: 0.0
+    ric: 0.0
+    ord: 0.0
+    lap: 0.0
+    con: 0.0
+    gate_entropy: 0.0
+    gate_l2: 0.0
+    aux: 1.0
+    rl: 1.0
+    xe: 0.0
+runtime:
+  precision: auto
+  workers: null
+  compile: false
+  checkpoint_seconds: 600
+  tensorboard: false
