@@ -3,7 +3,12 @@
 #
 # Before self-critical training, every model takes 2,820 steps: 15 epochs of cross-entropy, or 12
 # and 6 of pretraining, whose batches are twice as large. No stage stops early.
-settings: {pretrain.epochs: 0, xe.epochs: 15, scst.epochs: 0}
+settings:
+  model: {width: 128, feedforward: 512}  # half the configs' own, to afford three seeds
+  pretrain: {epochs: 0}
+  xe: {epochs: 15, lr: 0.002}
+  scst: {epochs: 0}
+  runtime: {precision: bf16}
 groups:
   - name: headline_visrelnet
     about: VisRelNet against the plain Transformer, with the same decoder.
