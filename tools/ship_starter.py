@@ -18,7 +18,7 @@ from relgraph.training.run import Run, load_tensors, save_tensors
 
 
 def ship(path: Path, flags: list[str]) -> None:
-    """Copy the model with fp16 weights, and without the paths and runtime of the machine that made it."""
+    """Copy the model with fp16 weights, and without its own machine's paths and runtime."""
     task = read_json(path / "run.json")["task"]
     run = Run(path, task)
     config: RelationConfig | CaptionConfig
