@@ -14,6 +14,7 @@ from captioning.prepare import prepare, resolve, sample_features
 from captioning.stages import build_stages
 from captioning.trained import TrainedModel
 from captioning.warm_start import warm_start
+from captioning.word_prior import start_at_word_frequencies
 from captioning.word_vectors import ground_words, grounded_if_possible
 from relgraph.errors import InputError
 from relgraph.regions.config import RegionConfig
@@ -68,6 +69,7 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         model = TrainedModel(run, config)
         _warn_if_few(len(training), config, tunable=model.recipe == asdict(RegionConfig()))
         model.network.encoder.standardize.fit(sample_features(training, config.model.cells))
+        start_at_word_frequencies(model, training)
         if source:
             warm_start(model, source)
         del source

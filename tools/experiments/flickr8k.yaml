@@ -7,7 +7,7 @@ settings:
   model: {width: 128, feedforward: 512}  # half the configs' own, to afford three seeds
   pretrain: {epochs: 0}
   xe: {epochs: 12, lr: 0.002}
-  scst: {epochs: 0, temperature: 0.5}
+  scst: {epochs: 0, temperature: 0.5, samples: 3}
   runtime: {precision: bf16}
 groups:
   - name: headline_visrelnet
@@ -19,16 +19,19 @@ groups:
         config: &visrelnet flickr8k_visrelnet_transformer
         settings: {pretrain.epochs: 4, xe.epochs: 10}
         seeds: [0, 1, 2]
-      - {name: updown, config: flickr8k_updown, seeds: [0, 1, 2]}
+      - name: updown
+        config: flickr8k_updown
+        settings: &recurrent {xe.lr: 0.006, model.decoder_dropout: 0.15}
+        seeds: [0, 1, 2]
 
   - name: headline_duplex
     about: >
       DUPLEX is attached to the trained Up-Down, warmed up with cross-entropy, and trained
       self-critically. Its control takes the same extra steps.
     variants:
-      - {name: updown_more, init: updown, settings: &warm {xe.epochs: 2, xe.lr: 0.0005}, baseline: updown}
+      - {name: updown_more, init: updown, settings: &warm {xe.epochs: 1, xe.lr: 0.001}, baseline: updown}
       - {name: duplex, init: updown, settings: {<<: *warm, model.duplex.enabled: true}, baseline: updown_more}
-      - {name: updown_scst, init: updown_more, settings: &scst {scst.epochs: 7}, baseline: updown_more}
+      - {name: updown_scst, init: updown_more, settings: &scst {scst.epochs: 8, scst.lr: 0.0004}, baseline: updown_more}
       - {name: duplex_scst, init: duplex, settings: *scst, baseline: updown_scst}
 
   - name: fusion
@@ -47,7 +50,7 @@ groups:
       - {name: implicit, config: *visrelnet, settings: {<<: *half, model.encoder: implicit}}
       - {name: added, config: *visrelnet, settings: {<<: *half, model.mix: add}}
       - {name: not_pretrained, config: *visrelnet, settings: {xe.epochs: 6}}
-      - {name: lstm_decoder, config: flickr8k_visrelnet_lstm, settings: *half}
+      - {name: lstm_decoder, config: flickr8k_visrelnet_lstm, settings: {<<: [*half, *recurrent]}}
 
   - name: duplex_on_visrelnet
     about: The same for VisRelNet, with fewer steps.
@@ -55,7 +58,7 @@ groups:
       - name: visrelnet_scst
         init: visrelnet
         seeds: [0]
-        settings: &brief {<<: *warm, xe.epochs: 1, scst.epochs: 3}
+        settings: &brief {xe.epochs: 1, xe.lr: 0.0005, scst.epochs: 3}
         baseline: visrelnet
       - name: visrelnet_duplex
         init: visrelnet
