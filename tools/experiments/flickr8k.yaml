@@ -41,16 +41,25 @@ groups:
       - {name: duplex_fusion, run: duplex_scst, sweep: &rules {search.fusion: [primary, entropy, kl]}}
       - {name: duplex_unmasked, run: duplex_scst, search: {mask_draft: false}}
 
+  - name: draft_context
+    about: In its warm-up, DUPLEX's second path reads the greedy draft, as it does at inference.
+    baseline: updown_more
+    variants:
+      - name: duplex_draft
+        init: updown
+        seeds: [0]
+        settings: {<<: *warm, model.duplex: {enabled: true, context: draft}}
+
   - name: branches
-    about: VisRelNet with half the steps, and one change at a time.
+    about: VisRelNet with a third of the steps, and one change at a time.
     baseline: dma
     variants:
-      - {name: dma, config: *visrelnet, settings: &half {pretrain.epochs: 2, xe.epochs: 5}}
-      - {name: explicit, config: *visrelnet, settings: {xe.epochs: 6, model.encoder: explicit}}
-      - {name: implicit, config: *visrelnet, settings: {<<: *half, model.encoder: implicit}}
-      - {name: added, config: *visrelnet, settings: {<<: *half, model.mix: add}}
-      - {name: not_pretrained, config: *visrelnet, settings: {xe.epochs: 6}}
-      - {name: lstm_decoder, config: flickr8k_visrelnet_lstm, settings: {<<: [*half, *recurrent]}}
+      - {name: dma, config: *visrelnet, settings: &third {pretrain.epochs: 2, xe.epochs: 3}}
+      - {name: explicit, config: *visrelnet, settings: {xe.epochs: 4, model.encoder: explicit}}
+      - {name: implicit, config: *visrelnet, settings: {<<: *third, model.encoder: implicit}}
+      - {name: added, config: *visrelnet, settings: {<<: *third, model.mix: add}}
+      - {name: not_pretrained, config: *visrelnet, settings: {xe.epochs: 4}}
+      - {name: lstm_decoder, config: flickr8k_visrelnet_lstm, settings: {<<: [*third, *recurrent]}}
 
   - name: duplex_on_visrelnet
     about: The same for VisRelNet, with fewer steps.
@@ -58,7 +67,7 @@ groups:
       - name: visrelnet_scst
         init: visrelnet
         seeds: [0]
-        settings: &brief {xe.epochs: 1, xe.lr: 0.0005, scst.epochs: 3}
+        settings: &brief {xe.epochs: 1, xe.lr: 0.0005, scst.epochs: 2}
         baseline: visrelnet
       - name: visrelnet_duplex
         init: visrelnet
