@@ -132,6 +132,8 @@ class Plan:
     def _models_of(self, name: str, seeds: Sequence[int] | None) -> dict[int, Model]:
         if name in self.rows:
             models = self.rows[name].models
+            if seeds and len(models) == 1:  # like a run, it serves any seed
+                return dict.fromkeys(seeds, *models.values())
             if lacking := [seed for seed in seeds or () if seed not in models]:
                 raise InputError(f"{name} has no seed {lacking[0]}")
             return {seed: models[seed] for seed in seeds or models}

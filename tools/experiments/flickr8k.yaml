@@ -22,15 +22,22 @@ groups:
       - name: updown
         config: flickr8k_updown
         settings: &recurrent {xe.lr: 0.006, model.decoder_dropout: 0.15}
-        seeds: [0, 1, 2]
 
   - name: headline_duplex
     about: >
       DUPLEX is attached to the trained Up-Down, warmed up with cross-entropy, and trained
-      self-critically. Its control takes the same extra steps.
+      self-critically. Its control takes the same extra steps. All seeds start from one Up-Down.
     variants:
-      - {name: updown_more, init: updown, settings: &warm {xe.epochs: 1, xe.lr: 0.001}, baseline: updown}
-      - {name: duplex, init: updown, settings: {<<: *warm, model.duplex.enabled: true}, baseline: updown_more}
+      - name: updown_more
+        init: updown
+        seeds: [0, 1, 2]
+        settings: &warm {xe.epochs: 1, xe.lr: 0.001}
+        baseline: updown
+      - name: duplex
+        init: updown
+        seeds: [0, 1, 2]
+        settings: {<<: *warm, model.duplex.enabled: true}
+        baseline: updown_more
       - {name: updown_scst, init: updown_more, settings: &scst {scst.epochs: 8, scst.lr: 0.0004}, baseline: updown_more}
       - {name: duplex_scst, init: duplex, settings: *scst, baseline: updown_scst}
 
@@ -47,7 +54,6 @@ groups:
     variants:
       - name: duplex_draft
         init: updown
-        seeds: [0]
         settings: {<<: *warm, model.duplex: {enabled: true, context: draft}}
 
   - name: branches

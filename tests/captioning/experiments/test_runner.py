@@ -55,6 +55,16 @@ def test_variants_are_trained_once_compared_and_not_done_again(tmp_path, monkeyp
     assert (folder / "results.md").read_text() == report
 
 
+def test_several_seeds_can_start_from_one_model(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        FILE.replace("init: graph", "init: graph, seeds: [1, 2]")
+    )
+    rows = Plan(file, tmp_path).rows
+    first, second = rows["tuned"].models.values()
+    assert first.init is second.init is rows["graph"].models[0]
+    assert (first.config.seed, second.config.seed) == (1, 2) and first.key != second.key
+
+
 @pytest.mark.parametrize(
     ("variant", "message"),
     [
@@ -64,6 +74,7 @@ def test_variants_are_trained_once_compared_and_not_done_again(tmp_path, monkeyp
         ("{name: a, config: synthetic, baseline: b}", "baseline"),
         ("{name: a, config: synthetic, settings: {xe.turns: 1}}", "xe.turns"),
         ("{name: a, config: synthetic, seeds: [1, 1]}", "different numbers"),
+        ("{name: a, config: small, seeds: [0, 1]}, {name: b, init: a, seeds: [2]}", "no seed 2"),
         ("{name: a, config: synthetic}, {name: a, config: small}", "two variants are called a"),
     ],
 )
