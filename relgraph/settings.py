@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import typing
 from collections.abc import Mapping, Sequence
@@ -35,7 +36,7 @@ def find_config(name: str, package: str) -> Path:
 def load_config(cls: type[T], path: Path, flags: Sequence[str] = ()) -> T:
     values = _read_with_bases(cls, path, ())
     try:
-        parser = _parser(cls)
+        parser = _parser(cls)  # type: ignore[arg-type]  # a class is hashable
         config = cls(**vars(parser.instantiate(parser.parse_object(values))))
     except (ArgumentError, ValueError) as error:
         raise InputError(f"{path}: {_cause(error)}") from error
@@ -126,7 +127,7 @@ def override(config: T, flags: Sequence[str], section: str | None = None) -> T:
         # The parser would fill a new list's items in from those of an earlier one of equal length.
         if given := [flag for flag in flags if flag.partition("=")[0] == f"--{key}"]:
             values[key], flags = [], [flag for flag in flags if flag not in given] + given[-1:]
-    parser = _parser(cls, section)
+    parser = _parser(cls, section)  # type: ignore[arg-type]
     try:
         start = parser.parse_object({section: values} if section else values)
         parsed = parser.instantiate(parser.parse_args(list(flags), namespace=start))
@@ -158,6 +159,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+@functools.cache  # an experiment file loads hundreds of configs
 def _parser(cls: type, section: str | None = None) -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False, add_help=False, allow_abbrev=True)
     parser.add_class_arguments(cls, section)

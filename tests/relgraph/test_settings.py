@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from captioning.config import CaptionConfig, CaptionSet
@@ -15,6 +17,23 @@ def test_flags_win_over_the_file_and_the_file_over_defaults(tmp_path):
     config = load(tmp_path, text, "--xe.epochs=7", "--model.cells=false")
     assert (config.xe.lr, config.xe.epochs, config.xe.label_smoothing) == (2e-4, 7, 0.1)
     assert (config.model.cells, config.data[0].synthetic) == (False, 5)
+
+
+def test_one_config_leaves_nothing_behind_for_the_next(tmp_path):
+    def spoil(value):
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                spoil(getattr(value, field.name))
+                object.__setattr__(value, field.name, None)
+        elif isinstance(value, list):
+            value.append(None)
+
+    spoil(load(tmp_path, "data: [{synthetic: 5}]\nxe: {epochs: 2}", "--seed=3"))
+    spoil(load(tmp_path, ""))
+    with pytest.raises(InputError):
+        load(tmp_path, "seed: 1", "--xe.epochs=many")
+    assert load(tmp_path, "") == CaptionConfig()
+    assert load(tmp_path, "", "--data=[{photos: p}]").data == [CaptionSet(photos="p")]
 
 
 def test_later_bases_win_key_by_key_and_lists_are_replaced(tmp_path):
