@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from pathlib import Path
 from unittest.mock import patch
@@ -14,6 +15,12 @@ from relgraph.graph import make_graph, set_edges
 from relgraph.training.curves import Curves
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # under `-n`, workers and their subprocesses share the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
