@@ -1,12 +1,13 @@
 """The scene graph: one ``HeteroData`` per image.
 
 ==================  ===============================================================
-``graph["box"]``    ``x`` [k, D], ``xyxy`` [k, 4], ``pos`` [k, 6], ``label``, ``score``
+``graph["box"]``    ``x`` [k, D], ``xyxy`` [k, 4], ``pos`` [k, 6], ``label``, ``score``,
+                    ``attributes`` [k, 16], padded with -1
 ``graph["cell"]``   ``x`` [c, D], ``xyxy`` [c, 4], ``pos`` [c, 6]
 ``graph["image"]``  ``x`` [1, D], ``wh`` [1, 2]
 ``graph[EDGE]``     ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``
 ``graph.image_id``  the image's name or number
-``graph.names``     what ``label`` and ``predicate`` stand for
+``graph.names``     what ``label``, ``attributes`` and ``predicate`` stand for
 ``graph.recipe``    how the boxes and features were made, as JSON
 ==================  ===============================================================
 
@@ -15,7 +16,7 @@ attribute that the first one lacks, and misplaces edges after one that lacks the
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -25,10 +26,12 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
+from relgraph.errors import InputError
 from relgraph.geometry import position_code
 
 EDGE = ("box", "to", "box")
 UNKNOWN = -1
+MAX_ATTRIBUTES = 16  # of one box. Graphs batch only if their tensors are equally wide
 
 
 class Direction(IntEnum):
@@ -45,6 +48,7 @@ class Names:
 
     classes: tuple[str, ...] = ()
     predicates: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
 
     def of_class(self, label: int) -> str:
         return "unknown" if label == UNKNOWN else self.classes[label]
@@ -75,6 +79,7 @@ def make_graph(
     score = torch.ones(len(xyxy)) if score is None else score
     box = {"x": box_x, "xyxy": xyxy, "pos": position_code(xyxy, wh), "label": label, "score": score}
     cell = {"x": cell_x, "xyxy": cells, "pos": position_code(cells, wh)}
+    box["attributes"] = torch.full((len(xyxy), MAX_ATTRIBUTES), UNKNOWN)
     parts = {"image": {"x": image_x, "wh": wh[None]}, "box": box, "cell": cell}
     graph = assemble(image_id, Names(classes), json.dumps(recipe or {}), parts)
     no_edges = torch.empty(2, 0, dtype=torch.long)
@@ -97,6 +102,29 @@ def assemble(
         storage.__setstate__({"_mapping": tensors, "_key": kind, "_parent": graph})
         (graph._edge_store_dict if kind == EDGE else graph._node_store_dict)[kind] = storage
     return graph
+
+
+def set_attributes(
+    graph: HeteroData, words: Sequence[Sequence[str]], known: Sequence[str] = ()
+) -> HeteroData:
+    """Give each box its ``words``, in place. They are numbered as in ``known``, then as met."""
+    names = tuple(dict.fromkeys([*known, *(word for own in words for word in own)]))
+    numbers = {name: number for number, name in enumerate(names)}
+    table = torch.full((len(words), MAX_ATTRIBUTES), UNKNOWN)
+    for box, own in enumerate(map(dict.fromkeys, words)):
+        if len(own) > MAX_ATTRIBUTES:
+            raise InputError(f"box {box} has {len(own)} attributes; the limit is {MAX_ATTRIBUTES}")
+        table[box, : len(own)] = torch.tensor([numbers[word] for word in own], dtype=torch.long)
+    graph["box"].attributes = table
+    graph.names = replace(graph.names, attributes=names)
+    return graph
+
+
+def attribute_words(graph: HeteroData) -> list[list[str]]:
+    """Each box's attributes by name. A graph that the user has put together may have no table."""
+    boxes = graph["box"]
+    rows = boxes.attributes.tolist() if "attributes" in boxes else [[]] * len(boxes.label)
+    return [[graph.names.attributes[n] for n in row if n != UNKNOWN] for row in rows]
 
 
 def set_edges(

@@ -10,6 +10,7 @@ from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
+from relgraph.graph import MAX_ATTRIBUTES
 from relgraph.io.graph_files import graph_from_dict, is_graph_file, read_graphs
 from relgraph.io.relations import AnnotatedImage, read_relations
 from relgraph.io.store import RegionStore, list_shards
@@ -53,17 +54,28 @@ def _pick(graphs: RegionStore | list[HeteroData], row: int, _: object) -> Hetero
     return graphs[row]
 
 
+def _attributes(image: AnnotatedImage, box: int) -> list[str]:
+    words = image.attributes.get(box, [])
+    if len(words) > MAX_ATTRIBUTES:
+        message = "image %s: box %d has %d attributes; keeping the first %d"
+        log.warning(message, image.image_id, box, len(words), MAX_ATTRIBUTES)
+    return words[:MAX_ATTRIBUTES]
+
+
 def _graph(image: AnnotatedImage, photo: Image.Image | None) -> HeteroData:
     """Without a stated size, take the photo's or, failing that, the extent of the boxes."""
     extent = [max([1.0, *(box[side] for box in image.boxes)]) for side in (2, 3)]
     width, height = image.size or (photo.size if photo else extent)
-    boxes = zip(image.labels, image.boxes, strict=True)
+    boxes = [
+        {"label": label, "xyxy": xyxy, "attributes": _attributes(image, number)}
+        for number, (label, xyxy) in enumerate(zip(image.labels, image.boxes, strict=True))
+    ]
     return graph_from_dict(
         {
             "image_id": image.image_id,
             "width": width,
             "height": height,
-            "boxes": [{"label": label, "xyxy": xyxy} for label, xyxy in boxes],
+            "boxes": boxes,
             "relations": [{"subject": s, "predicate": p, "object": o} for s, p, o in image.triples],
         }
     )

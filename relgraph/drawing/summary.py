@@ -1,6 +1,5 @@
 """The part of a scene graph that is worth showing."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ TOP = 6
 MAX_SHOWN = 100  # of relations, and of boxes that are in none
 SIZE_POWER = 0.2
 MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are shown too
+LARGE = 0.04  # of the photo
 
 
 class Triplet(NamedTuple):
@@ -26,49 +26,70 @@ class Triplet(NamedTuple):
 class Summary:
     names: list[str]
     """Objects of one class are numbered from left to right: "person 1", "person 2"."""
+    attributes: list[list[str]]
     boxes: list[list[float]]
     triplets: list[Triplet]
     complete: bool
 
     def lines(self) -> list[str]:
+        """A line for each triplet, then one for the objects that are in none."""
+        names = [
+            f"{name} ({', '.join(words)})" if words else name
+            for name, words in zip(self.names, self.attributes, strict=True)
+        ]
+        if not self.triplets:
+            return [f"no relations; objects: {', '.join(names) or 'none'}"]
         lines = [
-            f"{t.score:.2f}  {self.names[t.subject]} -- {t.predicate} -> {self.names[t.object]}"
+            f"{t.score:.2f}  {names[t.subject]} -- {t.predicate} -> {names[t.object]}"
             for t in self.triplets
         ]
-        return lines or [f"no relations; objects: {', '.join(self.names) or 'none'}"]
+        related = {end for t in self.triplets for end in (t.subject, t.object)}
+        others = [name for box, name in enumerate(names) if box not in related]
+        return lines + [f"also: {', '.join(others)}"] * bool(others)
 
 
-def summarise(graph: HeteroData, top: int | None) -> Summary:
+def summarise(graph: HeteroData, top: int | None, min_score: float = 0.0) -> Summary:
     """Keep the ``top`` strongest relations, at most one for any two boxes.
 
     Strength is a relation's score times its boxes' weights, which grow with their score and size.
-    Each repeat of the same classes and predicate halves it, so a crowd does not push out the rest.
-    With ``top=None``, keep every relation and box, up to ``MAX_SHOWN``.
+    No triplet is kept twice in the same words, and each repeat of a predicate halves its strength,
+    so that neither a crowd nor its clothes push out the rest. A large box is always kept if it is
+    surer than one that is. With ``top=None``, keep every relation and box, up to ``MAX_SHOWN``.
+    Either way, relations that score under ``min_score`` are left out.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
+    if not 0 <= min_score <= 1:
+        raise InputError(f"the lowest score must be from 0 to 1, not {min_score}")
     content = graph_to_dict(graph)
-    boxes, candidates = content["boxes"], [Triplet(**relation) for relation in content["relations"]]
+    boxes = content["boxes"]
+    candidates = [Triplet(**r) for r in content["relations"] if not 0 <= r["score"] < min_score]
+    relations = len(candidates)
     areas = graph["box"].pos[:, 4:].prod(-1)
     weights = (graph["box"].score * areas**SIZE_POWER).tolist()
-    repeats: Counter[tuple[str, ...]] = Counter()
 
     def words(t: Triplet) -> tuple[str, ...]:
         return boxes[t.subject]["label"], t.predicate, boxes[t.object]["label"]
 
     def strength(t: Triplet) -> float:
-        return t.score * weights[t.subject] * weights[t.object] / 2 ** repeats[words(t)]
+        repeats = sum(other.predicate == t.predicate for other in chosen)
+        return t.score * weights[t.subject] * weights[t.object] / 2**repeats
 
     chosen: list[Triplet] = candidates[:MAX_SHOWN] if top is None else []
     while candidates and len(chosen) < min(top or 0, MAX_SHOWN):
         chosen.append(best := max(candidates, key=strength))
-        repeats[words(best)] += 1
-        candidates = [t for t in candidates if {t.subject, t.object} != {best.subject, best.object}]
+        pair = {best.subject, best.object}
+        candidates = [
+            t for t in candidates if {t.subject, t.object} != pair and words(t) != words(best)
+        ]
 
     chosen.sort(key=lambda t: -t.score)
     shown = {end for t in chosen for end in (t.subject, t.object)}
     others = sorted(set(range(len(boxes))) - shown, key=lambda box: -weights[box])
     order = [*shown, *others[: MAX_SHOWN if top is None else max(MIN_OBJECTS - len(shown), 0)]]
+    doubtful = min((boxes[box]["score"] for box in order), default=0)
+    large = [box for box in others if areas[box] >= LARGE and boxes[box]["score"] > doubtful]
+    order = list(dict.fromkeys(order + large[:MAX_SHOWN]))
     order.sort(key=lambda box: sum(boxes[box]["xyxy"][::2]))
     labels = [printable(boxes[box]["label"]) for box in order]
     return Summary(
@@ -76,10 +97,11 @@ def summarise(graph: HeteroData, top: int | None) -> Summary:
             f"{label} {labels[: i + 1].count(label)}" if labels.count(label) > 1 else label
             for i, label in enumerate(labels)
         ],
+        [list(map(printable, boxes[box].get("attributes", []))) for box in order],
         [boxes[box]["xyxy"] for box in order],
         [
             Triplet(order.index(t.subject), printable(t.predicate), order.index(t.object), t.score)
             for t in chosen
         ],
-        len(chosen) == len(content["relations"]) and len(order) == len(boxes),
+        len(chosen) == relations and len(order) == len(boxes),
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.graph import EDGE, Direction
+from relgraph.graph import EDGE, Direction, attribute_words
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -28,8 +28,13 @@ def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
         "height": height,
         "boxes": [
             {"label": graph.names.of_class(label), "score": score, "xyxy": xyxy}
-            for label, score, xyxy in zip(
-                boxes.label.tolist(), decimals(boxes.score), decimals(boxes.xyxy), strict=True
+            | ({"attributes": words} if words else {})
+            for label, score, xyxy, words in zip(
+                boxes.label.tolist(),
+                decimals(boxes.score),
+                decimals(boxes.xyxy),
+                attribute_words(graph),
+                strict=True,
             )
         ],
         "relations": [
@@ -58,8 +63,9 @@ def decimals(values: Tensor) -> list[Any]:
 def to_networkx(graph: HeteroData) -> "nx.MultiDiGraph":
     """Return a scene graph's boxes and relations as a ``networkx.MultiDiGraph``.
 
-    Nodes are box numbers, with ``label``, ``score``, ``x1``, ``y1``, ``x2`` and ``y2``. Edges run
-    from subject to object, with ``predicate`` and ``score``.
+    Nodes are box numbers, with ``label``, ``score``, ``x1``, ``y1``, ``x2``, ``y2`` and, if they
+    have any, ``attributes``: one string, with commas between them, so that every writer of networkx
+    takes it. Edges run from subject to object, with ``predicate`` and ``score``.
     """
     import networkx as nx
 
@@ -68,6 +74,8 @@ def to_networkx(graph: HeteroData) -> "nx.MultiDiGraph":
     result = nx.MultiDiGraph(**content)
     for number, box in enumerate(boxes):
         corners = dict(zip(("x1", "y1", "x2", "y2"), box.pop("xyxy"), strict=True))
+        if "attributes" in box:
+            box["attributes"] = ", ".join(box["attributes"])
         result.add_node(number, **box, **corners)
     for number, relation in enumerate(relations):  # GraphML wants each edge's key to be unique
         result.add_edge(relation.pop("subject"), relation.pop("object"), number, **relation)
@@ -86,7 +94,9 @@ def to_graphml(graph: HeteroData) -> str:
 def to_dot(graph: HeteroData) -> str:
     content = graph_to_dict(graph)
     nodes = [
-        f'  {number} [label={_quoted(box["label"])}, score="{box["score"]}"];'
+        f'  {number} [label={_quoted(box["label"])}, score="{box["score"]}"'
+        + (f", attributes={_quoted(', '.join(box['attributes']))}" if "attributes" in box else "")
+        + "];"
         for number, box in enumerate(content["boxes"])
     ]
     edges = [

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import logging
 import math
 import re
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import as_boxes
-from relgraph.graph import UNKNOWN, make_graph, set_edges
+from relgraph.graph import UNKNOWN, make_graph, set_attributes, set_edges
 from relgraph.io.export import (
     VERSION,
     decimals,
@@ -26,6 +27,8 @@ from relgraph.io.export import (
     to_graphml,
 )
 from relgraph.io.files import atomic, check_version, expecting, read_json, write_json
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"float16": "<f2", "float32": "<f4"}
 LONGEST_NAME = 240  # bytes; file systems allow 255, and a suffix follows
@@ -53,6 +56,7 @@ def _extras(graph: HeteroData) -> dict[str, Any]:
     extras = {
         "classes": graph.names.classes,
         "predicates": graph.names.predicates,
+        "attributes": graph.names.attributes,
         "edge_order": edges_by_score(graph).argsort().tolist(),
         "cells": decimals(graph["cell"].xyxy),
         "recipe": json.loads(graph.recipe),
@@ -118,6 +122,7 @@ def graph_from_dict(record: dict[str, Any]) -> HeteroData:
         features=_features(record.get("features"), 1 + len(boxes) + len(cells)),
         recipe=record.get("recipe"),
     )
+    set_attributes(graph, list(map(_attributes, boxes)), _attributes(record))
     pairs = torch.tensor(ends, dtype=torch.long).reshape(-1, 2).t().contiguous()
     return set_edges(graph, pairs, predicate, predicates, _scores(relations))
 
@@ -134,6 +139,16 @@ def _numbered(rows: list[Any], key: str, known: list[str]) -> tuple[Tensor, tupl
             numbers[row[key]] = len(names)
             names.append(row[key])
     return torch.tensor([numbers[row[key]] for row in rows], dtype=torch.long), tuple(names)
+
+
+def _attributes(row: dict[str, Any]) -> list[str]:
+    """One word may stand without its brackets."""
+    words = row.get("attributes") or []
+    words = [words] if isinstance(words, str) else words
+    if isinstance(words, list) and all(isinstance(word, str) for word in words):
+        return [word for word in words if word.strip()]
+    log.warning('leaving out attributes that are not a list of words, like ["red"]: %.60r', words)
+    return []
 
 
 def _scores(rows: list[Any]) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import position_code
-from relgraph.graph import EDGE, Direction, Names, assemble
+from relgraph.graph import EDGE, MAX_ATTRIBUTES, UNKNOWN, Direction, Names, assemble
 from relgraph.io.files import atomic, check_version
 
 VERSION = 1
@@ -27,6 +28,8 @@ _POSITION = position_code(torch.eye(4), torch.ones(2)).numpy()  # the code is a 
 def write_regions(
     path: Path, graphs: Sequence[HeteroData], hashes: Sequence[str], recipe: Mapping[str, Any]
 ) -> None:
+    labels, classes = _joined([(g["box"].label, g.names.classes) for g in graphs])
+    table, attributes = _joined([(g["box"].attributes, g.names.attributes) for g in graphs])
     arrays = {
         "ids": np.array([str(graph.image_id) for graph in graphs], dtype=h5py.string_dtype()),
         "integer_ids": np.array([isinstance(graph.image_id, int) for graph in graphs]),
@@ -37,12 +40,28 @@ def write_regions(
         ).half(),
         "box_offsets": np.cumsum([0] + [graph["box"].num_nodes for graph in graphs]),
         "boxes": torch.cat([graph["box"].xyxy for graph in graphs]),
-        "labels": torch.cat([graph["box"].label for graph in graphs]).int(),
+        "labels": labels,
         "scores": torch.cat([graph["box"].score for graph in graphs]),
         "cell_offsets": np.cumsum([0] + [graph["cell"].num_nodes for graph in graphs]),
         "cells": torch.cat([graph["cell"].xyxy for graph in graphs]),
     }
-    _write(path, arrays, {"recipe": recipe, "classes": graphs[0].names.classes})
+    about = {"recipe": recipe, "classes": classes}
+    if attributes:
+        arrays["attributes"], about["attributes"] = table, attributes
+    _write(path, arrays, about)
+
+
+def _joined(parts: Sequence[tuple[Tensor, tuple[str, ...]]]) -> tuple[Tensor, tuple[str, ...]]:
+    """Join graphs' numbers under one list of names: the first graph's, then any that it lacks."""
+    names, joined = list(parts[0][1]), []
+    for numbers, own in parts:
+        if own != parts[0][1]:
+            known = set(names)
+            names += [name for name in dict.fromkeys(own) if name not in known]
+            places = {name: place for place, name in enumerate(names)}
+            numbers = torch.tensor([*map(places.get, own), UNKNOWN])[numbers]
+        joined.append(numbers)
+    return torch.cat(joined).int(), tuple(names)
 
 
 def write_edges(path: Path, graphs: Iterable[HeteroData], source: str | None = None) -> None:
@@ -116,6 +135,11 @@ class Shard:
             {"x": features, "xyxy": xyxy, "pos": (xyxy / scale) @ _POSITION}
             for features, xyxy in ((x[1 : 1 + boxes], box_xyxy), (x[1 + boxes :], cell_xyxy))
         )
+        if "attributes" in self._places:
+            [attributes] = self._read(attributes=(first_box, boxes))
+            box["attributes"] = attributes.astype(np.int64)
+        else:
+            box["attributes"] = np.full((boxes, MAX_ATTRIBUTES), UNKNOWN, np.int64)
         if edges is None:
             pairs, predicate, certainty = np.empty((0, 2)), np.empty(0), np.empty(0, np.float32)
         else:
@@ -132,7 +156,7 @@ class Shard:
                 "score": certainty,
             },
         }
-        names = Names(self.names.classes, edges.names.predicates if edges else ())
+        names = replace(self.names, predicates=edges.names.predicates if edges else ())
         tensors = {
             kind: {name: torch.from_numpy(array) for name, array in arrays.items()}
             for kind, arrays in parts.items()
@@ -178,5 +202,5 @@ def _lies_elsewhere(file: h5py.File, name: str) -> bool:
 def _parse(text: str) -> tuple[dict[str, Any], Names, str]:
     """A store's shards say the same, so they share one copy of it."""
     about = json.loads(text)
-    names = Names(tuple(about.get("classes", ())), tuple(about.get("predicates", ())))
+    names = Names(*(tuple(about.get(key, ())) for key in ("classes", "predicates", "attributes")))
     return about, names, json.dumps(about.get("recipe", {}))

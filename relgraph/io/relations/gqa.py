@@ -23,6 +23,7 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
                 with faults.at(f"image {image_id}, object {key}"):
                     xyxy = from_xywh([box[side] for side in "xywh"])
                     numbers[key] = image.add_box(xyxy, plain_name(box["name"]))
+                    image.describe(numbers[key], box.get("attributes"))
             for key, subject in numbers.items():
                 for number, relation in enumerate(row["objects"][key].get("relations", []), 1):
                     with faults.at(f"image {image_id}, object {key}, relation {number}"):

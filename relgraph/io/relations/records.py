@@ -33,6 +33,8 @@ class AnnotatedImage:
     """The width and height in which the boxes are given, where the file states them."""
     coco_id: str | None = field(default=None, repr=False)
     """The same photo's id in COCO, where the file states it."""
+    attributes: dict[int, list[str]] = field(default_factory=dict, repr=False)
+    """Words such as "red", by box number."""
 
     def add_box(self, box: Box, label: str) -> int:
         if not all(abs(side) <= MAX_COORDINATE for side in box):
@@ -42,6 +44,15 @@ class AnnotatedImage:
         self.boxes.append(box)
         self.labels.append(label)
         return len(self.boxes) - 1
+
+    def describe(self, box: int, attributes: object) -> None:
+        """Add to a box's attributes. Visual Genome has blank and repeated ones."""
+        given = [attributes] if isinstance(attributes, str) else attributes
+        if not isinstance(given, list):  # labelling tools keep their own flags under this key
+            return
+        words = [plain_name(word) for word in given if isinstance(word, str) and word.strip()]
+        if words := list(dict.fromkeys([*self.attributes.get(box, []), *words])):
+            self.attributes[box] = words
 
 
 class Faults:

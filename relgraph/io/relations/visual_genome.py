@@ -24,12 +24,14 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
     """The published files hold relations to objects that they lack; those are left out."""
     about = path.parent / "image_data.json"
     known = {image.image_id: image for image in read_image_data(about)} if about.exists() else {}
+    listed = path.parent / "attributes.json"
+    attributes = _read_attributes(listed) if listed.exists() else {}
     dangling = []
     for place, row in rows(path):
         with faults.at(place, row):
             image_id = as_id(row["image_id"])
             blank = known.get(image_id) or AnnotatedImage(image_id, file_name=f"{image_id}.jpg")
-            image = replace(blank, boxes=[], labels=[], triples=[])
+            image = replace(blank, boxes=[], labels=[], triples=[], attributes={})
             place = f"{place}, image {image_id}"
             numbers: dict[str, int] = {}
             for number, box in enumerate(row.get("objects", []), start=1):
@@ -48,6 +50,8 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
                         dangling.append(image_id)
                     else:
                         image.triples.append((subject, predicate, obj))
+            for key, number in numbers.items():
+                image.describe(number, attributes.get(key))
             yield image
     if dangling:
         message = "%s: left out %d relations to objects that it lacks, the first in image %s"
@@ -60,7 +64,15 @@ def _add(image: AnnotatedImage, numbers: dict[str, int], row: dict[str, Any]) ->
         names = row.get("names") or row["name"]
         label = plain_name(names[0] if isinstance(names, list) else names)
         numbers[key] = image.add_box(from_xywh([row[side] for side in "xywh"]), label)
+    image.describe(numbers[key], row.get("attributes"))
     return numbers[key]
+
+
+def _read_attributes(path: Path) -> dict[str, list[str]]:
+    """Each object's attributes, by its id."""
+    with expecting(path, "Visual Genome's attributes"):
+        boxes = (box for _, row in rows(path) for box in row["attributes"])
+        return {as_id(box["object_id"]): box["attributes"] for box in boxes if "attributes" in box}
 
 
 def read_image_data(path: Path) -> Iterator[AnnotatedImage]:
