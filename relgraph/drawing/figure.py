@@ -1,30 +1,38 @@
-"""The picture: a photo with its boxes, beside the node-link graph, in shared colours."""
+"""The picture: a photo with its boxes, beside the node-link graph, in shared colours.
+
+It is laid out in inches on a sheet, with y pointing down. Whenever Matplotlib draws it, the sheet
+is scaled to the room that it has, text and lines included.
+"""
 
 import logging
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font_names
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.font_manager import FontProperties, get_font_names
+from matplotlib.gridspec import SubplotSpec
+from matplotlib.patches import BoxStyle, FancyArrowPatch, Patch, PathPatch, Rectangle
 from matplotlib.path import Path as Curve
-from matplotlib.patheffects import withStroke
-from matplotlib.text import Text
+from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Bbox
 from PIL import Image
 from torch_geometric.data import HeteroData
 
-from relgraph.drawing.layout import Array, layout
+from relgraph.drawing.layout import Array, Plan, arrange
 from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
+from relgraph.drawing.tags import place_tags
 from relgraph.errors import InputError
 from relgraph.io.export import printable
 from relgraph.io.files import atomic
@@ -37,12 +45,28 @@ COLOURS = (
     "#ffb000", "#56b4e9", "#ff7f8e", "#4cd3a0", "#c39bff", "#f0e442",
     "#ff8c42", "#7ee8e8", "#f5a9dd", "#a8d84e", "#9db0ff", "#d9b99b",
 )  # fmt: skip
-INK = "#23272f"
+INK, FAINT_INK = "#23272f", "#474d59"
+WEAK, STRONG = np.array(to_rgb("#b4bac5")), np.array(to_rgb("#343a46"))  # arrows, by score
 PANEL = 5.0  # inches: the height of both halves
-MARGIN = 0.15
+SHEET_AREA = 48  # square inches, in a caller's figure
+MARGIN, GUTTER = 0.15, 0.35
 DPI = 160
-MAX_ZOOM = 1.35  # a small graph is enlarged to fill its half
 FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Arial Unicode MS")  # for what DejaVu Sans lacks
+
+
+class _Look(NamedTuple):
+    points: float
+    padding: tuple[float, float] = (0, 0)
+    rounding: float = 0
+    weight: Any = "normal"
+    style: Any = "normal"
+
+
+NODE = _Look(13, (0.12, 0.06), 0.13, weight="bold")
+TAG = _Look(10.5, (0.045, 0.012), 0.02, weight="bold")
+PREDICATE = _Look(12, (0.03, 0.01), 0.04, style="italic")
+NOTE = _Look(9.5)  # attributes and scores
+CAPTION = _Look(15, style="italic")
 
 
 def draw_graph(
@@ -51,7 +75,9 @@ def draw_graph(
     path: str | Path | None = None,
     *,
     top: int | None = TOP,
+    min_score: float = 0.0,
     caption: str | None = None,
+    figure: Figure | SubFigure | None = None,
 ) -> Figure:
     """Draw a photo with its boxes beside its scene graph.
 
@@ -61,47 +87,78 @@ def draw_graph(
             one, the boxes are drawn on grey.
         path: Where to save the picture; the suffix picks the format, such as PNG, SVG or PDF.
         top: How many of the strongest relations to show; ``None`` for all relations and boxes.
+        min_score: Leave out relations that score less.
         caption: A line of text to put underneath.
+        figure: A Matplotlib figure or subfigure to draw in, instead of a new one. The picture is
+            scaled to fit, and the whole figure is saved and returned.
     """
-    summary = summarise(graph, top)
+    summary = summarise(graph, top, min_score)
     if not summary.complete and (top is None or len(summary.triplets) == MAX_SHOWN < top):
         log.warning("%s: too large to draw in full; its exports have everything", graph.image_id)
     image = Image.new("RGB", (1, 1), "#eceef1") if photo is None else open_photo(photo)
-    width, height = graph["image"].wh[0].tolist()
-    grow = max(1, math.sqrt((len(summary.names) + len(summary.triplets)) / 14))
-    photo_width = PANEL * grow * min(max(width / height, 0.4), 1.6)
-    canvas = np.array([1.15, 1]) * PANEL * grow
-    total = photo_width + canvas[0] + 4 * MARGIN
-    lines = textwrap.wrap(printable(caption or ""), int(total * 8))
-    foot = MARGIN + (0.1 + 0.3 * len(lines) if lines else 0)
-    size = np.array([total, foot + canvas[1] + MARGIN])
+    pixels = np.array(graph["image"].wh[0].tolist())
+    grow = max(1, math.sqrt((len(summary.names) + len(summary.triplets)) / 16))
+    shape = None if figure is None else figure.bbox.width / figure.bbox.height
+    frame, canvas, stacked = _share_room(pixels[0] / pixels[1], shape, bool(caption))
+    frame, canvas = grow * frame, grow * canvas
 
-    with _plain_text(own_fonts=Path(path or "").suffix.lower() == ".svg"):
-        figure = Figure(figsize=tuple(size), dpi=DPI, facecolor="white")
-        FigureCanvasAgg(figure)
-        left, right = (
-            figure.add_axes(tuple(np.array([x, foot, w, canvas[1]]) / np.tile(size, 2)))
-            for x, w in ((MARGIN, photo_width), (photo_width + 3 * MARGIN, canvas[0]))
-        )
-        _draw_photo(left, image, summary, width, height)
-        _draw_nodes(right, summary, np.array([width, height]), canvas)
-        if lines:
-            figure.text(0.5, foot / 2 / size[1], "\n".join(lines), **_style(15, style="italic"))
+    with _font_warnings(own_fonts=Path(path or "").suffix.lower() == ".svg"):
+        diagram = _Diagram.of(summary, pixels, canvas)
+        if figure is None:  # the pictures of a panel keep their spare room, so that they line up
+            canvas = diagram.plan.size
+        size, corners = _join(np.array([frame, canvas]), stacked)
+        words = _caption(printable(caption or ""), size[0] - 2 * MARGIN)
+        foot = words.size[1] + MARGIN if words.text else 0
+        sheet = size + np.array([0, foot])
+        if figure is None:
+            figure = Figure(figsize=tuple(sheet), dpi=DPI, facecolor="white", layout="none")
+            FigureCanvasAgg(figure)
+        cell = figure.add_gridspec(1, 1)[0]
+        first = _Half(figure, cell, sheet, corners[0], frame)
+        second = _Half(figure, cell, sheet, corners[1], canvas)
+        _draw_photo(first, image, summary, pixels)
+        diagram.draw(second)
+        if words.text:
+            second.write(words, (size[0] / 2, size[1] + words.size[1] / 2) - corners[1])
+        first.apply_aspect()
+        second.apply_aspect()
+        root = figure.canvas.figure
         if path is not None:
-            _save(figure, Path(path))
-    return figure
+            _save(root, Path(path))
+    return root
+
+
+def _share_room(aspect: float, shape: float | None, caption: bool) -> tuple[Array, Array, bool]:
+    """Return the sizes of the photo's half and the graph's, and whether one is above the other.
+
+    ``aspect`` is the photo's width over its height, and ``shape`` that of the room, if it is given.
+    """
+    frame = np.array([min(max(aspect, 0.4), 2.5), 1])
+    if shape is None:
+        frame *= PANEL * min(1, 1.6 / frame[0])
+        return frame, np.array([1.2 * PANEL, max(frame[1], 0.85 * PANEL)]), False
+    shape = min(max(shape, 0.4), 3.5)
+    room = np.sqrt(SHEET_AREA * np.array([shape, 1 / shape])) - (0, 0.4 * caption)
+    beside, above = (frame * min(room * share / frame) for share in ((0.52, 1), (1, 0.52)))
+    if beside[0] >= above[0]:
+        return beside, room - (beside[0] + GUTTER, 0), False
+    return above, room - (0, above[1] + GUTTER), True
+
+
+def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
+    """Centre two halves on one line; return the size of it all, and their top left corners."""
+    axis = int(stacked)
+    size = sizes.max(0)
+    size[axis] = sizes[:, axis].sum() + GUTTER
+    corners = (size - sizes) / 2
+    corners[:, axis] = 0, sizes[0, axis] + GUTTER
+    return size + 2 * MARGIN, corners + MARGIN
 
 
 @contextmanager
-def _plain_text(own_fonts: bool) -> Iterator[None]:
-    """Names are never read as TeX, and stay text in SVG and PDF.
-
-    Letters that no font has get one warning, unless the viewer will use its ``own_fonts``.
-    """
-    fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
-    settings: Any = {"text.parse_math": False, "text.usetex": False, "font.family": fonts}
-    settings |= {"svg.fonttype": "none", "pdf.fonttype": 42}
-    with rc_context(settings), warnings.catch_warnings(record=True) as caught:
+def _font_warnings(own_fonts: bool) -> Iterator[None]:
+    """Warn once of letters that no font has, unless the viewer will use its ``own_fonts``."""
+    with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph")
         yield
     for message in {str(warning.message) for warning in caught}:
@@ -114,120 +171,194 @@ def _plain_text(own_fonts: bool) -> Iterator[None]:
 def _save(figure: Figure, path: Path) -> None:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
-    with atomic(path) as temporary:
+    with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), atomic(path) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower())
 
 
-def _draw_photo(
-    axes: Axes, image: Image.Image, summary: Summary, width: float, height: float
-) -> None:
-    image.thumbnail((2000, 2000))
-    axes.imshow(image, extent=(0, width, height, 0))
-    axes.set_axis_off()
-    axes.apply_aspect()
-    taken: list[Bbox] = []
-    for i, (name, (x1, y1, x2, y2)) in enumerate(zip(summary.names, summary.boxes, strict=True)):
-        outline = [withStroke(linewidth=3.6, foreground="black", alpha=0.35)]
-        box = Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=_colour(i), linewidth=2.2)
-        box.set(path_effects=outline, clip_on=False)
-        axes.add_artist(box)
-        plate = {"boxstyle": "square,pad=0.2", "color": _colour(i)}
-        tag = axes.text(0, 0, _wrap(name), bbox=plate, **_style(11, weight="bold"))
-        taken.append(_place_tag(axes, tag, axes.transData.transform([(x1, y2), (x2, y1)]), taken))
+class _Label:
+    """Text on a plate, with a lighter ``note`` underneath, and the inches that they take."""
+
+    def __init__(self, text: str, look: _Look, note: str = "") -> None:
+        self.text, self.look, self.note = text, look, note
+        width, self.text_height = _measure(text, look)
+        note_width, self.note_height = _measure(note, NOTE) if note else (0, 0)
+        inner = np.array([max(width, note_width), self.text_height + self.note_height])
+        self.size = inner + 2 * np.array(look.padding)
 
 
-def _place_tag(axes: Axes, tag: Text, corners: Array, taken: list[Bbox]) -> Bbox:
-    """Put a box's name at the first of its corners where it covers no other name."""
-    (left, bottom), (right, top) = corners
-    size = _size(tag) * DPI + 0.4 * float(tag.get_fontsize()) * DPI / 72
-    places = [
-        Bbox.from_bounds(*np.clip((x, y), axes.bbox.min, axes.bbox.max - size), *size)
-        for y in (top, top - size[1], bottom - size[1], bottom)
-        for x in (left, right - size[0])
-    ]
-    best = min(places, key=lambda place: place.count_overlaps(taken))
-    tag.set_position(tuple(axes.transData.inverted().transform(best.min + size / 2)))
-    return best
+@dataclass
+class _Plate:
+    """A Matplotlib box style of a set size, ``drop`` below its text. Lengths are in ems."""
+
+    width: float
+    height: float
+    drop: float
+    rounding: float
+
+    def __call__(self, x: float, y: float, width: float, height: float, em: float) -> Curve:
+        x += (width - self.width * em) / 2
+        y += (height - self.height * em) / 2 - self.drop * em
+        return BoxStyle.Round(0, self.rounding)(x, y, self.width * em, self.height * em, em)
 
 
-def _draw_nodes(axes: Axes, summary: Summary, photo_size: Array, canvas: Array) -> None:
-    axes.set(xlim=(0, canvas[0]), ylim=(canvas[1], 0))
-    axes.set_axis_off()
-    if not summary.names:
-        axes.text(canvas[0] / 2, canvas[1] / 2, "no objects found", **_style(13, style="italic"))
-        return
-    predicates: dict[tuple[int, int], list[str]] = {}  # all of a pair's share one arrow
-    for t in summary.triplets:
-        predicates.setdefault((t.subject, t.object), []).append(t.predicate)
-    words = {ends: "\n".join(map(_wrap, dict.fromkeys(all_))) for ends, all_ in predicates.items()}
-    pill = {"boxstyle": "round,pad=0.45,rounding_size=0.7", "edgecolor": "none"}
-    nodes = [
-        axes.text(
-            0,
-            0,
-            _wrap(name) + (f"\n↻ {words.pop((i, i))}" if (i, i) in words else ""),
-            bbox=pill | {"facecolor": _colour(i)},
-            **_style(13, weight="bold"),
+class _Half(Axes):
+    """A part of the sheet, which follows the sheet's scale as the figure is laid out or resized."""
+
+    def __init__(
+        self, figure: Figure | SubFigure, cell: SubplotSpec, sheet: Array, at: Array, size: Array
+    ) -> None:
+        self.sheet, self.corner, self.inches = sheet, at, size
+        self.lengths: list[tuple[Callable[[float], None], float]] = []  # setters, and their points
+        super().__init__(figure, cell)
+        self.set(xlim=(0, size[0]), ylim=(size[1], 0))
+        self.set_axis_off()
+        figure.add_axes(self)
+
+    def apply_aspect(self, position: Bbox | None = None) -> None:
+        """Fit the sheet into the figure, or into what a layout engine leaves of it."""
+        figure = self.figure
+        room = self.get_position(original=True) if figure.get_layout_engine() else Bbox.unit()
+        inches = figure.bbox.size / figure.dpi
+        scale = min(room.size * inches / self.sheet)
+        offset = (self.corner + self.inches / 2 - self.sheet / 2) * (1, -1)
+        size = scale * self.inches / inches
+        corner = room.min + room.size / 2 + scale * offset / inches - size / 2
+        in_layout = self.get_in_layout()
+        self.set_position(Bbox.from_bounds(*corner, *size), which="active")
+        self.set_in_layout(in_layout)
+        for setter, points in self.lengths:
+            setter(scale * points)
+
+    def stroke(self, patch: Patch, points: float, **style: Any) -> None:
+        patch.set(clip_on=False, linestyle="-", **style)
+        self.add_artist(patch)
+        self.lengths.append((patch.set_linewidth, points))
+
+    def write(self, label: _Label, centre: Array, zoom: float = 1, colour: str = "none") -> None:
+        """Write a label, never as TeX, on a plate of this colour."""
+        (left, right), look = self.get_xlim(), label.look
+        down = zoom * np.array([0, (right - left) / self.inches[0]])
+        ems = np.array([*label.size, label.note_height / 2, look.rounding]) * 72 / look.points
+        plate = {"boxstyle": _Plate(*ems), "facecolor": colour, "linewidth": 0}
+        parts = (
+            (label.text, look, -label.note_height / 2, {"color": INK, "bbox": plate}),
+            (label.note, NOTE, label.text_height / 2, {"color": FAINT_INK, "zorder": 4}),
         )
-        for i, name in enumerate(summary.names)
-    ]
-    plate = {"boxstyle": "round,pad=0.15", "color": "white"}
-    labels = {
-        ends: axes.text(0, 0, text, bbox=plate, **_style(12, style="italic"))
-        for ends, text in words.items()
-    }
-    room: dict[tuple[int, int], Array] = {}  # opposite arrows lie side by side, as one edge
-    for (a, b), label in labels.items():
-        edge = (b, a) if (b, a) in room else (a, b)
-        room[edge] = room.get(edge, 0) + _size(label)
-    node_sizes = np.array([_size(node) for node in nodes]) + 0.2
-    centres = layout(
-        np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / photo_size,
-        node_sizes,
-        np.array(list(room), dtype=int).reshape(-1, 2),
-        np.array(list(room.values())).reshape(-1, 2),
-        canvas,
-    )
-    places = np.array([*centres, *(centres[list(edge)].mean(0) for edge in room)])
-    sizes = np.array([*node_sizes, *room.values()])
-    zoom = min(MAX_ZOOM, *canvas / (2 * abs(places - canvas / 2) + sizes).max(0))
-    centres, node_sizes = canvas / 2 + zoom * (centres - canvas / 2), zoom * node_sizes
-    for text in [*nodes, *labels.values()]:
-        text.set_fontsize(zoom * float(text.get_fontsize()))
-    for node, centre in zip(nodes, centres, strict=True):
-        node.set_position(tuple(centre))
-    for (a, b), label in labels.items():
-        both = _size(label) + _size(labels[b, a]) + 0.2 if (b, a) in labels else np.zeros(2)
-        label.set_position(_draw_arrow(axes, centres[[a, b]], node_sizes[[a, b]], both, zoom))
+        for words, look, drop, style in parts[: 1 + bool(label.note)]:
+            text = self.text(*(centre + drop * down), words, font=_font(look), **style)
+            text.set(ha="center", va="center", linespacing=1.1, parse_math=False, usetex=False)
+            self.lengths.append((text.set_fontsize, zoom * look.points))
 
 
-def _draw_arrow(
-    axes: Axes, ends: Array, sizes: Array, both_labels: Array, zoom: float
-) -> tuple[float, float]:
-    """Join two nodes, bowing far enough to clear an opposite arrow; return the label's place."""
-    normal = (ends[1] - ends[0])[::-1] * (1, -1)
-    middle = ends.mean(0) + normal * (both_labels / 4 / (abs(normal) + 1e-9)).min()
-    inside = (sizes / 2 / (abs(middle - ends) + 1e-9)).min(-1, keepdims=True).clip(max=1)
-    start, end = ends + inside * (middle - ends)
-    control = 2 * middle - (start + end) / 2 if both_labels.any() else (start + end) / 2
-    curve = Curve([start, control, end], [Curve.MOVETO, Curve.CURVE3, Curve.CURVE3])
-    arrow = FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=16 * zoom)
-    arrow.set(color="#5b6270", linewidth=1.4 * zoom)
-    axes.add_artist(arrow)
-    return middle[0], middle[1]
+def _draw_photo(half: _Half, image: Image.Image, summary: Summary, pixels: Array) -> None:
+    density = max(pixels / half.inches)  # pixels to the inch
+    low, high = (pixels - density * half.inches) / 2, (pixels + density * half.inches) / 2
+    image.thumbnail((2000, 2000))
+    half.imshow(image, extent=(0, pixels[0], pixels[1], 0), origin="upper", aspect="auto")
+    half.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]))
+    if summary.names:
+        boxes = np.clip(summary.boxes, 0, np.tile(pixels, 2))
+        labels = [_Label(_wrap(name), TAG) for name in summary.names]
+        sizes = np.array([label.size for label in labels])
+        tags = place_tags(boxes / density, sizes, np.hstack([low, high]) / density)
+        for i, (box, label) in enumerate(zip(boxes, labels, strict=True)):
+            layer = 2 - (box[2:] - box[:2]).prod() / pixels.prod() / 2  # small boxes on top
+            leader = density * tags.leaders[i]
+            for colour, alpha, halo in (("black", 0.35, 1.2), (_colour(i), 1, 0)):
+                style = {"fill": False, "edgecolor": colour, "alpha": alpha, "zorder": layer}
+                half.stroke(Rectangle(box[:2], *box[2:] - box[:2]), 2 + halo, **style)
+                if not np.allclose(*leader):
+                    half.stroke(PathPatch(Curve(leader)), 1.3 + halo, **style)
+            centre = density * tags.places[i].reshape(2, 2).mean(0)
+            half.write(label, centre, tags.zoom, _colour(i))
+
+
+class _Diagram(NamedTuple):
+    """The node-link half. All predicates from one node to another share an arrow."""
+
+    nodes: list[_Label]
+    labels: list[_Label]
+    scores: list[float]
+    plan: Plan
+
+    @classmethod
+    def of(cls, summary: Summary, pixels: Array, canvas: Array) -> "_Diagram":
+        if not summary.names:
+            nothing = _Label("no objects found", PREDICATE)
+            size = nothing.size + 1
+            plan = Plan(size[None] / 2, np.empty((0, 2)), np.empty((0, 3, 2)), size, 1)
+            return cls([nothing], [], [], plan)
+        pairs: dict[tuple[int, int], dict[str, float]] = {}
+        for t in summary.triplets:
+            pairs.setdefault((t.subject, t.object), {}).setdefault(_wrap(t.predicate), t.score)
+        scored = any(t.score != 1 for t in summary.triplets)
+        nodes = []
+        for i, (name, words) in enumerate(zip(summary.names, summary.attributes, strict=True)):
+            loops = pairs.pop((i, i), {}).items()
+            lines = [f"↻ {predicate}" + f" {score:.2f}" * scored for predicate, score in loops]
+            nodes.append(_Label("\n".join([_wrap(name), *lines]), NODE, _attributes(words)))
+        labels = []
+        for predicates in pairs.values():
+            numbers = ", ".join(f"{score:.2f}" for score in predicates.values() if scored)
+            labels.append(_Label("\n".join(predicates), PREDICATE, textwrap.fill(numbers, 18)))
+        plan = arrange(
+            np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / pixels,
+            np.array([node.size for node in nodes]),
+            np.array(list(pairs), dtype=int).reshape(-1, 2),
+            np.array([label.size for label in labels]).reshape(-1, 2),
+            canvas,
+        )
+        return cls(nodes, labels, [max(scores.values()) for scores in pairs.values()], plan)
+
+    def draw(self, half: _Half) -> None:
+        zoom, paper, shift = self.plan.zoom, "white", (half.inches - self.plan.size) / 2
+        for i, (node, centre) in enumerate(zip(self.nodes, self.plan.nodes, strict=True)):
+            half.write(node, centre + shift, zoom, _colour(i) if node.look is NODE else paper)
+        for label, centre in zip(self.labels, self.plan.labels, strict=True):
+            half.write(label, centre + shift, zoom, paper)
+        for points, score in zip(self.plan.arrows, np.clip(self.scores, 0, 1), strict=True):
+            curve = Curve(points + shift, [Curve.MOVETO, Curve.CURVE3, Curve.CURVE3])
+            arrow = FancyArrowPatch(path=curve, arrowstyle="-|>", joinstyle="miter")
+            colour = tuple(WEAK + score * (STRONG - WEAK))
+            half.stroke(arrow, zoom * (0.7 + 1.6 * score), color=colour, capstyle="butt")
+            half.lengths.append((arrow.set_mutation_scale, zoom * 13))
 
 
 def _colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def _style(size: int, **more: str) -> dict[str, Any]:
-    return {"fontsize": size, "color": INK, "ha": "center", "va": "center", **more}
-
-
 def _wrap(name: str) -> str:
     return textwrap.fill(name, 18, max_lines=3, placeholder="…")
 
 
-def _size(text: Text) -> Array:
-    return np.array(text.get_window_extent().size) / DPI
+def _attributes(words: list[str]) -> str:
+    """At most two short lines, which end with a count of the attributes that do not fit."""
+    words = [word if len(word) <= 18 else f"{word[:17]}…" for word in words]
+    words = [word.replace(" ", "\N{NO-BREAK SPACE}") for word in words]
+    for shown in range(len(words), 0, -1):
+        text = ", ".join(words[:shown]) + f" +{len(words) - shown}" * (shown < len(words))
+        if len(lines := textwrap.wrap(text, 20, break_on_hyphens=False)) <= 2:
+            return "\n".join(lines).replace("\N{NO-BREAK SPACE}", " ")
+    return ""
+
+
+def _caption(text: str, width: float) -> _Label:
+    """Wrap a caption to fit ``width`` inches."""
+    letters = int(width * 9)
+    while (label := _Label(textwrap.fill(text, letters), CAPTION)).size[0] > width and letters > 1:
+        letters = int(0.9 * letters)
+    return label
+
+
+@cache
+def _font(look: _Look) -> FontProperties:
+    fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
+    return FontProperties(fonts, look.style, "normal", look.weight, "normal", look.points)
+
+
+def _measure(text: str, look: _Look) -> tuple[float, float]:
+    """The width and height of some text in inches, at any dpi and on any canvas."""
+    lines, font = text.split("\n"), _font(look)
+    widths = [text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines]
+    return max(widths) / 72, len(lines) * 1.18 * look.points / 72

@@ -5,6 +5,7 @@ So we anneal a cost that sees the real rectangles. All lengths are in inches.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,169 @@ EDGE_LENGTH = 1.75
 STEPS = 500
 STEPS_PER_NODE = 40
 CANDIDATES = 24
+MAX_ZOOM = 1.3  # a small graph is enlarged to fill its canvas
+MAX_STRETCH = 1.35  # and its arrows are lengthened
+ROW_GAP = 0.14  # between nodes that have no arrows
+SHELF = 0.35  # between those and the rest
+
+
+class Plan(NamedTuple):
+    """Where everything goes, measured from the top left corner of ``size``."""
+
+    nodes: Array
+    labels: Array
+    arrows: Array
+    """The start, control point and end of each one's curve, ``[e, 3, 2]``."""
+    size: Array
+    zoom: float
+    """The factor for all sizes of text."""
+
+
+def arrange(
+    hints: Array, node_sizes: Array, edges: NDArray[np.int_], label_sizes: Array, canvas: Array
+) -> Plan:
+    """Fit nodes, arrows and labels into ``canvas``, with no text on other text.
+
+    The arguments are those of `layout`, but edges may come in opposite pairs. Nodes that have no
+    edge stand in rows underneath the rest.
+    """
+    linked, ends = np.unique(edges, return_inverse=True)
+    ends, alone = ends.reshape(-1, 2), np.setdiff1d(np.arange(len(hints)), linked)
+    sizes, bows = node_sizes[linked], _bows(ends, label_sizes)
+    shelf = SHELF * bool(len(alone) and len(linked))
+
+    centres, extent = np.empty((0, 2)), np.zeros(2)
+    if len(linked):
+        below = shelf + _rows(node_sizes[alone], canvas[0])[1][1]
+        room = canvas - (0, min(below, canvas[1] / 2))
+        centres = _untangled(hints[linked], sizes, ends, label_sizes, bows, room)
+        extent = _route(centres, sizes, ends, label_sizes, bows)[0].size
+
+    widest = max(extent[0], node_sizes[:, 0].max())
+    square = math.sqrt((node_sizes[alone] + ROW_GAP).prod(-1).sum())
+    zoom = min(MAX_ZOOM, canvas[0] / widest)
+    while True:
+        rows, block = _rows(node_sizes[alone], min(canvas[0] / zoom, widest + 1.3 * square))
+        room = canvas / zoom - (0, shelf + block[1])
+        if extent[1] <= room[1]:
+            break
+        zoom *= 0.98
+
+    plan = Plan(centres, np.empty((0, 2)), np.empty((0, 3, 2)), extent, 1)
+    if len(linked):
+        stretch = (1 + (room - extent) / (np.ptp(centres, axis=0) + 1e-9)).clip(1, MAX_STRETCH)
+        for tried in (stretch, 1):
+            plan, clear = _route(centres * tried, sizes, ends, label_sizes, bows)
+            if clear and (plan.size <= room + 1e-6).all():
+                break
+    size = np.array([max(plan.size[0], block[0]), plan.size[1] + shelf + block[1]])
+    shift = np.array([(size[0] - plan.size[0]) / 2, 0])
+    nodes = np.empty_like(node_sizes)
+    nodes[linked], nodes[alone] = plan.nodes + shift, rows + np.array([size[0] / 2, size[1]])
+    labels, arrows = plan.labels + shift, plan.arrows + shift
+    return Plan(zoom * nodes, zoom * labels, zoom * arrows, zoom * size, zoom)
+
+
+def shared_area(a: Array, b: Array) -> Array:
+    """The area that each rectangle of ``a`` shares with each of ``b``, as ``x1, y1, x2, y2``."""
+    width = np.minimum(a[:, None, 2], b[:, 2]) - np.maximum(a[:, None, 0], b[:, 0])
+    height = np.minimum(a[:, None, 3], b[:, 3]) - np.maximum(a[:, None, 1], b[:, 1])
+    return width.clip(min=0) * height.clip(min=0)
+
+
+def _rectangles(centres: Array, sizes: Array) -> Array:
+    return np.hstack([centres - sizes / 2, centres + sizes / 2])
+
+
+def _rows(sizes: Array, width: float) -> tuple[Array, Array]:
+    """Set nodes in centred rows; return their centres, from the bottom middle, and the extent."""
+    spaced = sizes + ROW_GAP
+    rows: list[list[int]] = []
+    even = spaced[:, 0].sum() / max(1, math.ceil(spaced[:, 0].sum() / (width + ROW_GAP)))
+    for node in range(len(sizes)):
+        used = spaced[rows[-1], 0].sum() if rows else math.inf
+        if used >= even or used + sizes[node, 0] > width:
+            rows.append([])
+        rows[-1].append(node)
+    centres, extent = np.empty_like(sizes), np.zeros(2)
+    for row in reversed(rows):
+        widths, height = spaced[row, 0], spaced[row, 1].max()
+        centres[row, 0] = widths.cumsum() - widths / 2 - widths.sum() / 2
+        centres[row, 1] = -extent[1] - (height - ROW_GAP) / 2
+        extent = np.array([max(extent[0], widths.sum()), extent[1] + height])
+    return centres, (extent - ROW_GAP).clip(min=0)
+
+
+def _bows(edges: NDArray[np.int_], label_sizes: Array) -> Array:
+    """How far each label must move, in x or in y, to clear that of an opposite edge."""
+    opposite = (edges[:, None] == edges[:, ::-1]).all(-1)
+    return opposite.any(1, keepdims=True) * (label_sizes + opposite @ label_sizes + 0.2) / 4
+
+
+def _untangled(
+    hints: Array,
+    sizes: Array,
+    edges: NDArray[np.int_],
+    label_sizes: Array,
+    bows: Array,
+    room: Array,
+) -> Array:
+    """Anneal the nodes, then move them apart until every label has a free place."""
+    single = ~bows.any(1) | (edges[:, 0] < edges[:, 1])  # opposite edges count as one
+    spans = (label_sizes + 2 * bows)[single]
+    needed = 1.3 * (np.vstack([sizes, spans]) + 0.3).prod(-1).sum()
+    room = np.maximum(room * max(1, math.sqrt(needed / room.prod())), 2 * sizes.max(0))
+    centres = layout(hints, sizes, edges[single], spans, room)
+    for _ in range(60):
+        if _route(centres, sizes, edges, label_sizes, bows)[1]:
+            break
+        centres = 1.08 * centres
+    return centres
+
+
+def _route(
+    centres: Array, sizes: Array, edges: NDArray[np.int_], label_sizes: Array, bows: Array
+) -> tuple[Plan, bool]:
+    """Draw the arrows and slide each label along its own; say whether all text is clear."""
+    start, end = centres[edges.T]
+    normal = (end - start)[:, ::-1] * (1, -1)
+    bulge = normal * (bows / (abs(normal) + 1e-9)).min(-1, keepdims=True)
+    curves = np.stack([start, (start + end) / 2 + 2 * bulge, end], axis=1)
+
+    steps = np.linspace(0, 1, 201)[None]
+    points = _blossom(curves, steps, steps)
+    leaves, arrives = (
+        (abs(points - centres[node, None]) < sizes[node, None] / 2 + 0.03).all(-1).mean(1)[:, None]
+        for node in edges.T
+    )
+    u, v = np.hstack([leaves, leaves, 1 - arrives]), np.hstack([leaves, 1 - arrives, 1 - arrives])
+    arrows = _blossom(curves, u, v)
+
+    shares = 0.48 + 0.04 * np.array([[0, *(n * way for n in range(1, 10) for way in (-1, 1))]])
+    tries, dots = _blossom(arrows, shares, shares), _blossom(arrows, steps[:, ::8], steps[:, ::8])
+    nodes = _rectangles(centres, sizes + 0.06)
+    clear = np.count_nonzero(shared_area(nodes, nodes)) == len(nodes)
+    heads = _rectangles(arrows[:, 2], np.array(0.3))
+    labels = np.empty_like(label_sizes)
+    for i, size in enumerate(label_sizes):
+        places = _rectangles(tries[i], size + 0.04)
+        taken = np.vstack([nodes, heads[i], _rectangles(labels[:i], label_sizes[:i])])
+        covers = shared_area(places, taken).any(1)
+        others = np.delete(dots, i, axis=0).reshape(-1, 2)
+        struck = shared_area(places, _rectangles(others, np.array(0.05))).any(1)
+        best = np.argmin(2 * covers + struck)
+        labels[i], clear = tries[i, best], clear and not covers[best]
+
+    corners = np.vstack([_rectangles(centres, sizes), _rectangles(labels, label_sizes)])
+    everything = np.vstack([corners.reshape(-1, 2), dots.reshape(-1, 2)])
+    low = everything.min(0)
+    return Plan(centres - low, labels - low, arrows - low, everything.max(0) - low, 1), clear
+
+
+def _blossom(curves: Array, u: Array, v: Array) -> Array:
+    """Points on quadratic curves where ``u == v``; else the control point of the part between."""
+    weights = np.stack([(1 - u) * (1 - v), u + v - 2 * u * v, u * v], axis=-1)
+    return weights @ curves
 
 
 def layout(
@@ -63,18 +227,19 @@ class _Cost:
     def __call__(self, centres: Array) -> Array:
         """The cost of each of several layouts, ``[tries, n, 2]``."""
         start, end = centres[:, self.edges[:, 0]], centres[:, self.edges[:, 1]]
-        texts = np.concatenate([centres, (start + end) / 2], axis=1)
-        a, b = self.text_pairs
-        room = self.half[a] + self.half[b] + (0.32, 0.3)
-        crowding = (room - abs(texts[:, a] - texts[:, b])).min(-1).clip(min=0).sum(-1)
+        x, y = np.concatenate([centres, (start + end) / 2], axis=1).transpose(2, 0, 1)
+        (a, b), (half_x, half_y) = self.text_pairs, self.half.T
+        over_x = half_x[a] + half_x[b] + 0.32 - abs(x[:, a] - x[:, b])
+        over_y = half_y[a] + half_y[b] + 0.3 - abs(y[:, a] - y[:, b])
+        crowding = np.minimum(over_x, over_y).clip(min=0).sum(-1)
 
-        along = (end - start)[:, :, None]  # [tries, e, 1, 2]
-        offset = texts[:, None] - start[:, :, None]  # [tries, e, texts, 2]
-        share = ((offset * along).sum(-1) / ((along**2).sum(-1) + 1e-9)).clip(0, 1)
-        gap = abs(offset - share[..., None] * along)
-        struck = ((self.half + 0.15 - gap).min(-1).clip(min=0) * self.foreign).sum((1, 2))
+        dx, dy = (end - start).transpose(2, 0, 1)[..., None]  # [tries, e, 1]
+        x, y = x[:, None] - start[..., :1], y[:, None] - start[..., 1:]  # [tries, e, texts]
+        share = ((x * dx + y * dy) / (dx**2 + dy**2 + 1e-9)).clip(0, 1)
+        depth = np.minimum(half_x - abs(x - share * dx), half_y - abs(y - share * dy)) + 0.15
+        struck = (depth.clip(min=0) * self.foreign).sum((1, 2))
 
-        side = along[..., 0] * offset[..., 1] - along[..., 1] * offset[..., 0]
+        side = dx * y - dy * x
         straddles = side[:, :, self.edges[:, 0]] * side[:, :, self.edges[:, 1]] < -1e-9
         crossings = (straddles & straddles.transpose(0, 2, 1)).sum((1, 2)) / 2
 
