@@ -1,7 +1,6 @@
 """What a run reads, whatever its task: its words, its kind of regions, and its edges."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
@@ -12,9 +11,10 @@ from captioning.data.synthetic import NAME as SYNTHETIC
 from captioning.data.vocabulary import Vocabulary
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
-from relgraph.io.store import RegionStore, require_recipe
+from relgraph.io.store import RegionStore, check_features
 from relgraph.labelling.labellers import STORED, Labeller, StoredEdges, load_labeller
 from relgraph.labelling.spatial import SpatialLabeller
+from relgraph.regions.config import RegionConfig
 from relgraph.training.run import Run
 
 
@@ -40,10 +40,11 @@ class RunInputs:
             recipe = run.read("recipe")
             self.synthetic = recipe["source"] == SYNTHETIC
             self.channels, self.predicates = recipe["channels"], tuple(recipe["predicates"])
+        self.regions = RegionConfig.chosen(config.regions, "fast")
         self.recipe = (
             {"source": SYNTHETIC}
             if self.synthetic
-            else recipe.get("regions") or asdict(config.regions)
+            else recipe.get("regions") or self.regions.recipe()
         )
 
     @property
@@ -73,7 +74,7 @@ class RunInputs:
     def stored_graphs(self, path: Path, rows: Iterable[int] | None = None) -> Iterator[HeteroData]:
         """A store's graphs with this run's edges. Nothing is written, so it may be read-only."""
         store = RegionStore(path, edges=None)
-        require_recipe(path, self.recipe)
+        check_features(str(path), store.recipe, self.recipe)
         labeller = None if self.synthetic else self.labeller
         if self.synthetic:
             store = RegionStore(path, SYNTHETIC)

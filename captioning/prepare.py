@@ -3,14 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from captioning.config.data import TaskConfig
+from captioning.config.data import CaptionSet, TaskConfig
 from captioning.data import synthetic, tokenizer
 from captioning.data.batch import collate_scenes
 from captioning.data.matching import IMPORTED
@@ -26,9 +26,10 @@ from captioning.data.vocabulary import Vocabulary
 from captioning.inputs import is_relation_run, run_labeller
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
-from relgraph.io.store import RegionStore, list_shards, row_checksums
-from relgraph.regions.config import RegionConfig
+from relgraph.io.store import check_recipe, row_checksums, stored_recipe
+from relgraph.regions.config import RegionConfig, RegionSettings
 from relgraph.relations.model import RelationModel
+from relgraph.settings import load_config
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.run import Run
@@ -42,8 +43,10 @@ MANY_UNKNOWN = 0.1  # of all words used
 Config = TypeVar("Config", bound=TaskConfig)
 
 
-def resolve(config: Config, needs_captions: bool = True) -> tuple[Config, dict[str, Any]]:
-    """Return the config as a run records it, and the recipe of its regions."""
+def resolve(
+    config: Config, out: Path, needs_captions: bool = True
+) -> tuple[Config, dict[str, Any]]:
+    """Return the config as the run ``out`` records it, and the recipe of its regions."""
     if not config.data or (
         needs_captions and not any(s.captions or s.synthetic for s in config.data)
     ):
@@ -51,29 +54,47 @@ def resolve(config: Config, needs_captions: bool = True) -> tuple[Config, dict[s
             "no captions: give --captions with --photos or --store, or list `data` in the config"
         )
     config = replace(config, data=[resolved(source) for source in config.data])
-    recipe = _recipe(config)
-    if recipe.get("source") != IMPORTED:
-        config.regions = RegionConfig(**recipe)
+    begun = _begun_with(out, config)
+    opened = begun and RegionConfig.chosen(begun, "fast").recipe()
+    recipe = _recipe(with_stores(config.data, out)[0], config.regions, opened)
+    if begun and (recipe == opened or recipe.get("source") == IMPORTED):
+        config.regions = begun
+    elif recipe.get("source") == IMPORTED:
+        config.regions = RegionSettings()
+    else:
+        config.regions = RegionSettings(**vars(RegionConfig(**recipe)))
     return config, recipe
 
 
-def _recipe(config: TaskConfig) -> dict[str, Any]:
-    """Where no ``regions`` setting is changed, take the recipe of the first store."""
-    store, changed = config.data[0].store, config.regions != RegionConfig()
-    if config.data[0].synthetic or not store or not list_shards(Path(store)):
-        return asdict(config.regions)
-    stored = RegionStore(store, edges=None).recipe
+def _begun_with(out: Path, config: TaskConfig) -> RegionSettings | None:
+    if (out / "run.json").is_file() and (run := Run(out, config.task)).has_trained:
+        return load_config(type(config), run.config).regions
+    return None
+
+
+def _recipe(
+    source: CaptionSet, settings: RegionSettings, opened: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Unset ``regions`` settings come from the first store, or else from the run being resumed.
+
+    DETR's own settings give way to a store's too: a config that is based on a run has them all.
+    """
+    store = Path(str(source.store))
+    if source.synthetic or not (stored := stored_recipe(store)):
+        return RegionConfig.chosen(settings, "fast", opened).recipe()
+    unset = not settings.given()
+    gives_way = not settings.preset and RegionConfig.chosen(settings, "fast") == RegionConfig()
     if stored.get("source") == IMPORTED:
-        if changed:
-            raise InputError(f"{store}: holds imported features, so `regions` cannot be set")
+        if not (unset or gives_way):
+            raise InputError(f"{source.store}: holds imported features, so `regions` cannot be set")
         return stored
-    if changed:
-        return asdict(config.regions)
-    with expecting(Path(store), "a store made from photos"):
+    with expecting(store, "a store made from photos"):
         regions = RegionConfig(**stored)
-    if regions != config.regions:
-        log.warning("using the `regions` settings that %s was made with: %s", store, regions)
-    return asdict(regions)
+    if not gives_way:
+        check_recipe(str(store), stored, RegionConfig.chosen(settings, "fast", stored).recipe())
+    if regions != RegionConfig.chosen(settings, "fast"):
+        log.info("using the `regions` settings that %s was made with: %s", source.store, regions)
+    return regions.recipe()
 
 
 def prepare(

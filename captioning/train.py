@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -49,7 +48,7 @@ def train_captioner(
 
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
     needs_captions = bool(config.xe.epochs or config.scst.epochs)
-    config, recipe = resolve(config, needs_captions)
+    config, recipe = resolve(config, out, needs_captions)
     config = grounded_if_possible(config, recipe)
     if reward and not config.scst.epochs:
         raise InputError("a reward function needs a self-critical stage; set scst.epochs")
@@ -67,7 +66,8 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
 
         torch.manual_seed(config.seed)
         model = TrainedModel(run, config)
-        _warn_if_few(len(training), config, tunable=model.recipe == asdict(RegionConfig()))
+        described = [model.recipe.get(key) for key in ("backbone", "grid")]
+        _warn_if_few(len(training), config, described == [RegionConfig.backbone, RegionConfig.grid])
         model.network.encoder.standardize.fit(sample_features(training, config.model.cells))
         start_at_word_frequencies(model, training)
         if source:

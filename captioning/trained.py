@@ -19,7 +19,8 @@ from captioning.nn.model import CaptionModel
 from captioning.search.decode import decode
 from captioning.search.rules import Found
 from relgraph.errors import InputError
-from relgraph.io.store import check_recipe
+from relgraph.graph import EDGE
+from relgraph.io.store import check_features
 from relgraph.labelling.labellers import StoredEdges
 from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.regions.extractor import RegionExtractor
@@ -48,7 +49,7 @@ class TrainedModel(RunInputs):
         sizes = self.channels, len(self.predicates), len(self.vocabulary)
         self.network = CaptionModel(config.model, *sizes, config.region_tasks)
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
-        self.extractor = RegionExtractor(config.regions)
+        self.extractor = RegionExtractor(self.regions)
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> "TrainedModel":
@@ -68,7 +69,7 @@ class TrainedModel(RunInputs):
                     f"{model.run.path}: is only pretrained; train on from it with --init"
                 )
         for model in partners:
-            check_recipe(str(model.run.path), model.recipe, first.recipe)
+            check_features(str(model.run.path), model.recipe, first.recipe)
             if model.vocabulary.words != first.vocabulary.words:
                 raise InputError(f"{model.run.path}: has another vocabulary than {first.run.path}")
         first.partners = partners
@@ -100,14 +101,19 @@ class TrainedModel(RunInputs):
             yield from map(labeller, graphs) if labeller else graphs
 
     def checked(self, graph: HeteroData) -> HeteroData:
-        """Refuse a user's graph unless it was made as this model's training graphs were."""
-        check_recipe(graph.image_id, json.loads(graph.recipe), self.recipe)
-        if (reader := self._edge_reader) and graph.names.predicates != reader.predicates:
+        """Refuse a user's graph unless it was described and labelled as the training graphs were.
+
+        A later starter adds predicates after those that this model knows; their edges are dropped.
+        """
+        check_features(graph.image_id, json.loads(graph.recipe), self.recipe)
+        if not (reader := self._edge_reader) or graph.names.predicates == reader.predicates:
+            return graph
+        if graph.names.predicates[: len(reader.predicates)] != reader.predicates:
             raise InputError(
                 f"{graph.image_id}: lacks this model's edges; use Captioner.graph, or a store "
                 "with the edges of its labeller"
             )
-        return graph
+        return graph.edge_subgraph({EDGE: graph[EDGE].predicate < len(reader.predicates)})
 
     def captions(self, graphs: Iterable[HeteroData]) -> Iterator[tuple[str | int, list[Candidate]]]:
         """Yield each graph's image id and its ``search.n_best`` captions, the best first."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from captioning.data.vocabulary import SPECIAL
 from captioning.trained import TrainedModel
 from relgraph.errors import InputError
-from relgraph.io.store import check_recipe
+from relgraph.io.store import check_features
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _PREDICATE_TABLES = ("label_bias.weight", "label_embedding.weight")
 
 def warm_start(model: TrainedModel, source: TrainedModel) -> None:
     """Copy every tensor that both have in one shape; rows of words and predicates go by name."""
-    check_recipe(str(source.run.path), source.recipe, model.recipe)
+    check_features(str(source.run.path), source.recipe, model.recipe)
     ours, theirs = model.network.state_dict(), source.network.state_dict()
     word_tables = [f"decoder.{name}" for name in model.network.decoder.word_tables]
     word_tables.append("encoder.matcher.vectors")

@@ -1,11 +1,11 @@
 """One-line ways to a scene graph."""
 
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import astuple
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,31 +13,51 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import as_boxes, grid_cells
-from relgraph.graph import make_graph
+from relgraph.graph import box_names, make_graph, without_features
 from relgraph.io.photos import Photo, open_photo, photo_name
-from relgraph.regions.config import OWN_BOXES, DetectorConfig, RegionConfig
-from relgraph.regions.extractor import RegionExtractor
+from relgraph.regions.config import (
+    OWN_BOXES,
+    PRESETS,
+    DetectorConfig,
+    DetectorSettings,
+    RegionConfig,
+)
+from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
 
 
 def graph_from_photo(
-    photo: Photo, *, model: str | Path | None = None, features: bool = False
+    photo: Photo,
+    *,
+    model: str | Path | None = None,
+    features: bool = False,
+    names: Sequence[str] | None = None,
+    preset: Literal["open", "fast", "detr"] | None = None,
 ) -> HeteroData:
     """Detect the objects in a photo and label their relations.
 
     Args:
         photo: A file or a Pillow image.
-        model: A run made by ``relgraph train``; by default, the starter model.
+        model: A run made by ``relgraph train``, or ``"coco80"``; by default, the starter model.
         features: Give the graph that a model reads, as ``relgraph extract`` makes it: with
-            features, grid cells and less certain boxes. Otherwise it is ``relgraph graph``'s.
+            features and grid cells. Otherwise it is ``relgraph graph``'s.
+        names: Look for these names only.
+        preset: Which detector settings to use; by default ``open``, or ``fast`` with ``features``.
     """
     image, labeller = open_photo(photo), MotifsLabeller(RelationModel.load(model))
-    config = labeller.model.regions(RegionConfig() if features else DetectorConfig())
-    [graph] = _extractor(isinstance(config, RegionConfig), *astuple(config))(
-        {photo_name(photo): image}
-    )
-    return labeller(graph.apply(lambda x: x.float(), "x"))
+    kind, default = (RegionConfig, "fast") if features else (DetectorConfig, "open")
+    if preset not in (None, *PRESETS):
+        raise InputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+    if isinstance(names, str):
+        names = names.split(",")
+    settings = DetectorSettings(preset, names=None if names is None else list(names))
+    config = kind.chosen(labeller.model.detector_settings(settings, default), default)
+    extractor = _extractor(json.dumps(labeller.model.regions(config).recipe()))
+    [graph] = extractor({photo_name(photo): image})
+    warn_of_unfound(names and config.names, box_names(graph))
+    graph = labeller(graph.apply(lambda x: x.float(), "x"))
+    return graph if features or labeller.model.needs_features else without_features(graph)
 
 
 def graph_from_boxes(
@@ -55,7 +75,7 @@ def graph_from_boxes(
         labels: Each box's class name.
         size: The image's width and height.
         model: A run made by ``relgraph train``; by default, the starter model.
-        photo: Gives the boxes and grid cells features, which a model trained on photos needs.
+        photo: Gives the boxes and grid cells features, and so lets the model see them.
             It may be a resized copy.
     """
     boxes = as_boxes(xyxy).cpu()
@@ -69,7 +89,7 @@ def graph_from_boxes(
     if photo is None:
         return labeller(make_graph("boxes", size, boxes, numbers, classes))
     image, config = open_photo(photo), labeller.model.regions(RegionConfig(OWN_BOXES))
-    extractor = _extractor(isinstance(config, RegionConfig), *astuple(config))
+    extractor = _extractor(json.dumps(config.recipe()))
     cells = grid_cells(extractor.grid, *size)
     scale = (torch.tensor(image.size) / torch.tensor(size)).tile(2)
     regions = torch.cat([grid_cells(1, *size), boxes, cells]) * scale
@@ -77,12 +97,20 @@ def graph_from_boxes(
     features = extractor.describe({name: image}, {name: regions})[name].float()
     return labeller(
         make_graph(
-            name, size, boxes, numbers, classes, cells=cells, features=features, recipe=vars(config)
+            name,
+            size,
+            boxes,
+            numbers,
+            classes,
+            cells=cells,
+            features=features,
+            recipe=config.recipe(),
         )
     )
 
 
 @lru_cache(maxsize=3)
-def _extractor(features: bool, *values: Any) -> RegionExtractor:
+def _extractor(recipe: str) -> RegionExtractor:
     """Keeps the models loaded from one call to the next."""
-    return RegionExtractor((RegionConfig if features else DetectorConfig)(*values))
+    values = json.loads(recipe)
+    return RegionExtractor((RegionConfig if "backbone" in values else DetectorConfig)(**values))

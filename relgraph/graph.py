@@ -120,6 +120,20 @@ def set_attributes(
     return graph
 
 
+def box_names(graph: HeteroData) -> list[str]:
+    return [graph.names.of_class(label) for label in graph["box"].label.tolist()]
+
+
+def without_features(graph: HeteroData) -> HeteroData:
+    """Drop the features and the grid, in place. Boxes can then be edited without going stale."""
+    for kind in ("image", "box", "cell"):
+        graph[kind].x = torch.empty(len(graph[kind].x), 0)
+    graph["cell"].update({key: value[:0] for key, value in graph["cell"].items()})
+    recipe = json.loads(graph.recipe)
+    graph.recipe = json.dumps({k: v for k, v in recipe.items() if k not in ("backbone", "grid")})
+    return graph
+
+
 def attribute_words(graph: HeteroData) -> list[list[str]]:
     """Each box's attributes by name. A graph that the user has put together may have no table."""
     boxes = graph["box"]

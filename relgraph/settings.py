@@ -144,7 +144,8 @@ def describe(cls: type, section: str | None = None) -> str:
     """List a config's flags and their defaults, for ``--help``."""
     defaults = flatten(as_dict(cls()), f"{section}." if section else "")
     lines = [f"  --{key} {'null' if value is None else value}" for key, value in defaults.items()]
-    return "\n".join(["settings, with their defaults (see docs/configuration.md):", *lines])
+    title = "settings, with their defaults; null is unset (see docs/configuration.md):"
+    return "\n".join([title, *lines])
 
 
 def as_dict(config: Any) -> dict[str, Any]:

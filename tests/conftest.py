@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import zlib
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,6 +13,8 @@ from PIL import Image
 import captioning.cli
 import relgraph.cli
 from relgraph.graph import make_graph, set_edges
+from relgraph.regions import words
+from relgraph.regions.config import OWL_VIT
 from relgraph.training.curves import Curves
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -39,6 +42,31 @@ def draw_curves():
     draw = Curves._draw
     with patch.object(Curves, "_draw"):
         yield draw
+
+
+@pytest.fixture(scope="session", autouse=True)
+def made_up_vectors(tmp_path_factory):
+    """Names outside the default list get a random vector, so that nothing is downloaded."""
+    embed = words.embed_texts
+
+    def made_up(model, texts):
+        if model != OWL_VIT:
+            return embed(model, texts)
+        seeds = (torch.Generator().manual_seed(zlib.crc32(text.encode())) for text in texts)
+        return torch.stack([torch.randn(512, generator=seed) for seed in seeds])
+
+    cache = tmp_path_factory.mktemp("cache")
+    with (
+        patch.object(words, "embed_texts", made_up),
+        patch.object(words, "cache_folder", lambda: cache),
+    ):
+        yield embed
+
+
+@pytest.fixture
+def real_vectors(made_up_vectors, monkeypatch, tmp_path):
+    monkeypatch.setattr(words, "embed_texts", made_up_vectors)
+    monkeypatch.setattr(words, "cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture
@@ -120,6 +148,31 @@ def tiny_models(tmp_path_factory):
     for name, pair in parts.items():
         for part in pair:
             part.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_owls(tmp_path_factory):
+    """Folders with an untrained OWL-ViT and OWLv2, whose tokenizer knows single letters."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("owls")
+    letters = [letter + end for end in ("", "</w>") for letter in "abcdefghijklmnopqrstuvwxyz"]
+    tokens = ["!", *letters, "<|startoftext|>", "<|endoftext|>"]
+    tokenizer = hf.CLIPTokenizer({t: n for n, t in enumerate(tokens)}, [], pad_token="!")
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2}
+    text = small | {"vocab_size": len(tokens), "max_position_embeddings": 24}
+    sizes = {"text_config": text, "vision_config": small | {"image_size": 32, "patch_size": 8}}
+    for name in ("OwlViT", "Owlv2"):
+        config = getattr(hf, f"{name}Config")(**sizes, projection_dim=16)
+        model = getattr(hf, f"{name}ForObjectDetection")(config)
+        for weight in (*model.box_head.parameters(), *model.class_head.parameters()):
+            weight.data.normal_(std=0.2)
+        processor = getattr(hf, f"{name}ImageProcessor")(size={"height": 32, "width": 32})
+        for part in (model, processor, tokenizer):
+            part.save_pretrained(folder / name.lower())
     return folder
 
 

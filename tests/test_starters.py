@@ -1,6 +1,8 @@
 import json
+import re
 
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
@@ -8,28 +10,52 @@ from captioning import Captioner, trained
 from captioning.commands.photos import DEMO_PHOTO
 from relgraph import graph_from_boxes, graph_from_photo
 from relgraph.io.export import graph_to_dict
-from relgraph.regions.config import RegionConfig
+from relgraph.io.store import check_features
+from relgraph.labelling import load_labeller
+from relgraph.regions import words
+from relgraph.regions.attributes import ATTRIBUTES, AttributeModel
+from relgraph.regions.config import DETR, OWL_VIT, SIGLIP, RegionConfig, RegionSettings
 from relgraph.relations import model
 
 
 @pytest.fixture(scope="module")
 def hub():
     try:
-        for name in (RegionConfig().detector, RegionConfig().backbone):
+        for name in (DETR, OWL_VIT, SIGLIP):
             hf_hub_download(name, "config.json")
     except Exception as error:
         pytest.skip(f"the default models cannot be downloaded: {type(error).__name__}")
 
 
-def test_the_starters_fit_in_25_mb():
-    files = [file for folder in (model.STARTER, trained.STARTER) for file in folder.rglob("*")]
-    assert sum(file.stat().st_size for file in files) <= 25e6
+def test_the_starters_fit_in_40_mb():
+    folders = [*model.SHIPPED.values(), words.STARTER, trained.STARTER]
+    assert sum(file.stat().st_size for folder in folders for file in folder.rglob("*")) <= 40e6
 
 
 def test_a_default_store_serves_the_starter_captioner():
     captioner = trained.TrainedModel.load()
-    assert captioner.config.regions == RegionConfig()
-    assert captioner.labeller.model.names == model.RelationModel.load().names
+    check_features(
+        "a store", RegionConfig.chosen(RegionSettings(), "fast").recipe(), captioner.recipe
+    )
+    assert captioner.labeller.name == load_labeller("coco80").name == "RELEASED_NAME"
+
+
+def test_the_32_first_predicates_keep_their_numbers():
+    old, new = (model.RelationModel.load(name).names.predicates for name in ("coco80", None))
+    assert len(old) == 32 and new[:32] == old
+
+
+def test_the_default_names_ship_embedded(monkeypatch):
+    monkeypatch.delattr(words, "embed_texts")
+    names = words.default_names().names
+    assert len(set(names)) == len(names) >= 1000
+    assert [len(words.name_vectors(m, names)) for m in (OWL_VIT, SIGLIP)] == [len(names)] * 2
+
+
+def test_no_person_is_given_a_colour():
+    people = torch.tensor([kind == "people" for kind in words.default_names().kinds])
+    said = AttributeModel.load().said[people].any(0).tolist()
+    assert {word for word, used in zip(ATTRIBUTES, said, strict=True) if used} == {"young", "old"}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +77,7 @@ def test_the_relation_model_beats_the_baseline_on_vcoco(cli, data):
 def test_demo(cli, tmp_path, hub):
     printed = cli("captioning", "demo", "--out", tmp_path).out
     graph, caption = printed.split("Caption")
-    assert "cup -- on -> dining table" in graph
+    assert re.search(r"cup.* -- .* -> (saucer|table)", graph)
     assert "table" in caption
     assert Image.open(tmp_path / "demo.png").width > 1000
 
@@ -59,7 +85,24 @@ def test_demo(cli, tmp_path, hub):
 @pytest.mark.hub
 def test_graphs_with_features_can_be_captioned_even_without_boxes(hub):
     captioner, blank = Captioner.load(), Image.new("RGB", (1, 1))
-    assert captioner.caption(graph_from_photo(DEMO_PHOTO, features=True)) == captioner.caption(
-        DEMO_PHOTO
-    )
+    own = graph_from_photo(DEMO_PHOTO, features=True, preset="detr", model="coco80")
+    assert captioner.caption(own) == captioner.caption(DEMO_PHOTO)
+    assert "table" in captioner.caption(graph_from_photo(DEMO_PHOTO, features=True))
     assert captioner.caption(blank)
+    assert captioner.caption(graph_from_photo(blank, features=True))
+
+
+@pytest.mark.hub
+def test_the_default_graph_has_one_cup_and_no_features(hub):
+    graph = graph_from_photo(DEMO_PHOTO)
+    names = [box["label"] for box in graph_to_dict(graph)["boxes"]]
+    assert names.count("cup") == names.count("spoon") == 1
+    assert graph["box"].x.size(1) == graph["cell"].num_nodes == 0
+
+
+@pytest.mark.hub
+def test_names_finds_the_users_words_and_says_which_it_did_not(cli, tmp_path, hub, real_vectors):
+    flags = ["--names", "Teaspoon, giraffe", "--out", tmp_path, "--format", "json", "--json"]
+    printed = cli("relgraph", "graph", DEMO_PHOTO, *flags)
+    assert [box["label"] for box in json.loads(printed.out)[0]["boxes"]] == ["teaspoon"]
+    assert "found nowhere: 'giraffe'." in printed.err

@@ -12,8 +12,8 @@ from captioning.commands.retrieval import recall_table
 from captioning.config import CaptionSet
 from captioning.data.sets import real_examples
 from captioning.retrieval.recall import recalls
-from captioning.word_vectors import embed_texts
 from relgraph import RegionStore
+from relgraph.regions.words import embed_texts
 
 
 def score(captions: str, store: str, split: str) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from relgraph.checks import require_positive
-from relgraph.regions.config import RegionConfig
+from relgraph.regions.config import RegionSettings
 
 Split = Literal["train", "val", "test"]
 
@@ -40,7 +40,7 @@ class SplitConfig:
 @dataclass
 class GraphConfig:
     labeller: str | None = None
-    """A relation run, `spatial`, or `edges:NAME` for a store's own. Unset, the starter model."""
+    """A relation run, `coco80`, `spatial`, or `edges:NAME` for a store's own. Unset, the starter."""
 
 
 @dataclass
@@ -62,7 +62,7 @@ class TaskConfig:
     seed: int = 0
     data: list[CaptionSet] = field(default_factory=list)
     splits: SplitConfig = field(default_factory=SplitConfig)
-    regions: RegionConfig = field(default_factory=RegionConfig)
+    regions: RegionSettings = field(default_factory=RegionSettings)
     graph: GraphConfig = field(default_factory=GraphConfig)
     text: TextConfig = field(default_factory=TextConfig)
 

@@ -16,7 +16,7 @@ from captioning.data.synthetic import synthetic_set
 from captioning.data.tokenizer import tokenize
 from relgraph.errors import InputError
 from relgraph.io.photos import find_photos
-from relgraph.io.store import RegionStore, require_recipe
+from relgraph.io.store import RegionStore, check_features, stored_recipe
 from relgraph.labelling.labellers import Labeller
 from relgraph.labelling.stores import label_store
 from relgraph.regions.config import OWN_BOXES, RegionConfig
@@ -128,8 +128,9 @@ def real_examples(
     if not chosen:
         return []
     path = Path(str(source.store))
-    keys = _extract(source, images, chosen, RegionConfig(**recipe)) if source.photos else None
-    require_recipe(path, recipe)
+    own = stored_recipe(path) or recipe  # a store keeps the detector that it began with
+    check_features(str(path), own, recipe)
+    keys = _extract(source, images, chosen, RegionConfig(**own)) if source.photos else None
     store = label_store(path, labeller) if labeller else RegionStore(path, edges=None)
     if keys is None:
         rows = in_store(images, store)

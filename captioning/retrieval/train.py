@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def train_retriever(config: RetrievalConfig, out: Path) -> None:
-    config, recipe = resolve(config)
+    config, recipe = resolve(config, out)
     with Run.begin(out, config) as run:
         training, validation = prepare(run, config, recipe)
         if config.model.consensus.enabled:

@@ -7,7 +7,7 @@ from typing import Any
 
 from relgraph.cli.relations import MODEL_HELP
 from relgraph.console import JSON_FLAG, CommandLine
-from relgraph.regions.config import DetectorConfig, RegionConfig
+from relgraph.regions.config import DetectorSettings, RegionSettings
 
 FORMATS = ("json", "graphml", "dot", "png", "svg", "pdf")
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -16,7 +16,7 @@ COUNT: dict[str, Any] = {"metavar": "N|all"}
 
 def add_commands(line: CommandLine) -> None:
     add = line.add(
-        "graph", "photos", "print, save and draw photos' scene graphs", DetectorConfig, "regions"
+        "graph", "photos", "print, save and draw photos' scene graphs", DetectorSettings, "regions"
     )
     add("photos", nargs="+", metavar="PHOTO|DIR")
     add("--model", metavar="RUN", help=MODEL_HELP)
@@ -45,7 +45,9 @@ def add_commands(line: CommandLine) -> None:
         help="of annotations that have splits (default: all)",
     )
 
-    add = line.add("extract", "photos", "store photos' boxes and features", RegionConfig, "regions")
+    add = line.add(
+        "extract", "photos", "store photos' boxes and features", RegionSettings, "regions"
+    )
     add("photos", nargs="+", metavar="PHOTOS")
     add("--out", type=Path, required=True, metavar="STORE", help="created, or brought up to date")
     _add_regions(add)
@@ -53,6 +55,13 @@ def add_commands(line: CommandLine) -> None:
 
 def _add_output(add: Callable[..., object], default: str) -> None:
     add("--out", type=Path, default="graphs", metavar="DIR", help="for the files (default: graphs)")
+    add(
+        "--min-score",
+        type=float,
+        default=0.0,
+        metavar="SCORE",
+        help="print and draw no relation that scores less (default: 0)",
+    )
     add(
         "--format",
         dest="formats",
@@ -65,6 +74,7 @@ def _add_output(add: Callable[..., object], default: str) -> None:
 
 
 def _add_regions(add: Callable[..., object]) -> None:
+    add("--names", metavar="A,B,C|FILE", help="look for these names only")
     add("--boxes", type=Path, **SEVERAL, metavar="FILE", help="your own boxes, as COCO instances")
     add(
         "--precision",

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from relgraph.console import JSON_FLAG, CommandLine
-from relgraph.regions.config import DetectorConfig
+from relgraph.regions.config import DetectorSettings
 from relgraph.relations.config import RelationConfig
 
-MODEL_HELP = "a run made by `relgraph train` (default: the starter model)"
+MODEL_HELP = "a run made by `relgraph train`, or `coco80` (default: the starter model)"
 SKIP_FLAG = {"action": "store_true", "help": "warn of corrupt records and leave them out"}
 
 
@@ -16,7 +16,7 @@ def add_commands(line: CommandLine) -> None:
     add("--skip-corrupt", "--skip_corrupt", **SKIP_FLAG)
 
     summary = "score a relation model beside the frequency baseline"
-    add = line.add("eval", "relations", summary, DetectorConfig, "regions")
+    add = line.add("eval", "relations", summary, DetectorSettings, "regions")
     add("run", nargs="?", metavar="RUN", help=MODEL_HELP)
     add(
         "--relations",

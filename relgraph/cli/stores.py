@@ -30,8 +30,8 @@ def add_commands(line: CommandLine) -> None:
     add(
         "--model",
         metavar="RUN|spatial",
-        help="a run made by `relgraph train`, or `spatial` for edges from geometry alone "
-        "(default: the starter model)",
+        help="a run made by `relgraph train`, `coco80`, or `spatial` for edges from geometry "
+        "alone (default: the starter model)",
     )
     add("--edges", metavar="PATH", help="your own edges: relation files or graph JSON", **PATHS)
     add("--name", help="what to call your own edges (default: own)")

@@ -3,7 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from PIL import Image
 from torch_geometric.data import HeteroData
@@ -12,14 +14,23 @@ from relgraph.console import print_json, report_broken
 from relgraph.drawing.sources import Drawable, drawables
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
+from relgraph.graph import box_names, without_features
 from relgraph.io.export import graph_to_dict, printable
 from relgraph.io.graph_files import output_path, save_graph
 from relgraph.io.ids import ByImage
+from relgraph.io.names import names_to_look_for
 from relgraph.io.photos import SUFFIXES, find_photos, match_photos, open_photo, readable_photos
+from relgraph.io.store import stored_recipe
 from relgraph.precision import Precision
-from relgraph.regions.config import OWN_BOXES, DetectorConfig, RegionConfig
+from relgraph.regions.config import (
+    OWN_BOXES,
+    DetectorConfig,
+    DetectorSettings,
+    RegionConfig,
+    RegionSettings,
+)
 from relgraph.regions.extraction import extract
-from relgraph.regions.extractor import RegionExtractor
+from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.regions.processes import this_process
 from relgraph.relations.labeller import MotifsLabeller
@@ -30,6 +41,7 @@ from relgraph.settings import override
 log = logging.getLogger(__name__)
 
 PICTURES = ("png", "svg", "pdf")
+Settings = TypeVar("Settings", bound=DetectorSettings)
 
 
 def run_graph(
@@ -37,32 +49,45 @@ def run_graph(
     model: str | None,
     out: Path,
     top: int | None,
+    min_score: float,
     formats: list[str] | None,
+    names: str | None,
     boxes: list[Path] | None,
     precision: Precision,
     as_json: bool,
     flags: list[str],
 ) -> None:
-    config = override(DetectorConfig(), _region_flags(flags, boxes), "regions")
+    settings = _settings(DetectorSettings(), flags, names, boxes)
     formats = formats or ["json", "png"]
     found = find_photos(photos)
     pictures = {output_path(out, key, "png").resolve() for key in found}  # from an earlier call
     found = {image_id: path for image_id, path in found.items() if path.resolve() not in pictures}
     own = OwnBoxes(boxes, found) if boxes else None
     labeller = MotifsLabeller(RelationModel.load(model))
+    config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
     extractor = RegionExtractor(labeller.model.regions(config), boxes=own, precision=precision)
-    results, broken = [], dict[str, str]()
+    if not (labeller.model.needs_features or config.attributes):
+        try:
+            _ = extractor.backbone
+        except InputError as error:
+            log.warning("the relation model goes by names and boxes alone: %s", error)
+            extractor = RegionExtractor(config, boxes=own, precision=precision)
+    results, broken, seen = [], dict[str, str](), set[str]()
     bar = progress(found.items(), "graphs", "photo")
     for image_id, photo in readable_photos(bar, broken):
         for graph in map(labeller, extractor({image_id: photo}, broken)):
-            _write(graph, photo, out, formats, top)
+            seen.update(box_names(graph))
+            if not labeller.model.needs_features:
+                without_features(graph)
+            _write(graph, photo, out, formats, top, min_score)
             if as_json:
                 results.append(graph_to_dict(graph))
             else:
-                bar.write(_triplets(graph, top))
+                bar.write(_triplets(graph, top, min_score))
     if as_json:
         print_json(results)
     if len(broken) < len(found):
+        warn_of_unfound(settings.names and config.names, seen)
         log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
     report_broken(broken)
 
@@ -76,6 +101,7 @@ def run_draw(
     limit: int | None,
     edges: str,
     split: str | None,
+    min_score: float,
     **shown: int | None,
 ) -> None:
     formats = formats or ["png"]
@@ -110,8 +136,8 @@ def run_draw(
         except InputError as error:
             broken[item.image_id] = f"image {item.image_id}: {error}"
             continue
-        _write(graph, photo, out, formats, top)
-        bar.write(_triplets(graph, top))
+        _write(graph, photo, out, formats, top, min_score)
+        bar.write(_triplets(graph, top, min_score))
     if len(broken) < len(chosen):
         log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
     report_broken(broken)
@@ -142,10 +168,17 @@ def _choose(listed: list[Drawable], ids: list[str] | None, names: str) -> list[D
 
 
 def run_extract(
-    photos: list[str], out: Path, boxes: list[Path] | None, precision: Precision, flags: list[str]
+    photos: list[str],
+    out: Path,
+    names: str | None,
+    boxes: list[Path] | None,
+    precision: Precision,
+    flags: list[str],
 ) -> None:
     found = find_photos(photos)
-    config = override(RegionConfig(), _region_flags(flags, boxes), "regions")
+    stored = stored_recipe(out) or {}
+    settings = _settings(RegionSettings(), flags, names, boxes)
+    config = RegionConfig.chosen(settings, "fast", stored if "detector" in stored else None)
     own = OwnBoxes(boxes, found) if boxes else None
     with this_process() as (rank, total, device):
         share = {image_id: found[image_id] for image_id in sorted(found)[rank::total]}
@@ -160,27 +193,38 @@ def run_extract(
     report_broken(broken)
 
 
-def _region_flags(flags: list[str], boxes: list[Path] | None) -> list[str]:
+def _settings(
+    unset: Settings, flags: list[str], names: str | None, boxes: list[Path] | None
+) -> Settings:
+    settings = override(unset, flags, "regions")
+    if names is not None:
+        settings = replace(settings, names=names_to_look_for(names))
     if not boxes:
-        return flags
-    for key in ("detector", "min_score", "max_overlap", "max_boxes"):
-        if any(flag.startswith(f"--regions.{key}=") for flag in flags):
-            raise InputError(f"--boxes replaces the detector, so leave out --regions.{key}")
-    return [*flags, f"--regions.detector={OWN_BOXES}"]
+        return settings
+    for key in ("preset", "detector", "min_score", "max_overlap", "max_boxes", "names"):
+        if key in settings.given():
+            flag = "--names" if key == "names" else f"--regions.{key}"
+            raise InputError(f"--boxes replaces the detector, so leave out {flag}")
+    return replace(settings, detector=OWN_BOXES)
 
 
 def _write(
-    graph: HeteroData, photo: Image.Image | None, out: Path, formats: Sequence[str], top: int | None
+    graph: HeteroData,
+    photo: Image.Image | None,
+    out: Path,
+    formats: Sequence[str],
+    top: int | None,
+    min_score: float,
 ) -> None:
     for kind in formats:
         path = output_path(out, graph.image_id, kind)
         if kind in PICTURES:
             from relgraph.drawing.figure import draw_graph  # the rest need not wait for Matplotlib
 
-            draw_graph(graph, photo, path, top=top)
+            draw_graph(graph, photo, path, top=top, min_score=min_score)
         else:
             save_graph(graph, path)
 
 
-def _triplets(graph: HeteroData, top: int | None) -> str:
-    return "\n  ".join([printable(str(graph.image_id)), *summarise(graph, top).lines()])
+def _triplets(graph: HeteroData, top: int | None, min_score: float) -> str:
+    return "\n  ".join([printable(str(graph.image_id)), *summarise(graph, top, min_score).lines()])

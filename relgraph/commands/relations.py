@@ -7,14 +7,14 @@ from pathlib import Path
 from relgraph.console import print_json
 from relgraph.errors import InputError
 from relgraph.io.relations import iter_relations
-from relgraph.regions.config import DetectorConfig
+from relgraph.regions.config import DetectorConfig, DetectorSettings
 from relgraph.relations import report
 from relgraph.relations.config import RelationConfig, RelationSet
 from relgraph.relations.evaluate import Evaluation
 from relgraph.relations.exclusion import Exclusion
 from relgraph.relations.model import RelationModel
 from relgraph.relations.photos import PhotoFolder
-from relgraph.relations.train import train
+from relgraph.relations.train import began_with_table, train
 from relgraph.runtime import chunks, progress
 from relgraph.settings import find_config, load_config, override
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 def run_train(
     config: str, relations: list[str] | None, out: Path, skip_corrupt: bool, flags: list[str]
 ) -> None:
+    if config == "starter" and began_with_table(out):
+        config = "coco80"  # such a run was begun when that config had this name
     settings = load_config(RelationConfig, find_config(config, "relgraph"), flags)
     if relations:
         settings.data = [RelationSet(path) for path in relations]
@@ -53,7 +55,10 @@ def run_eval(
     if balance is not None:
         model.config.predict = replace(model.config.predict, balance=balance)
     folder = PhotoFolder(photos) if photos else None
-    detector = override(DetectorConfig(), flags, "regions") if sgdet else None
+    detector = None
+    if photos and sgdet:
+        settings = model.detector_settings(override(DetectorSettings(), flags, "regions"), "open")
+        detector = DetectorConfig.chosen(settings, "open")
     evaluation = Evaluation(model, k, folder, detector)
     images = exclusion.filter(iter_relations(relations, "test", skip_corrupt=skip_corrupt))
     for batch in chunks(progress(images, "scoring", "image"), batch_size):

@@ -9,6 +9,7 @@ from relgraph.io.features.config import MatchConfig
 from relgraph.io.features.formats import read_features
 from relgraph.io.features.importing import Importer
 from relgraph.io.features.sizes import Sizes
+from relgraph.io.store import first_edges
 from relgraph.labelling import load_labeller
 from relgraph.labelling.own import add_own_edges
 from relgraph.labelling.stores import label_store
@@ -64,3 +65,5 @@ def run_label(
         labeller = load_labeller(model)
         graphs, name = label_store(store, labeller), labeller.name
     log.info("%d images have the edge set %s", len(graphs), name)
+    if (first := first_edges(store)) not in (None, name):
+        log.info("unless that set is asked for by name, the store still opens with %s", first)

@@ -17,9 +17,14 @@ def stem(name: str | int) -> str:
     return path.stem if path.suffix.lower() in SUFFIXES else path.name
 
 
+def flickr_id(name: str) -> str:
+    """Flickr8k's names are a photo's number and ten more digits; Flickr30k's are the number."""
+    return re.sub(r"^([0-9]{7,})_[0-9a-f]{10}$", r"\1", name)
+
+
 def short_id(name: str | int) -> str:
     """``val2014/COCO_val2014_000000000042.jpg``, ``000000000042``, ``42.png`` and 42 give "42"."""
-    number = re.fullmatch(r"(?:COCO_\w+_)?0*([0-9]+)", bare := stem(name))
+    number = re.fullmatch(r"(?:COCO_\w+_)?0*([0-9]+)", bare := flickr_id(stem(name)))
     return number[1] if number else bare
 
 

@@ -11,7 +11,11 @@ import numpy as np
 from torch_geometric.data import Dataset, HeteroData
 
 from relgraph.errors import InputError
+from relgraph.io.files import atomic, read_text
 from relgraph.io.shards import Shard, write_regions
+from relgraph.regions.config import FASTER_RCNNS, OPTIONAL
+
+FIRST_EDGES = "default-edges.txt"
 
 
 class RegionStore(Dataset):
@@ -22,7 +26,7 @@ class RegionStore(Dataset):
     Args:
         path: A folder made by ``relgraph extract`` or ``relgraph import``.
         edges: Which labeller's edges to read: one of :attr:`edge_sets`, ``None`` for no edges, or
-            ``"auto"`` for the only set there is, if any.
+            ``"auto"`` for the first set that the store was given, if any.
         transform: Applied to each graph as it is read.
     """
 
@@ -41,7 +45,7 @@ class RegionStore(Dataset):
             )
         self._rows, self._names = _index(self._shards)
         if edges == "auto":
-            names = self._labellers()
+            names = [first] if (first := first_edges(self.path)) else self._labellers()
             if len(names) > 1:
                 raise InputError(
                     f"{path}: has several sets of edges; name one of {', '.join(names)}"
@@ -84,7 +88,7 @@ class RegionStore(Dataset):
 
     def _labellers(self) -> list[str]:
         """Every labeller that has written edges here, if only for some images."""
-        return sorted(folder.name for folder in self.path.glob("edges/*/"))
+        return _labellers(self.path)
 
     def len(self) -> int:
         return len(self._rows)
@@ -132,6 +136,25 @@ def edges_path(shard: Path, labeller: str) -> Path:
     return shard.parent / "edges" / labeller / shard.name.replace("regions-", "edges-")
 
 
+def _labellers(store: Path) -> list[str]:
+    return sorted(folder.name for folder in store.glob("edges/*/"))
+
+
+def first_edges(store: Path) -> str | None:
+    """The set of edges that the store opens with, if it has one."""
+    names, marker = _labellers(store), store / FIRST_EDGES
+    if marker.is_file() and (name := read_text(marker).strip()) in names:
+        return name
+    return names[0] if len(names) == 1 else None
+
+
+def keep_first_edges(store: Path, adding: str) -> None:
+    """Call this before adding a set of edges, so that the store goes on opening as it did."""
+    if (first := first_edges(store)) and first != adding and len(_labellers(store)) == 1:
+        with atomic(store / FIRST_EDGES) as temporary:
+            temporary.write_text(f"{first}\n", "utf-8")
+
+
 def shard_graphs(shard: Path) -> Iterator[HeteroData]:
     """Every row of a shard, also those that a newer shard replaces."""
     regions = Shard(shard)
@@ -167,9 +190,24 @@ def add_shard(
     )
 
 
+def stored_recipe(store: Path) -> dict[str, Any] | None:
+    shards = list_shards(store)
+    return copy.deepcopy(Shard(shards[0]).about["recipe"]) if shards else None
+
+
 def require_recipe(store: Path, wanted: Mapping[str, Any]) -> None:
     for shard in list_shards(store):
         check_recipe(str(store), Shard(shard).about["recipe"], wanted)
+
+
+def check_features(name: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuse regions that are described in another way. Who found their boxes does not matter."""
+    if "backbone" in wanted:
+        own_net = wanted["backbone"] in FASTER_RCNNS  # its features depend on what it is shown
+        keys = ["backbone", "grid", *(["checkpoint", "size", "square"] if own_net else [])]
+        wanted = {key: wanted.get(key) for key in keys}
+        found = {key: found.get(key) for key in (*keys, "source")}
+    check_recipe(name, found, wanted)
 
 
 def check_recipe(name: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -178,8 +216,8 @@ def check_recipe(name: str, found: Mapping[str, Any], wanted: Mapping[str, Any])
         ours, theirs = ("imported", "extracted") if imported else ("extracted", "imported")
         raise InputError(f"{name}: its regions were {ours}, and cannot stand in for {theirs} ones")
     differences = [
-        f"{key} is {found.get(key)!r}, not {value!r}"
-        for key, value in wanted.items()
+        f"{key} is {found.get(key)!r:.200}, not {value!r:.200}"
+        for key, value in {**dict.fromkeys(OPTIONAL), **wanted}.items()
         if found.get(key) != value
     ]
     if differences:

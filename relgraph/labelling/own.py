@@ -19,7 +19,7 @@ from relgraph.io.graph_files import is_graph_file, read_graphs
 from relgraph.io.ids import ByImage
 from relgraph.io.relations import AnnotatedImage, iter_relations
 from relgraph.io.shards import Shard, write_edges
-from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
+from relgraph.io.store import RegionStore, edges_path, keep_first_edges, list_shards, shard_graphs
 from relgraph.runtime import progress
 
 log = logging.getLogger(__name__)
@@ -126,6 +126,7 @@ def add_own_edges(
         cause = "no relation's boxes match stored boxes (IoU 0.5)"
         cause = cause if images else f"has none of the store's images, such as {graphs.ids[0]}"
         raise InputError(f"{', '.join(map(str, paths))}: {cause}")
+    keep_first_edges(store, name)
     for shard, file in progress(files.items(), "labelling", "shard"):
         if not file.exists():
             write_edges(file, map(own, shard_graphs(shard)), own.source)

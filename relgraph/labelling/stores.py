@@ -4,8 +4,15 @@ import logging
 from pathlib import Path
 
 from relgraph.io.shards import write_edges
-from relgraph.io.store import RegionStore, edges_path, list_shards, shard_graphs
-from relgraph.labelling.labellers import Labeller, StoredEdges, require_classes
+from relgraph.io.store import (
+    RegionStore,
+    edges_path,
+    first_edges,
+    keep_first_edges,
+    list_shards,
+    shard_graphs,
+)
+from relgraph.labelling.labellers import Labeller, StoredEdges, load_labeller, require_classes
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.runtime import progress
 
@@ -19,11 +26,21 @@ def label_store(store: Path, labeller: Labeller | MotifsLabeller) -> RegionStore
         labelled = RegionStore(store, name)
         labeller.predicates = labelled.predicates
         return labelled
-    missing = [shard for shard in list_shards(store) if not edges_path(shard, name).exists()]
+    missing = _unlabelled(store, name)
     if missing:
         if isinstance(labeller, MotifsLabeller):
             require_classes(str(store), next(shard_graphs(missing[0])))
         log.info("labelling the edges of %s", store)
+        keep_first_edges(store, name)
     for shard in progress(missing, "labelling", "shard"):
         write_edges(edges_path(shard, name), map(labeller, shard_graphs(shard)))
+    first = first_edges(store)
+    if first and first != name and _unlabelled(store, first):
+        released = load_labeller("coco80")
+        if first == released.name:  # so that a store labelled by it opens with its new photos too
+            label_store(store, released)
     return RegionStore(store, name)
+
+
+def _unlabelled(store: Path, name: str) -> list[Path]:
+    return [shard for shard in list_shards(store) if not edges_path(shard, name).exists()]

@@ -6,12 +6,20 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch_geometric.utils import scatter, to_dense_batch
 
-from relgraph.geometry import PAIR_GEOMETRY_SIZE, centres, pair_geometry, position_code
+from relgraph.geometry import (
+    PAIR_GEOMETRY_SIZE,
+    centres,
+    intersection,
+    pair_geometry,
+    position_code,
+)
 
 CONTEXT_SCALE = 0.25
 CONTEXT_DROPOUT = 0.5
 FEATURE_SCALE = 0.1
 FEATURE_DROPOUT = 0.5
+WORD_SCALE = 3.0
+PAIR_RANK = 64
 
 
 class Motifs(nn.Module):
@@ -21,6 +29,11 @@ class Motifs(nn.Module):
     result for edge context. The pair head joins the two ends with their geometry, and adds a
     trainable frequency bias for the pair of classes. Positions are taken within the extent of an
     image's boxes, so no image size is needed and stretching an image changes nothing.
+
+    With ``word_channels``, a name enters as its text vector as well, so it need not be one of the
+    classes. The bias is then a low-rank product of the two names, and no table has a row for each
+    pair of classes. With ``joint_regions``, the pair head also sees the whole photo and the hull
+    of the pair's boxes, whose features are the mean of the grid cells that it covers.
 
     On a few thousand images the BiLSTMs learn the scenes by heart. So their output is scaled down,
     and in training it is dropped both by channel and for whole images.
@@ -32,10 +45,15 @@ class Motifs(nn.Module):
         dropout: The dropout rate.
         feature_channels: The size of each box's visual features; 0 for a model without them. A row
             of zeros stands for a box that has none.
+        word_channels: The size of the names' text vectors; 0 for a model without them. Put the
+            classes' own in ``words``, which serves where ``forward`` is given none.
+        joint_regions: Read ``scene`` too. Needs ``feature_channels``.
 
     Shapes:
         - input: ``label`` [k], ``xyxy`` [k, 4], ``edge_index`` [2, E] (subject, object),
-          ``batch`` [k], ``x`` [k, feature_channels]
+          ``batch`` [k], ``x`` [k, feature_channels], ``words`` [k, word_channels],
+          ``scene`` [images, 1 + cells, feature_channels] and ``scene_xyxy`` [images, 1 + cells, 4]:
+          each whole photo, then its grid cells
         - output: logits [E, num_predicates + 1]; the last column is the background, "no relation"
     """
 
@@ -46,10 +64,16 @@ class Motifs(nn.Module):
         hidden_channels: int = 128,
         dropout: float = 0.2,
         feature_channels: int = 0,
+        *,
+        word_channels: int = 0,
+        joint_regions: bool = False,
     ) -> None:
         super().__init__()
         width = hidden_channels
         self.num_classes, self.feature_channels = num_classes, feature_channels
+        self.word_channels, self.joint_regions = word_channels, joint_regions
+        if joint_regions and not feature_channels:
+            raise ValueError("joint_regions needs feature_channels")
         self.embedding = nn.Embedding(num_classes + 1, width)
         self.position = nn.Sequential(nn.Linear(6, width), nn.ReLU(), nn.Linear(width, width))
         self.object_context = nn.LSTM(2 * width, width // 2, batch_first=True, bidirectional=True)
@@ -64,12 +88,21 @@ class Motifs(nn.Module):
             nn.Dropout(dropout),
             nn.Linear(width, num_predicates + 1),
         )
-        self.frequency_bias = nn.Embedding((num_classes + 1) ** 2, num_predicates + 1)
+        if word_channels:
+            self.words = nn.Buffer(torch.zeros(num_classes, word_channels))
+            self.meaning = nn.Linear(word_channels, width, bias=False)
+            self.factors = nn.Linear(width, 2 * PAIR_RANK)
+            self.pair_bias = nn.Linear(PAIR_RANK, num_predicates + 1, bias=False)
+        else:
+            self.frequency_bias = nn.Embedding((num_classes + 1) ** 2, num_predicates + 1)
         self.dropout = nn.Dropout(dropout)
         if feature_channels:
             self.appearance = nn.Linear(feature_channels, width, bias=False)
             self.feature_mean = nn.Buffer(torch.zeros(feature_channels))
             self.feature_std = nn.Buffer(torch.ones(feature_channels))
+        if joint_regions:
+            self.pair_looks = nn.Linear(feature_channels, 2 * width, bias=False)
+            self.scene_looks = nn.Linear(feature_channels, 2 * width, bias=False)
         self._reset_tables()
 
     def reset_parameters(self) -> None:
@@ -86,8 +119,8 @@ class Motifs(nn.Module):
         self.feature_std.copy_(std.clamp(min=1e-3))
 
     def _reset_tables(self) -> None:
-        nn.init.normal_(self.embedding.weight, std=0.15)
-        nn.init.zeros_(self.frequency_bias.weight)
+        nn.init.normal_(self.embedding.weight, std=0.02 if self.word_channels else 0.15)
+        nn.init.zeros_((self.pair_bias if self.word_channels else self.frequency_bias).weight)
 
     def forward(
         self,
@@ -96,22 +129,28 @@ class Motifs(nn.Module):
         edge_index: Tensor,
         batch: Tensor | None = None,
         x: Tensor | None = None,
+        *,
+        words: Tensor | None = None,
+        scene: Tensor | None = None,
+        scene_xyxy: Tensor | None = None,
     ) -> Tensor:
         if (channels := 0 if x is None else x.size(-1)) != self.feature_channels:
             raise ValueError(f"x must have {self.feature_channels} channels, not {channels}")
         if len(label) == 0:
-            return self.frequency_bias.weight[:0]
+            return self.head(self.embedding.weight[:0].tile(2))
         batch = torch.zeros_like(label) if batch is None else batch
         label = label.masked_fill(label < 0, self.num_classes)  # unknown is the last row
         low = scatter(xyxy[:, :2], batch, reduce="min")[batch]
         extent = (scatter(xyxy[:, 2:], batch, reduce="max")[batch] - low).clamp(min=1e-6)
-        word = self.dropout(self.embedding(label))
+        word = self.embedding(label)
+        if self.word_channels:
+            words = F.pad(self.words, (0, 0, 0, 1))[label] if words is None else words
+            word = word + WORD_SCALE * self.meaning(words)
+        word = self.dropout(word)
         place = self.position(2 * position_code(xyxy - low.tile(2), extent) - 1)
         if x is not None and channels:
-            x = (x - self.feature_mean) / self.feature_std * x.any(-1, keepdim=True)
-            place = place + FEATURE_SCALE * self.appearance(
-                F.dropout(x, FEATURE_DROPOUT, self.training)
-            )
+            x = self._standardised(x)
+            place = place + FEATURE_SCALE * self.appearance(x)
 
         order = centres(xyxy)[:, 0].argsort(stable=True)
         order = order[batch[order].argsort(stable=True)]
@@ -119,12 +158,33 @@ class Motifs(nn.Module):
         context = self._read(self.edge_context, torch.cat([word, objects], -1), batch, order)
 
         subject, obj = edge_index
-        as_subject, as_object = self.ends(torch.cat([word, place, context], -1)).chunk(2, -1)
-        as_subject, as_object = as_subject.index_select(0, subject), as_object.index_select(0, obj)
-        geometry = self.geometry(pair_geometry(xyxy[subject], xyxy[obj]))
-        pair = torch.cat([(as_subject + as_object + geometry).relu(), as_subject * as_object], -1)
-        classes = label[subject] * (self.num_classes + 1) + label[obj]
-        return self.head(pair) + self.frequency_bias(classes)
+        ends = self.ends(torch.cat([word, place, context], -1))
+        joint = self.geometry(pair_geometry(xyxy[subject], xyxy[obj]))
+        if self.joint_regions:
+            ends = ends + FEATURE_SCALE * self.pair_looks(x)
+            if scene is not None and scene_xyxy is not None:
+                joint = joint + self._joint(xyxy[edge_index], batch[subject], scene, scene_xyxy)
+        as_subject, as_object = _of_pairs(ends, edge_index)
+        pair = torch.cat([(as_subject + as_object + joint).relu(), as_subject * as_object], -1)
+        if self.word_channels:
+            bias = self.pair_bias(torch.mul(*_of_pairs(self.factors(word), edge_index)))
+        else:
+            bias = self.frequency_bias(label[subject] * (self.num_classes + 1) + label[obj])
+        return self.head(pair) + bias
+
+    def _standardised(self, x: Tensor) -> Tensor:
+        x = (x - self.feature_mean) / self.feature_std * x.any(-1, keepdim=True)
+        return F.dropout(x, FEATURE_DROPOUT, self.training)
+
+    def _joint(self, ends: Tensor, image: Tensor, scene: Tensor, scene_xyxy: Tensor) -> Tensor:
+        """The looks of each pair's photo and hull. ``ends`` is ``[2, E, 4]``."""
+        whole, cells = self.scene_looks(self._standardised(scene)).chunk(2, -1)
+        hull = torch.cat([ends[..., :2].amin(0), ends[..., 2:].amax(0)], -1)
+        share = intersection(hull[:, None], scene_xyxy[image])  # [E, 1 + cells]
+        share[:, 0] = 1e-9  # the photo stands in where there are no cells
+        share = share / share.sum(-1, keepdim=True)
+        pooled = (share[..., None] * cells.index_select(0, image)).sum(1)
+        return FEATURE_SCALE * (whole[:, 0].index_select(0, image) + pooled)
 
     def _read(self, lstm: nn.LSTM, x: Tensor, batch: Tensor, order: Tensor) -> Tensor:
         """Run ``lstm`` over each image's boxes in ``order``, and return rows in the given order."""
@@ -136,3 +196,9 @@ class Motifs(nn.Module):
             states.new_full((len(states), 1, 1), CONTEXT_SCALE), CONTEXT_DROPOUT, self.training
         )
         return F.dropout((scale * states)[mask][order.argsort()], CONTEXT_DROPOUT, self.training)
+
+
+def _of_pairs(rows: Tensor, edge_index: Tensor) -> tuple[Tensor, Tensor]:
+    """The first half of each subject's row, and the second half of each object's."""
+    first, second = rows.chunk(2, -1)
+    return first.index_select(0, edge_index[0]), second.index_select(0, edge_index[1])

@@ -1,6 +1,7 @@
 """Photo and boxes to features, with one pass of a vision transformer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from PIL import Image
@@ -10,6 +11,9 @@ from transformers import AutoModel
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells, intersection
 from relgraph.regions.pretrained import load_pretrained
+
+View = Callable[[Tensor], Tensor]
+"""One photo as the backbone saw it: gives a row of features for each of any pixel boxes."""
 
 
 class Backbone:
@@ -31,9 +35,17 @@ class Backbone:
         self.size = (self.processor.crop_size or self.processor.size)["height"]
         self.patches = grid_cells(self.size // self.model.config.patch_size, 1, 1).to(device)
 
-    @torch.no_grad()
     def __call__(self, photos: Sequence[Image.Image], boxes: Sequence[Tensor]) -> list[Tensor]:
         """Return, for each photo, one row of features for each of its pixel ``boxes``."""
+        return [view(xyxy) for view, xyxy in zip(self.views(photos), boxes, strict=True)]
+
+    def views(self, photos: Sequence[Image.Image]) -> list[View]:
+        """Do the costly part, which is the same whatever the boxes."""
+        tokens = self._tokens(photos)
+        return [partial(self._pool, t, p.size) for t, p in zip(tokens, photos, strict=True)]
+
+    @torch.no_grad()
+    def _tokens(self, photos: Sequence[Image.Image]) -> Tensor:
         squares = [
             photo.resize((self.size, self.size), Image.Resampling.BICUBIC) for photo in photos
         ]
@@ -42,17 +54,15 @@ class Backbone:
         )
         pixels = inputs["pixel_values"].to(self.patches.device, self.model.dtype)
         tokens = self.model(pixels).last_hidden_state.float()
-        tokens = tokens[:, -len(self.patches) :]  # class and register tokens come first
-        return [
-            self._pool(patches, xyxy / torch.tensor(photo.size).tile(2)).cpu()
-            for patches, xyxy, photo in zip(tokens, boxes, photos, strict=True)
-        ]
+        return tokens[:, -len(self.patches) :]  # class and register tokens come first
 
-    def _pool(self, tokens: Tensor, unit_boxes: Tensor) -> Tensor:
+    @torch.no_grad()
+    def _pool(self, tokens: Tensor, size: tuple[int, int], xyxy: Tensor) -> Tensor:
+        unit_boxes = xyxy / torch.tensor(size).tile(2)
         covered = intersection(unit_boxes.to(tokens.device)[:, None], self.patches)
         share = (covered * len(self.patches)).clamp(min=1e-12)  # [boxes, patches]
         if self.head is None:
-            return share @ tokens / share.sum(-1, keepdim=True)
+            return (share @ tokens / share.sum(-1, keepdim=True)).cpu()
         probes = self.head.probe.expand(1, len(share), -1)
         pooled, _ = self.head.attention(probes, tokens[None], tokens[None], attn_mask=share.log())
-        return (pooled + self.head.mlp(self.head.layernorm(pooled)))[0]
+        return (pooled + self.head.mlp(self.head.layernorm(pooled)))[0].cpu()

@@ -1,47 +1,62 @@
-"""The settings that decide which regions a photo gets. Stores and runs record them."""
+"""The settings that decide which regions a photo gets. Stores and runs record them.
 
-from dataclasses import dataclass
+A recipe says who finds the boxes, and what describes them. A model depends only on the second.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Literal, Self
 
 from relgraph.checks import require_positive, require_share
 from relgraph.errors import InputError
 
+DETR = "facebook/detr-resnet-50"
+OWL_VIT = "google/owlvit-base-patch32"
+SIGLIP = "google/siglip-base-patch16-224"
 OWN_BOXES = "annotations"  # the `detector` of regions whose boxes the user gave
 TORCHVISION = "torchvision:"
 FASTER_RCNNS = tuple(
     f"{TORCHVISION}fasterrcnn_{name}"
     for name in ("resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_fpn")
 )
+PROMPTED = ("owlvit", "owlv2")  # model types
+MAX_NAMES = 10_000
+
+_OPEN = {"detector": OWL_VIT, "size": 512, "square": True, "attributes": True}
+_OPEN |= {"min_score": 0.06, "max_overlap": 0.6, "max_boxes": 12}
+PRESETS: dict[str, dict[str, Any]] = {"open": _OPEN, "fast": _OPEN | {"size": 416}, "detr": {}}
+PROMPTED_MIN_SCORE = 0.05  # on the detector's own scale; the presets' is on the namer's
+OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they are in use
 
 
 @dataclass
 class DetectorConfig:
-    """Which boxes are found. The defaults suit scene graphs that people look at."""
+    """Which boxes are found. The defaults are the preset ``detr``, for graphs that people look at.
 
-    detector: str = "facebook/detr-resnet-50"
-    """An object detector: a name on the Hugging Face hub, a folder, or one of ``FASTER_RCNNS``."""
+    :class:`RegionSettings` describes the fields.
+    """
+
+    detector: str = DETR
     size: int = 640
-    """The detector sees the photo at about size x size pixels."""
     square: bool = False
-    """Squash the photo to a square instead of keeping its shape."""
     min_score: float = 0.8
-    """Keep boxes that score above this."""
     max_overlap: float = 0.6
-    """Of two boxes with a higher IoU, whatever their classes, keep the better one."""
     max_boxes: int = 20
-    """Keep at most this many boxes, the best first."""
     checkpoint: str | None = None
-    """Weights for the Faster R-CNN, in place of torchvision's."""
     classes: str | None = None
-    """A JSON file that names the checkpoint's classes: a list, or COCO's ``categories``."""
+    names: list[str] | None = None
+    attributes: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "size", "max_boxes")
         require_share(self, "min_score", "max_overlap")
-        self.detector = _located(self.detector)
+        self.detector = located(self.detector)
         self.checkpoint, self.classes = (
             file and str(Path(file).resolve()) for file in (self.checkpoint, self.classes)
         )
+        if self.names is not None:
+            self.names = _clean(self.names)
         if len(self.faster_rcnns()) > 1:
             raise InputError("the detector and the backbone cannot be two different Faster R-CNNs")
         if (self.checkpoint or self.classes) and not self.faster_rcnns():
@@ -53,10 +68,40 @@ class DetectorConfig:
     def faster_rcnns(self) -> set[str]:
         return {self.detector} & set(FASTER_RCNNS)
 
+    def recipe(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value or key not in OPTIONAL}
+
+    @classmethod
+    def chosen(
+        cls, settings: "DetectorSettings", default: str, opened: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Fill in what the user left unset.
+
+        It comes from the preset that they name, else from the recipe of the store or run that is
+        being ``opened``, else from the preset that their other settings imply.
+        """
+        given = settings.given()
+        preset, needed = given.pop("preset", None), {field.name for field in fields(cls)}
+        if not preset and opened:
+            return cls(**{**opened, **given})
+        if not preset and needed - given.keys() <= {"checkpoint", "classes", *OPTIONAL}:
+            return cls(**given)  # complete, as a run records them
+        prompted = "detector" in given and prompted_size(given["detector"])
+        if not preset:
+            for_detr = given.keys() - set(OPTIONAL) and not prompted
+            asked = "names" in given and "detector" not in given
+            preset = "detr" if for_detr and not asked else default
+        base = dict(PRESETS[preset])
+        if prompted and given["detector"] != OWL_VIT:
+            base |= {"size": prompted, "min_score": PROMPTED_MIN_SCORE}
+        elif "names" in given and preset != "detr":
+            base["min_score"] = PROMPTED_MIN_SCORE
+        return cls(**base | given)
+
 
 @dataclass
 class RegionConfig(DetectorConfig):
-    """Which boxes are found, and how they are described. The defaults are the starter captioner's.
+    """Which boxes are found, and how they are described. The defaults are ``detr``, for stores.
 
     Both models see every photo as a square, so its shape has no say in the features.
     """
@@ -65,22 +110,82 @@ class RegionConfig(DetectorConfig):
     square: bool = True
     min_score: float = 0.3
     max_boxes: int = 10
-    backbone: str = "google/siglip-base-patch16-224"
-    """A vision transformer, named as the detector is; or a Faster R-CNN, for ROI features."""
+    backbone: str = SIGLIP
     grid: int = 3
-    """Also describe grid x grid cells, which cover what the detector has no class for."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "grid", or_zero=True)
-        self.backbone = _located(self.backbone)
+        self.backbone = located(self.backbone)
 
     def faster_rcnns(self) -> set[str]:
         return {self.detector, self.backbone} & set(FASTER_RCNNS)
 
 
-def _located(model: str) -> str:
+@dataclass
+class DetectorSettings:
+    """What the user says about finding boxes. :meth:`DetectorConfig.chosen` fills in the rest."""
+
+    preset: Literal["open", "fast", "detr"] | None = None
+    """`open`: OWL-ViT, for any object. `fast`: the same, smaller. `detr`: COCO's 80 classes."""
+    detector: str | None = None
+    """An object detector: a name on the Hugging Face hub, a folder, or one of ``FASTER_RCNNS``."""
+    size: int | None = None
+    """The detector sees the photo at about size x size pixels."""
+    square: bool | None = None
+    """Make the photo a square instead of keeping its shape."""
+    min_score: float | None = None
+    """Keep boxes that score above this."""
+    max_overlap: float | None = None
+    """Of two boxes with a higher IoU, whatever their classes, keep the better one."""
+    max_boxes: int | None = None
+    """Keep at most this many boxes, the best first."""
+    checkpoint: str | None = None
+    """Weights for the Faster R-CNN, in place of torchvision's."""
+    classes: str | None = None
+    """A JSON file that names the checkpoint's classes: a list, or COCO's ``categories``."""
+    names: list[str] | None = None
+    """What a text-prompted detector looks for, in place of the default list."""
+    attributes: bool | None = None
+    """Give boxes their colour, material, size and age, where the model is sure."""
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+
+@dataclass
+class RegionSettings(DetectorSettings):
+    """What the user says about finding boxes and describing them."""
+
+    backbone: str | None = None
+    """A vision transformer, named as the detector is; or a Faster R-CNN, for ROI features."""
+    grid: int | None = None
+    """Also describe grid x grid cells, which cover what the detector has no class for."""
+
+
+def prompted_size(detector: str) -> int | None:
+    """The size that a text-prompted detector was trained at; ``None`` for any other detector."""
+    if detector == OWL_VIT:
+        return 768
+    if detector in (DETR, OWN_BOXES) or detector.startswith(TORCHVISION):
+        return None
+    from relgraph.regions.pretrained import model_config  # slow to import
+
+    config = model_config(detector)
+    return config.vision_config.image_size if config.model_type in PROMPTED else None
+
+
+def located(model: str) -> str:
     """A folder is recorded in one spelling, which works from any directory."""
     if model.startswith(TORCHVISION) and model not in FASTER_RCNNS:
         raise InputError(f"{model}: not one of {', '.join(FASTER_RCNNS)}")
     return str(Path(model).resolve()) if model != OWN_BOXES and Path(model).is_dir() else model
+
+
+def _clean(names: list[str]) -> list[str]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise InputError(f'names must be a list of words, such as ["cup", "lamp"], not {names!r}')
+    names = list(dict.fromkeys(" ".join(name.lower().split()) for name in names if name.strip()))
+    if not 0 < len(names) <= MAX_NAMES:
+        raise InputError(f"there are {len(names):,} names to look for; give 1 to {MAX_NAMES:,}")
+    return names

@@ -3,12 +3,18 @@
 import math
 from typing import NamedTuple
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from relgraph.errors import InputError
-from relgraph.geometry import sides
+from relgraph.geometry import intersection, iou, sides
 from relgraph.regions.config import DetectorConfig
+
+SAME_OVERLAP = 0.4  # IoU
+PART_SHARE, ECHO_SHARE = 0.7, 0.3  # of the smaller box
+ECHO_SCORE = 0.4  # of the stronger box's
+BYSTANDER = 0.25  # of the larger box's area
 
 
 class Detections(NamedTuple):
@@ -35,6 +41,33 @@ def select(found: dict[str, Tensor], photo: Image.Image, config: DetectorConfig)
     xyxy, label, score = (part.cpu()[visible] for part in (xyxy, found["labels"], found["scores"]))
     best = nms(xyxy, score, config.max_overlap)[: config.max_boxes]
     return Detections(xyxy[best], label[best], score[best])
+
+
+def distinct(found: Detections, config: DetectorConfig, doubles: Tensor) -> Detections:
+    """Keep the best boxes that score enough. Keeping box ``i`` rules out ``doubles[i]``."""
+    xyxy, label, score = found
+    free, kept = (score > config.min_score) & (sides(xyxy) > 0).all(-1), list[int]()
+    while free.any() and len(kept) < config.max_boxes:
+        kept.append(best := int(score.masked_fill(~free, -1).argmax()))
+        free &= ~doubles[best] & (iou(xyxy[best], xyxy) <= config.max_overlap)
+        free[best] = False
+    rows = torch.tensor(kept, dtype=torch.long)
+    return Detections(xyxy[rows], label[rows], score[rows])
+
+
+def same_place(found: Detections, alive: Tensor) -> Tensor:
+    """Whether box ``j`` would be a second box for the object of ``i``, if they had one name.
+
+    It is if they overlap much, if one lies within the other, or if it is a weak echo beside it.
+    But people and animals (``alive``) often stand in front of larger ones.
+    """
+    xyxy, _, score = found
+    area = sides(xyxy).prod(-1)
+    smaller, larger = area[:, None].minimum(area), area[:, None].maximum(area)
+    shared = intersection(xyxy[:, None], xyxy) / smaller
+    within = (shared > PART_SHARE) & ~(alive & (smaller < BYSTANDER * larger))
+    echo = (shared > ECHO_SHARE) & (score < ECHO_SCORE * score[:, None])
+    return within | echo | (iou(xyxy[:, None], xyxy) > SAME_OVERLAP)
 
 
 def require_finite(model: str, *outputs: Tensor) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from PIL import Image
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
@@ -15,11 +16,15 @@ from relgraph.regions.detections import Detections, input_size, require_finite, 
 from relgraph.regions.pretrained import load_pretrained
 
 DETR_HEADS = ("bbox_predictor", "class_labels_classifier")
+TRUNKS = ("backbone", "vit")
 NORM_EPSILON = 1e-5  # as in DetrFrozenBatchNorm2d.forward
 
 
 class Detector:
-    """A frozen, pretrained object detector."""
+    """A frozen, pretrained object detector.
+
+    Whatever ``dtype`` is, box coordinates stay in fp32: bf16 has 256 steps across a photo.
+    """
 
     def __init__(
         self, config: DetectorConfig, device: torch.device, dtype: torch.dtype = torch.float32
@@ -28,11 +33,11 @@ class Detector:
         model, self.processor = load_pretrained(AutoModelForObjectDetection, config.detector)
         _fold_batch_norms(model)
         self.model = model.to(device, memory_format=torch.channels_last)
-        for name, part in model.named_children():
-            if name in DETR_HEADS:  # they stay in fp32: bf16 has 256 steps across a photo
-                part.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-            else:
-                part.to(dtype)
+        if model.config.model_type == "detr":
+            _lower_all_but_heads(model, dtype)
+        elif dtype != torch.float32:
+            _lower_trunk(model, device, dtype)
+            self.dtype = torch.float32
         names = model.config.id2label
         self.classes = tuple(names.get(label, "N/A") for label in range(max(names) + 1))
 
@@ -60,6 +65,22 @@ class Detector:
             target_sizes=[(photo.height, photo.width) for photo in photos],
         )
         return [select(*pair, self.config) for pair in zip(found, photos, strict=True)]
+
+
+def _lower_all_but_heads(model: nn.Module, dtype: torch.dtype) -> None:
+    for name, part in model.named_children():
+        if name in DETR_HEADS:
+            part.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        else:
+            part.to(dtype)
+
+
+def _lower_trunk(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """DETR's successors refine boxes all through their decoders, so only the trunk is lowered."""
+    for name, part in model.named_modules():
+        if name.rpartition(".")[2] in TRUNKS:
+            part.forward = convert_outputs_to_fp32(torch.autocast(device.type, dtype)(part.forward))
+            return
 
 
 def _fold_batch_norms(model: nn.Module) -> None:

@@ -3,18 +3,18 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
 
 import torch
 from torch_geometric.data import HeteroData
 
+from relgraph.graph import box_names
 from relgraph.io.photos import content_hash, readable_photos
 from relgraph.io.store import add_shard, require_recipe, stored_hashes
 from relgraph.precision import Precision
 from relgraph.regions.config import RegionConfig
-from relgraph.regions.extractor import RegionExtractor
+from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import chunks, progress
 
@@ -36,7 +36,7 @@ def extract(
 ) -> dict[str, str]:
     """Store the photos that are new or have changed, and return a message for each broken one."""
     extractor = RegionExtractor(config, boxes=boxes, precision=precision, device=device)
-    recipe = asdict(config)
+    recipe = config.recipe()
     require_recipe(store, recipe)
     stored = stored_hashes(store)
     hashes = {image_id: _hash(image_id, path, boxes) for image_id, path in photos.items()}
@@ -54,10 +54,12 @@ def extract(
     store.mkdir(parents=True, exist_ok=True)
     broken: dict[str, str] = {}
     pending: list[HeteroData] = []
+    seen: set[str] = set()
 
     def flush() -> None:
         if pending:
             add_shard(store, pending, [hashes[graph.image_id] for graph in pending], recipe)
+            seen.update(name for graph in pending for name in box_names(graph))
             pending.clear()
 
     flushed_at = time.monotonic()
@@ -70,6 +72,7 @@ def extract(
                 flushed_at = time.monotonic()
     finally:
         flush()
+    warn_of_unfound(config.names, seen)
     for image_id in broken.keys() & stored.keys():
         broken[image_id] += " (the store still holds its earlier version)"
     return broken

@@ -1,8 +1,9 @@
 """Photos to graphs that have boxes and features, but no edges yet."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from PIL import Image
@@ -11,16 +12,30 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES, grid_cells
-from relgraph.graph import make_graph
+from relgraph.graph import box_names, make_graph, set_attributes
 from relgraph.precision import Precision, choose_dtype
-from relgraph.regions.config import FASTER_RCNNS, OWN_BOXES, DetectorConfig, RegionConfig
+from relgraph.regions.attributes import ATTRIBUTES, AttributeModel
+from relgraph.regions.config import (
+    FASTER_RCNNS,
+    OWL_VIT,
+    OWN_BOXES,
+    SIGLIP,
+    DetectorConfig,
+    RegionConfig,
+    prompted_size,
+)
 from relgraph.regions.detections import Detections
+from relgraph.regions.namer import Namer
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import chunks, default_device
 
 if TYPE_CHECKING:
+    from relgraph.regions.backbone import Backbone, View
     from relgraph.regions.detector import Detector
     from relgraph.regions.faster_rcnn import FasterRCNN
+    from relgraph.regions.prompted import PromptedDetector
+
+log = logging.getLogger(__name__)
 
 LIMITS = {"max_boxes": MAX_BOXES, "size": 4096, "grid": 32}
 
@@ -29,7 +44,8 @@ class RegionExtractor:
     """Finds boxes and, given a :class:`RegionConfig`, describes them with the backbone.
 
     The models and ``transformers`` take seconds to load, so they wait for the first photo. On a
-    CPU, photos go through them one at a time: a batch's size would sway the last bits.
+    CPU, photos go through them one at a time: a batch's size would sway the last bits. SigLIP
+    sees a photo once, whether it serves the namer, the attributes, the features or all three.
     """
 
     def __init__(
@@ -45,6 +61,11 @@ class RegionExtractor:
                 raise InputError(f"{key} is {getattr(config, key)}; the limit is {limit}")
         if boxes and config.detector != OWN_BOXES:
             raise InputError(f"with your own boxes, detector must be {OWN_BOXES!r}")
+        if config.names and not prompted_size(config.detector):
+            raise InputError(
+                f"{config.detector}: has fixed classes; names need a text-prompted detector, "
+                f"such as {OWL_VIT}"
+            )
         self.config, self.boxes, self.precision = config, boxes, precision
         self.device = device or default_device()
         self.grid = config.grid if isinstance(config, RegionConfig) else 0
@@ -54,7 +75,7 @@ class RegionExtractor:
         return choose_dtype(self.precision, self.device)
 
     @cached_property
-    def detector(self) -> "Detector | FasterRCNN":
+    def detector(self) -> "Detector | PromptedDetector | FasterRCNN":
         if self.config.detector == OWN_BOXES:
             raise InputError(
                 "these regions come from your own boxes, so a photo alone is not enough; "
@@ -62,6 +83,10 @@ class RegionExtractor:
             )
         if self.config.detector in FASTER_RCNNS:
             return self._faster_rcnn
+        if prompted_size(self.config.detector):
+            from relgraph.regions.prompted import PromptedDetector
+
+            return PromptedDetector(self.config, self.device, self.dtype)
         from relgraph.regions.detector import Detector
 
         return Detector(self.config, self.device, self.dtype)
@@ -72,9 +97,28 @@ class RegionExtractor:
             return None
         if self.config.backbone in FASTER_RCNNS:
             return self._faster_rcnn.describe
+        if self.config.backbone == SIGLIP:
+            return self._siglip
         from relgraph.regions.backbone import Backbone
 
         return Backbone(self.config.backbone, self.device, self.dtype)
+
+    @cached_property
+    def _siglip(self) -> "Backbone":
+        from relgraph.regions.backbone import Backbone
+
+        return Backbone(SIGLIP, self.device, self.dtype)
+
+    @cached_property
+    def _namer(self) -> Namer | None:
+        """It was trained for one detector and one list of names."""
+        return (
+            Namer.load() if (self.config.detector, self.config.names) == (OWL_VIT, None) else None
+        )
+
+    @cached_property
+    def _attributes(self) -> AttributeModel | None:
+        return AttributeModel.load() if self.config.attributes else None
 
     @cached_property
     def _faster_rcnn(self) -> "FasterRCNN":
@@ -90,8 +134,11 @@ class RegionExtractor:
         graphs = []
         for batch in chunks(photos_by_id, 1 if self.device.type == "cpu" else len(photos_by_id)):
             photos = {image_id: photos_by_id[image_id] for image_id in batch}
-            if found := self._find(photos, faults):
-                graphs += self._graphs(photos, found, faults)
+            views: dict[str, View] = {}
+            if self._namer or self._attributes:
+                views = dict(zip(photos, self._siglip.views(list(photos.values())), strict=True))
+            if found := self._find(photos, views, faults):
+                graphs += self._graphs(photos, views, found, faults)
         _report(faults, broken)
         return graphs
 
@@ -100,6 +147,7 @@ class RegionExtractor:
         photos: Mapping[str, Image.Image],
         regions: Mapping[str, Tensor],
         broken: dict[str, str] | None = None,
+        views: Mapping[str, "View"] | None = None,
     ) -> dict[str, Tensor]:
         """Features for each photo's regions, rounded as a store rounds them.
 
@@ -107,7 +155,10 @@ class RegionExtractor:
         """
         if not self.backbone:
             return {}
-        described = self.backbone([photos[key] for key in regions], list(regions.values()))
+        if views and self.backbone is self._siglip:
+            described = [views[key](xyxy) for key, xyxy in regions.items()]
+        else:
+            described = self.backbone([photos[key] for key in regions], list(regions.values()))
         features = {key: rows.half() for key, rows in zip(regions, described, strict=True)}
         faults = {
             key: f"{key}: the backbone's features are NaN, or too large for fp16"
@@ -118,8 +169,14 @@ class RegionExtractor:
         return features
 
     def _find(
-        self, photos: Mapping[str, Image.Image], faults: dict[str, str]
+        self, photos: Mapping[str, Image.Image], views: Mapping[str, "View"], faults: dict[str, str]
     ) -> dict[str, Detections]:
+        if namer := self._namer:
+            proposed = cast("PromptedDetector", self.detector).propose(list(photos.values()))
+            return {
+                key: namer.choose(namer.candidates(boxes, views[key], photo.size), self.config)
+                for (key, photo), boxes in zip(photos.items(), proposed, strict=True)
+            }
         if not self.boxes:
             return dict(zip(photos, self.detector(list(photos.values())), strict=True))
         found = {}
@@ -133,6 +190,7 @@ class RegionExtractor:
     def _graphs(
         self,
         photos: Mapping[str, Image.Image],
+        views: Mapping[str, "View"],
         found: Mapping[str, Detections],
         faults: dict[str, str],
     ) -> list[HeteroData]:
@@ -141,8 +199,8 @@ class RegionExtractor:
             key: torch.cat([grid_cells(1, *photos[key].size), found[key].xyxy, cells[key]])
             for key in found
         }
-        features = self.describe(photos, regions, faults)
-        return [
+        features = self.describe(photos, regions, faults, views)
+        graphs = [
             make_graph(
                 key,
                 photos[key].size,
@@ -152,11 +210,28 @@ class RegionExtractor:
                 score=boxes.score,
                 cells=cells[key],
                 features=features.get(key),
-                recipe=vars(self.config),
+                recipe=self.config.recipe(),
             )
             for key, boxes in found.items()
             if key not in faults
         ]
+        for graph in graphs:
+            if self._attributes:
+                key, xyxy = graph.image_id, graph["box"].xyxy
+                words = self._attributes.describe(photos[key], xyxy, views[key], box_names(graph))
+                set_attributes(graph, words, ATTRIBUTES)
+        return graphs
+
+
+def warn_of_unfound(names: Sequence[str] | None, found: Iterable[str]) -> None:
+    """Say which of the user's own names no box has."""
+    seen = set(found)
+    if missing := [name for name in names or [] if name not in seen]:
+        more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
+        log.warning(
+            "found nowhere: %s%s. Try other words, or a lower --regions.min_score",
+            *(", ".join(map(repr, missing[:20])), more),
+        )
 
 
 def _report(faults: Mapping[str, str], broken: dict[str, str] | None) -> None:

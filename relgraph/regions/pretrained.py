@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils import logging
 
 from relgraph.errors import InputError
@@ -26,15 +32,20 @@ def load_pretrained(auto_class: Any, name: str) -> tuple[Any, Any]:
 
 
 def load_text_encoder(name: str) -> tuple[Any, Any]:
-    """Return the frozen text half of a model such as SigLIP, and its tokenizer."""
+    """Return a frozen model that has ``get_text_features``, such as SigLIP, and its tokenizer."""
+    siglip = model_config(name).model_type == "siglip"  # its own class would need sentencepiece
     with _loading(name):
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(name)  # needs no sentencepiece
-    return load_pretrained(AutoModel, name)[0].text_model, tokenizer
+        loader = PreTrainedTokenizerFast if siglip else AutoTokenizer
+        tokenizer = loader.from_pretrained(name, trust_remote_code=False)
+    model = load_pretrained(AutoModel, name)[0]
+    if not hasattr(model, "get_text_features"):
+        raise InputError(f"{name}: has no text encoder, as OWL-ViT and SigLIP have")
+    return model, tokenizer
 
 
-def model_type(name: str) -> str:
+def model_config(name: str) -> Any:
     with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 @contextmanager
@@ -57,6 +68,7 @@ def _advice(name: str) -> str:
         return "It must be a folder with config.json, preprocessor_config.json and safetensors."
     return (
         "Give a folder, or a name on huggingface.co, which needs a connection the first time. "
-        f"To work offline, run `hf download {name} --include '*.json' --include '*.safetensors'` "
-        "where there is one, and copy the Hugging Face cache (HF_HOME) to this machine."
+        f"To work offline, run `hf download {name} --include '*.json' --include '*.safetensors' "
+        "--include '*.txt'` where there is one, and copy the Hugging Face cache (HF_HOME) to this "
+        "machine."
     )

@@ -43,6 +43,8 @@ class MotifsConfig:
     """The dropout rate."""
     backbone: str = RegionConfig.backbone
     """The vision transformer that describes the boxes, if there are `photos`."""
+    class_table: bool = False
+    """Know the data's classes alone, with a bias for each pair, and need no text encoder."""
 
     def __post_init__(self) -> None:
         require_positive(self, "width")
@@ -57,6 +59,8 @@ class PredictConfig:
     """A pair keeps its best predicate if that is at least this probable; 0 keeps every pair."""
     balance: float = 0.0
     """Divide each predicate's probability by its frequency to this power: "riding" over "on"."""
+    any_object: bool = False
+    """On bare photos, have the detector look for its default names, not this model's classes."""
 
     def __post_init__(self) -> None:
         require_share(self, "threshold", "balance")
@@ -75,12 +79,16 @@ class RelationStageConfig(StageConfig):
     """The standard deviation by which box sides move, as a share of the box."""
     mirror_rate: float = 0.0
     """The share of images mirrored, but never one with "left" or "right" in a predicate."""
+    blind_rate: float = 0.0
+    """The share of images whose features are hidden. Above 0, the model also works without any."""
+    negatives: int = 256
+    """The most unrelated pairs that one image adds to a step; they are drawn anew each time."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "epochs")
+        require_positive(self, "epochs", "negatives")
         require_positive(self, "background_weight", or_zero=True)
-        require_share(self, "unknown_rate", "jitter", "mirror_rate")
+        require_share(self, "unknown_rate", "jitter", "mirror_rate", "blind_rate")
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """Annotated images to graphs over one list of classes and predicates."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES
@@ -13,7 +14,7 @@ from relgraph.graph import UNKNOWN, Names
 from relgraph.io.relations import AnnotatedImage, iter_relations, plain_name, split_file
 from relgraph.relations.config import LabelConfig
 from relgraph.relations.exclusion import Exclusion
-from relgraph.splits import shuffled
+from relgraph.splits import fingerprint, shuffled
 
 
 def read_train_and_val(
@@ -40,24 +41,31 @@ def choose_names(images: Sequence[AnnotatedImage], config: LabelConfig) -> Names
 
 
 class LabelMap:
-    """Finds the number of a class or predicate by any of its names."""
+    """Finds the number of a class or predicate by any of its names.
 
-    def __init__(self, names: Names, config: LabelConfig) -> None:
+    With ``any_name``, other classes are numbered after the model's own, as they are met.
+    """
+
+    def __init__(self, names: Names, config: LabelConfig, any_name: bool = False) -> None:
+        self.any_name, self.others, self._own = any_name, dict[str, int](), len(names.classes)
         self.classes = _numbers(names.classes, config.classes or {})
         self.predicates = _numbers(names.predicates, config.predicates or {})
         self.drop_other_classes = bool(config.classes)
 
     def class_number(self, name: str) -> int:
-        return self.classes.get(plain_name(name), UNKNOWN)
+        if (name := plain_name(name)) in self.classes or name == "unknown" or not self.any_name:
+            return self.classes.get(name, UNKNOWN)
+        return self.others.setdefault(name, self._own + len(self.others))
 
     def encode(self, images: Iterable[AnnotatedImage]) -> list[tuple[AnnotatedImage, Data]]:
         """Return each image that is left with a relation, with its graph."""
         return [(image, graph) for image in images if (graph := self.graph(image)).num_edges]
 
     def graph(self, image: AnnotatedImage) -> Data:
-        labels = [self.class_number(label) for label in image.labels]
         kept = [
-            i for i, label in enumerate(labels) if label != UNKNOWN or not self.drop_other_classes
+            box
+            for box, name in enumerate(image.labels)
+            if name in self.classes or not self.drop_other_classes
         ]
         if len(kept) > MAX_BOXES:
             raise InputError(
@@ -72,7 +80,9 @@ class LabelMap:
         ]
         columns = torch.tensor(triples, dtype=torch.long).view(-1, 3).t()
         return Data(
-            label=torch.tensor([labels[i] for i in kept], dtype=torch.long),
+            label=torch.tensor(
+                [self.class_number(image.labels[i]) for i in kept], dtype=torch.long
+            ),
             xyxy=torch.tensor([image.boxes[i] for i in kept], dtype=torch.float32),
             edge_index=columns[:2],
             predicate=columns[2],
@@ -93,3 +103,19 @@ def unrelated_pairs(graph: Data) -> torch.Tensor:
     unrelated = ~torch.eye(len(graph.label), dtype=torch.bool)
     unrelated[graph.edge_index[0], graph.edge_index[1]] = False
     return unrelated.nonzero().t()
+
+
+def load_batch(graphs: Sequence[Data], negatives: int, images: Sequence[int]) -> Batch:
+    """Batch these images, each with a sample of its unrelated pairs, weighted to stand for all.
+
+    The sample depends on the batch alone, so a resumed run draws the same.
+    """
+    generator = torch.Generator().manual_seed(int(fingerprint(list(images)), 16))
+    chosen = [copy.copy(graphs[image]) for image in images]
+    for graph in chosen:
+        pairs = unrelated_pairs(graph)
+        if (total := pairs.size(1)) > negatives:
+            pairs = pairs[:, torch.randperm(total, generator=generator)[:negatives]]
+        graph.unrelated_index = pairs
+        graph.unrelated_weight = torch.full((pairs.size(1),), max(total / negatives, 1.0))
+    return Batch.from_data_list(chosen)

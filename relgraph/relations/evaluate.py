@@ -16,6 +16,7 @@ from relgraph.io.photos import open_photo
 from relgraph.io.relations import AnnotatedImage
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.extractor import RegionExtractor
+from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, on_photo
 from relgraph.relations.recall import PredicateRecall, RecallAtK
@@ -36,7 +37,7 @@ def predicate_detection(model: RelationModel, graphs: Iterable[Data]) -> dict[st
 def _name_given_pairs(
     model: RelationModel, batch: Batch, recalls: dict[str, PredicateRecall]
 ) -> None:
-    predicted, _ = model.predict(batch.label, batch.xyxy, batch.edge_index, batch.batch, batch.x)
+    predicted, _ = model.predict(batch)
     recalls["motifs"].update(predicted, batch.predicate)
     commonest = model.frequencies.best_predicate(batch.label, batch.edge_index)
     recalls["frequency"].update(commonest, batch.predicate)
@@ -56,12 +57,13 @@ class Evaluation:
         photos: PhotoFolder | None = None,
         detector: DetectorConfig | None = None,
     ) -> None:
-        if model.backbone and not photos:
+        if model.needs_features and not photos:
             raise InputError(f"{model.run.path}: was trained on photos; give --photos")
         self.model, self.ks, self.photos = copy.copy(model), sorted(set(ks)), photos
         self.model.network = copy.deepcopy(model.network).double()
-        self.features = BoxFeatures(model.backbone) if model.backbone else None
-        self.extractor = RegionExtractor(detector) if photos and detector else None
+        self.features = BoxFeatures(model.backbone) if model.backbone and photos else None
+        self.extractor = RegionExtractor(model.regions(detector)) if photos and detector else None
+        self.labeller = MotifsLabeller(self.model)
         self.counts: Counter[str] = Counter()
         self.without_photo: AnnotatedImage | None = None
         predicates = len(model.names.predicates)
@@ -80,9 +82,10 @@ class Evaluation:
             return
         truths = [truth for truth, _ in scenes]
         _name_given_pairs(self.model, Batch.from_data_list(truths), self.given_pairs)
-        self._rank("predcls", truths, [_candidates(t.label, t.xyxy, x=t.x) for t in truths])
-        if self.extractor:
-            self._rank("sgdet", truths, [found for _, found in scenes])
+        for truth, found in scenes:
+            self._rank("predcls", truth, _with_all_pairs(truth, torch.ones(truth.num_nodes)))
+            if found is not None:
+                self._rank("sgdet", truth, found)
 
     def _scenes(self, images: Iterable[AnnotatedImage]) -> Iterator[tuple[Data, Data | None]]:
         """Each usable image's true graph, and what the detector finds in it."""
@@ -99,40 +102,35 @@ class Evaluation:
             if path:
                 photo = open_photo(path)
                 truth.xyxy = on_photo(truth.xyxy, image, photo)
-                found = self._look(photo, truth)
+                if self.features:
+                    self.features.describe(photo, truth)
+                found = self._detect(self.extractor, photo) if self.extractor else None
             self.counts.update(images=1, triples=truth.num_edges)
             yield truth, found
 
-    def _look(self, photo: Image.Image, truth: Data) -> Data | None:
-        """Detect boxes, and describe them and the true ones in one pass of the backbone."""
-        found = None
-        if self.extractor:
-            [graph] = self.extractor({"photo": photo})
-            boxes, number = graph["box"], self.model.label_map.class_number
-            label = torch.tensor([number(graph.names.of_class(n)) for n in boxes.label.tolist()])
-            found = _candidates(label.long(), boxes.xyxy, boxes.score)
-            # A class that the model lacks is context, but can match nothing and takes no rank.
-            known = (label[found.edge_index] != UNKNOWN).all(0)
-            found.edge_index = found.edge_index[:, known]
-        if self.features:
-            graphs = [truth] if found is None else [truth, found]
-            x = self.features.describe(photo, torch.cat([graph.xyxy for graph in graphs]))
-            for graph, rows in zip(graphs, x.split([g.num_nodes for g in graphs]), strict=True):
-                graph.x = rows
+    def _detect(self, extractor: RegionExtractor, photo: Image.Image) -> Data:
+        [graph] = extractor({"photo": photo})
+        found = _with_all_pairs(self.labeller.inputs(graph), graph["box"].score)
+        # A class that the model lacks is context, but can match nothing and takes no rank.
+        known = (found.label[found.edge_index] != UNKNOWN).all(0)
+        found.edge_index = found.edge_index[:, known]
         return found
 
-    def _rank(self, task: str, truths: list[Data], found: list[Data]) -> None:
-        batch = Batch.from_data_list(found)
-        label, pairs = batch.label, batch.edge_index
-        both_boxes = batch.score[pairs].prod(0)[:, None]
-        for scorer, probabilities in {
-            "motifs": self.model.probabilities(label, batch.xyxy, pairs, batch.batch, batch.x),
-            "frequency": self.model.frequencies.probabilities(label, pairs),
-        }.items():
-            scores = (both_boxes * probabilities).split([graph.num_edges for graph in found])
-            for scene in zip(truths, found, scores, strict=True):
-                for constraint in CONSTRAINTS:
-                    self.ranked[task, constraint, scorer].update(*scene)
+    def _rank(self, task: str, truth: Data, found: Data) -> None:
+        """Only a pair whose best triple is among the K best can have any there, so keep those."""
+        kept = {scorer: (found.edge_index[:, :0], torch.empty(0)) for scorer in SCORERS}
+        start = 0
+        for probabilities in self.model.probabilities(found):
+            pairs = found.edge_index[:, start : (start := start + len(probabilities))]
+            baseline = self.model.frequencies.probabilities(found.label, pairs)
+            for scorer, scores in zip(SCORERS, (probabilities, baseline), strict=True):
+                scores = torch.cat([kept[scorer][1], found.score[pairs].prod(0)[:, None] * scores])
+                best = scores.amax(1).argsort(descending=True, stable=True)[: self.ks[-1]].sort()[0]
+                kept[scorer] = torch.cat([kept[scorer][0], pairs], 1)[:, best], scores[best]
+        for scorer, (pairs, scores) in kept.items():
+            ranked = Data(label=found.label, xyxy=found.xyxy, edge_index=pairs)
+            for constraint in CONSTRAINTS:
+                self.ranked[task, constraint, scorer].update(truth, ranked, scores)
 
     def result(self) -> dict[str, Any]:
         """What ``relgraph eval --json`` prints. Needs at least one scored image."""
@@ -163,10 +161,9 @@ class Evaluation:
         return result
 
 
-def _candidates(
-    label: Tensor, xyxy: Tensor, score: Tensor | None = None, x: Tensor | None = None
-) -> Data:
-    """Boxes with every ordered pair of them."""
-    pairs = (~torch.eye(len(label), dtype=torch.bool)).nonzero().t()
-    score = torch.ones(len(label)) if score is None else score
-    return Data(x=x, label=label, xyxy=xyxy, score=score, edge_index=pairs, num_nodes=len(label))
+def _with_all_pairs(graph: Data, score: Tensor) -> Data:
+    """A copy that has the boxes' scores, and every ordered pair of them."""
+    graph = copy.copy(graph)
+    graph.edge_index = (~torch.eye(len(score), dtype=torch.bool)).nonzero().t()
+    graph.score = score
+    return graph

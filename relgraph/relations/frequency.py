@@ -1,4 +1,4 @@
-"""How often each pair of classes has each predicate: MOTIFS's prior, and the baseline beside it."""
+"""How often each pair of classes has each predicate: the baseline beside MOTIFS."""
 
 from collections.abc import Iterable
 
@@ -6,60 +6,68 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from relgraph.errors import InputError
 from relgraph.graph import Names
-
-MAX_ENTRIES = 100_000_000
+from relgraph.relations.data import unrelated_pairs
+from relgraph.runtime import chunks
 
 
 class Frequencies:
-    """Counts ``[subject class, object class, predicate]``.
+    """Rows of (subject class, object class, predicate, count), for the triples that occur.
 
-    As in MOTIFS, the last class is "unknown" and the last predicate the background.
+    As in MOTIFS, the last predicate is the background. A class that is not listed has no counts.
     """
 
     def __init__(self, names: Names, rows: list[list[int]]) -> None:
-        classes, predicates = len(names.classes) + 1, len(names.predicates) + 1
-        if classes**2 * predicates > MAX_ENTRIES:
-            raise InputError(
-                f"{classes - 1} classes and {predicates - 1} predicates are too many (classes² x "
-                f"predicates may reach {MAX_ENTRIES:,}); list those to keep under `labels`"
-            )
-        self.rows = rows
-        self.counts = torch.zeros(classes, classes, predicates)
+        self.rows, self._classes = rows, len(names.classes)
         subject, obj, predicate, count = torch.tensor(rows).t()
-        self.counts[subject, obj, predicate] = count.float()
-        totals = self.counts.sum((0, 1)) + 1
+        self._pairs, order = (subject * self._classes + obj).sort()
+        self._predicate, self._count = predicate[order], count[order].float()
+        totals = torch.ones(len(names.predicates) + 1).index_add_(0, predicate, count.float())
         self.overall, self.prior = totals / totals.sum(), totals[:-1] / totals[:-1].sum()
 
     @classmethod
     def count(cls, graphs: Iterable[Data], names: Names) -> "Frequencies":
-        rows = []
-        for graph in graphs:
-            background = torch.full_like(graph.unrelated_index[0], len(names.predicates))
-            ends = graph.label[torch.cat([graph.edge_index, graph.unrelated_index], dim=1)]
-            rows.append(torch.cat([ends, torch.cat([graph.predicate, background])[None]]))
-        sizes = (len(names.classes), len(names.predicates) + 1)
-        subject, obj, predicate = torch.cat(rows, dim=1)
-        keys, counts = ((subject * sizes[0] + obj) * sizes[1] + predicate).unique(
-            return_counts=True
-        )
-        triples = torch.unravel_index(keys, (sizes[0], *sizes))
-        return cls(names, torch.stack([*triples, counts], dim=1).tolist())
+        sizes = (len(names.classes), len(names.classes), len(names.predicates) + 1)
+
+        def keys_of(graph: Data) -> Tensor:
+            subject, obj = graph.label[torch.cat([graph.edge_index, unrelated_pairs(graph)], dim=1)]
+            predicate = torch.full_like(subject, len(names.predicates))
+            predicate[: graph.num_edges] = graph.predicate
+            return (subject * sizes[1] + obj) * sizes[2] + predicate
+
+        keys = counts = torch.empty(0, dtype=torch.long)
+        for part in chunks(graphs, 64):  # all images' pairs at once might not fit in memory
+            new = torch.cat(list(map(keys_of, part)))
+            keys, place = torch.cat([keys, new]).unique(return_inverse=True)
+            added = torch.cat([counts, torch.ones_like(new)])
+            counts = torch.zeros_like(keys).index_add_(0, place, added)
+        return cls(names, torch.stack([*torch.unravel_index(keys, sizes), counts], dim=1).tolist())
+
+    def counts(self, label: Tensor, edge_index: Tensor) -> Tensor:
+        """``[E, predicates + 1]``."""
+        ends = label[edge_index]
+        listed = ((ends >= 0) & (ends < self._classes)).all(0)
+        pairs = (ends[0] * self._classes + ends[1]).masked_fill(~listed, -1)
+        start = torch.searchsorted(self._pairs, pairs)
+        lengths = torch.searchsorted(self._pairs, pairs, right=True) - start
+        edge = torch.repeat_interleave(lengths)
+        row = torch.arange(len(edge)) + (start + lengths - lengths.cumsum(0))[edge]
+        counts = torch.zeros(len(pairs), len(self.overall))
+        return counts.index_put_((edge, self._predicate[row]), self._count[row])
 
     def best_predicate(self, label: Tensor, edge_index: Tensor) -> Tensor:
         """The pair's most frequent predicate; ties and unseen pairs go by overall frequency."""
-        return (self.counts[label[edge_index[0]], label[edge_index[1]], :-1] + self.prior).argmax(
-            -1
-        )
+        return (self.counts(label, edge_index)[:, :-1] + self.prior).argmax(-1)
 
     def probabilities(self, label: Tensor, edge_index: Tensor) -> Tensor:
         """Each predicate's share of all training pairs of these classes, related or not."""
-        return self._smoothed(self.counts[label[edge_index[0]], label[edge_index[1]]], 1.0)[:, :-1]
+        return self._smoothed(self.counts(label, edge_index), 1.0)[:, :-1]
 
     def log_ratio(self, smoothing: float = 10.0) -> Tensor:
-        """How much likelier each predicate is for each pair of classes than for any pair."""
-        return (self._smoothed(self.counts, smoothing) / self.overall).log().flatten(0, 1)
+        """How much likelier each predicate is for each pair of classes, "unknown" the last."""
+        label = torch.arange(self._classes + 1)
+        counts = self.counts(label, torch.cartesian_prod(label, label).t())
+        return (self._smoothed(counts, smoothing) / self.overall).log()
 
     def _smoothed(self, counts: Tensor, pairs: float) -> Tensor:
         """Shares, after adding so many ``pairs`` of the overall mix."""

@@ -5,11 +5,12 @@ import json
 import logging
 
 import torch
-from torch_geometric.data import HeteroData
+import torch.nn.functional as F
+from torch_geometric.data import Data, HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import prune_edges
-from relgraph.graph import UNKNOWN, set_edges
+from relgraph.graph import UNKNOWN, box_names, set_edges
 from relgraph.relations.model import RelationModel
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 class MotifsLabeller:
     """Each pair that survives pruning keeps its best predicate, if that passes the threshold.
 
-    Classes are matched to the model's by name; one that it never saw counts as "unknown".
+    A model with a class table matches classes by name, and one that it lacks counts as "unknown".
     """
 
     def __init__(self, model: RelationModel) -> None:
@@ -39,31 +40,47 @@ class MotifsLabeller:
 
     def __call__(self, graph: HeteroData) -> HeteroData:
         """Set the graph's edges in place. Graphs go one by one, so no other can sway the result."""
-        boxes = graph["box"]
-        self._check_features(graph)
-        numbers = [self._class_number(graph.names.of_class(n)) for n in boxes.label.tolist()]
-        pairs = prune_edges(boxes.xyxy.cpu())
-        predicate, score = self.model.predict(
-            torch.tensor(numbers, dtype=torch.long), boxes.xyxy, pairs, x=boxes.x
-        )
+        image = self.inputs(graph)
+        image.edge_index = pairs = prune_edges(image.xyxy.cpu())
+        predicate, score = self.model.predict(image)
         keep = score >= self.model.config.predict.threshold
         return set_edges(
             graph, pairs[:, keep], predicate[keep], self.model.names.predicates, score[keep]
         )
 
-    def _check_features(self, graph: HeteroData) -> None:
+    def inputs(self, graph: HeteroData) -> Data:
+        """The graph's boxes as the model reads them."""
+        boxes, whole, cells = graph["box"], graph["image"], graph["cell"]
+        image = Data(label=self._labels(graph), xyxy=boxes.xyxy)
+        if self._has_features(graph):
+            image.x, image.scene = boxes.x, torch.cat([whole.x, cells.x])[None]
+            image.scene_xyxy = torch.cat([F.pad(whole.wh, (2, 0)), cells.xyxy])[None]
+        return image
+
+    def _has_features(self, graph: HeteroData) -> bool:
         model, channels = self.model, graph["box"].x.size(-1)
         if model.backbone is None:
-            return
+            return False
         backbone = json.loads(graph.recipe).get("backbone")
-        if (backbone, channels) != (model.backbone, model.network.feature_channels):
+        fits = (backbone, channels) == (model.backbone, model.network.feature_channels)
+        if model.needs_features and not fits:
             has = f"{channels}-channel features of {backbone or 'another source'}"
             raise InputError(
                 f"{model.run.path}: reads {model.network.feature_channels}-channel features of "
                 f"{model.backbone}, but the boxes of {graph.image_id} have "
                 f"{has if channels else 'no features'}; extract them with that backbone, or use a "
-                "model trained without photos"
+                "model trained without photos or with xe.blind_rate"
             )
+        return fits
+
+    def _labels(self, graph: HeteroData) -> torch.Tensor:
+        label_map = self.model.label_map
+        met = len(label_map.others)
+        numbers = list(map(self._class_number, box_names(graph)))
+        if len(label_map.others) > met:  # the text encoder is needed: embed a store's names at once
+            for name in filter(str.strip, graph.names.classes):
+                label_map.class_number(name)
+        return torch.tensor(numbers, dtype=torch.long)
 
     def _class_number(self, name: str) -> int:
         number = self.model.label_map.class_number(name)

@@ -1,14 +1,27 @@
 """A trained MOTIFS network together with its names and settings."""
 
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.data import Data
 
+from relgraph.errors import InputError
 from relgraph.graph import Names
 from relgraph.io.files import expecting
 from relgraph.nn import Motifs
-from relgraph.regions.config import DetectorConfig, RegionConfig
+from relgraph.regions.config import (
+    OWL_VIT,
+    DetectorConfig,
+    DetectorSettings,
+    RegionConfig,
+    prompted_size,
+)
+from relgraph.regions.words import default_names, name_vectors
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.data import LabelMap
 from relgraph.relations.frequency import Frequencies
@@ -16,11 +29,21 @@ from relgraph.runtime import default_device
 from relgraph.settings import load_config
 from relgraph.training.run import Run
 
+log = logging.getLogger(__name__)
+
 STARTER = Path(__file__).parent.parent / "starter"
-PAIRS_AT_ONCE = 50_000
+SHIPPED = {"starter": STARTER, "coco80": STARTER.with_name("starter_coco80")}
+GRID = 3  # cells a side, from which the joint regions are pooled
+NUMBERS_AT_ONCE = 2**22  # pairs x the widest row
 
 
 class RelationModel:
+    """Its methods take an image, or a batch of them, as PyG data.
+
+    That has ``label`` (numbered by ``label_map``), ``xyxy`` and ``edge_index``, and may have the
+    features ``x``, ``scene`` and ``scene_xyxy`` that :class:`Motifs` describes.
+    """
+
     def __init__(self, run: Run, config: RelationConfig) -> None:
         """Build an untrained model for the data that ``run`` has recorded."""
         self.run, self.config = run, config
@@ -28,68 +51,104 @@ class RelationModel:
             labels = run.read("labels")
             self.names = Names(tuple(labels["classes"]), tuple(labels["predicates"]))
             self.frequencies = Frequencies(self.names, labels["counts"])
-            channels = labels.get("feature_channels", 0)
+            channels, words = (labels.get(f"{kind}_channels", 0) for kind in ("feature", "word"))
         self.backbone = config.model.backbone if channels else None
-        """The backbone whose features the boxes must carry; None if the model reads none."""
-        self.label_map = LabelMap(self.names, config.labels)
+        """The backbone whose features the model reads; None if it reads none."""
+        self.needs_features = bool(channels) and not config.xe.blind_rate
+        self.label_map = LabelMap(self.names, config.labels, any_name=bool(words))
         self.network = Motifs(
             len(self.names.classes),
             len(self.names.predicates),
             config.model.width,
             config.model.dropout,
             channels,
+            word_channels=words,
+            joint_regions=labels.get("joint_regions", False),
         )
+        self._other_words = torch.empty(0, words)
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> "RelationModel":
-        run = Run(STARTER if path is None else path, "relations")
+        """``path`` is a run or, if there is no such folder, one of ``SHIPPED``."""
+        if path is None or (path in SHIPPED and not Path(path, "run.json").exists()):
+            path = SHIPPED[str(path or "starter")]
+        run = Run(path, "relations")
         model = cls(run, load_config(RelationConfig, run.config))
         run.load_weights(model.network)
         model.network.to(default_device()).eval()
         return model
 
+    def detector_settings(self, settings: DetectorSettings, default: str) -> DetectorSettings:
+        """Have the detector look for this model's classes, unless the user says otherwise.
+
+        A model that knows COCO's classes alone, and by a table, is best served by DETR.
+        """
+        if settings.names is not None or self.config.predict.any_object:
+            return settings
+        if not (settings.given() or self.network.word_channels) and self._within_coco():
+            return replace(settings, preset="detr")
+        if prompted_size(DetectorConfig.chosen(settings, default).detector):
+            return replace(settings, names=list(self.names.classes))
+        return settings
+
+    def _within_coco(self) -> bool:
+        coco = Run(SHIPPED["coco80"], "relations").read("labels")["classes"]
+        return set(self.names.classes) <= set(coco)
+
     def regions(self, config: DetectorConfig) -> DetectorConfig:
         """Extend ``config`` so that the boxes it finds get the features that this model reads."""
         if self.backbone is None:
             return config
-        return RegionConfig(**{"grid": 0, **vars(config), "backbone": self.backbone})
+        grid = GRID if self.network.joint_regions else 0
+        return RegionConfig(**{"grid": grid, **vars(config), "backbone": self.backbone})
 
-    @torch.no_grad()
-    def probabilities(
-        self,
-        label: Tensor,
-        xyxy: Tensor,
-        edge_index: Tensor,
-        batch: Tensor | None = None,
-        x: Tensor | None = None,
-    ) -> Tensor:
-        """Return the probability of each predicate for each pair; the rest is the background's.
+    def probabilities(self, graph: Data) -> Iterator[Tensor]:
+        """Yield each predicate's probability for the pairs, a part of them at a time.
 
-        Balancing (logit adjustment; Menon et al., 2021) moves probability between predicates, and
-        leaves the probability that a pair is related at all as it was.
+        The rest is the background's. Balancing (logit adjustment; Menon et al., 2021) moves
+        probability between predicates, and leaves the probability that a pair is related as it was.
         """
         like = self.network.embedding.weight
-        batch = torch.zeros_like(label) if batch is None else batch
-        label, batch, xyxy = label.to(like.device), batch.to(like.device), xyxy.to(like)
-        x = x.to(like) if self.backbone and x is not None else None
-        logits = torch.cat(
-            [
-                self.network(label, xyxy, pairs, batch, x).cpu()
-                for pairs in edge_index.to(like.device).split(PAIRS_AT_ONCE, dim=1)
-            ]
-        )
-        related = (1 - logits.softmax(-1)[:, -1:]).clamp(min=1e-20)  # at 0, all would tie
-        balanced = logits[:, :-1] - self.config.predict.balance * self.frequencies.prior.log()
-        return (related * balanced.softmax(-1)).float()
+        given = {"xyxy": graph.xyxy}
+        if self.network.word_channels:
+            given["words"] = self._words(graph.label)
+        if self.backbone:
+            blank = torch.zeros(len(graph.label), self.network.feature_channels)
+            given["x"] = graph.x if "x" in graph else blank
+        if self.network.joint_regions and "scene" in graph:
+            given |= {"scene": graph.scene, "scene_xyxy": graph.scene_xyxy}
+        given = {key: value.to(like) for key, value in given.items()}
+        if "batch" in graph:
+            given["batch"] = graph.batch.to(like.device)
+        label = graph.label.masked_fill(graph.label >= len(self.names.classes), -1).to(like.device)
+        at_once = NUMBERS_AT_ONCE // max(len(self.names.predicates), 4 * like.size(1))
+        for pairs in graph.edge_index.to(like.device).split(at_once, dim=1):
+            with torch.no_grad():
+                logits = self.network(label, edge_index=pairs, **given).cpu()
+            related = (1 - logits.softmax(-1)[:, -1:]).clamp(min=1e-20)  # at 0, all would tie
+            balanced = logits[:, :-1] - self.config.predict.balance * self.frequencies.prior.log()
+            yield (related * balanced.softmax(-1)).float()
 
-    def predict(
-        self,
-        label: Tensor,
-        xyxy: Tensor,
-        edge_index: Tensor,
-        batch: Tensor | None = None,
-        x: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    def predict(self, graph: Data) -> tuple[Tensor, Tensor]:
         """Return each pair's best predicate, and the probability that the pair has it."""
-        probability, predicate = self.probabilities(label, xyxy, edge_index, batch, x).max(-1)
-        return predicate, probability
+        best = [part.max(-1) for part in self.probabilities(graph)]
+        return torch.cat([b.indices for b in best]), torch.cat([b.values for b in best])
+
+    def _words(self, label: Tensor) -> Tensor:
+        """Each box's text vector: the network's own, or a new one; zeros for "unknown"."""
+        own, others = self.network.words.cpu().float(), self.label_map.others
+        if len(label) and label.max() >= len(own) + len(self._other_words):
+            new = list(others)[len(self._other_words) :]
+            try:
+                vectors = word_vectors(new)
+            except InputError as error:
+                log.warning('names such as %r count as "unknown", because %s', new[0], error)
+                vectors = torch.zeros(len(new), own.size(1))
+            self._other_words = torch.cat([self._other_words, vectors])
+        return torch.cat([own, self._other_words, torch.zeros_like(own[:1])])[label.cpu()]
+
+
+def word_vectors(names: Sequence[str]) -> Tensor:
+    """Names as MOTIFS reads them: unit vectors, less what all names have in common."""
+    centre = name_vectors(OWL_VIT, default_names().names).mean(0)
+    return F.normalize(name_vectors(OWL_VIT, names) - centre)

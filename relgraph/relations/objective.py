@@ -13,6 +13,8 @@ from relgraph.nn import Motifs
 from relgraph.relations.config import RelationStageConfig
 from relgraph.training.stage import Term
 
+TEXT_ONLY_RATE = 0.3  # of boxes are read by their text vector alone, as a name that is new would be
+
 
 class RelationObjective(nn.Module):
     """Cross-entropy over predicates and background, split in two so that each part has a weight.
@@ -31,13 +33,24 @@ class RelationObjective(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Term]:
         hidden = torch.rand_like(batch.label, dtype=torch.float32) < self.config.unknown_rate
-        logits = self.network(
-            batch.label.masked_fill(hidden, UNKNOWN),
-            self._augment(batch),
-            torch.cat([batch.edge_index, batch.unrelated_index], dim=1),
-            batch.batch,
-            batch.x,
-        )
+        xyxy, mirror = self._augment(batch)
+        given = {"x": batch.x}
+        if self.network.word_channels:
+            given["words"] = self.network.words[batch.label] * ~hidden[:, None]
+            hidden = hidden | (torch.rand_like(hidden, dtype=torch.float32) < TEXT_ONLY_RATE)
+        if self.network.joint_regions:
+            given |= {
+                "scene": batch.scene,
+                "scene_xyxy": _mirrored(batch.scene_xyxy, mirror[:, None]),
+            }
+        if self.config.blind_rate and batch.x is not None:
+            seen = torch.rand(batch.num_graphs, device=xyxy.device) >= self.config.blind_rate
+            given["x"] = batch.x * seen[batch.batch, None]
+            if "scene" in given:
+                given["scene"] = batch.scene * seen[:, None, None]
+        pairs = torch.cat([batch.edge_index, batch.unrelated_index], dim=1)
+        label = batch.label.masked_fill(hidden, UNKNOWN)
+        logits = self.network(label, xyxy, pairs, batch.batch, **given)
         triples = len(batch.predicate)
         predicate = F.cross_entropy(
             logits[:triples, :-1],
@@ -46,17 +59,24 @@ class RelationObjective(nn.Module):
             label_smoothing=self.config.label_smoothing,
         )
         related = logits[:, :-1].logsumexp(-1) - logits[:, -1]  # log odds
-        background = F.softplus(-related[:triples]).sum() + F.softplus(related[triples:]).sum()
+        unrelated = batch.unrelated_weight * F.softplus(related[triples:])
+        background = F.softplus(-related[:triples]).sum() + unrelated.sum()
+        every = triples + batch.unrelated_weight.sum()
         return {
             "predicate": Term(predicate, triples),
-            "background": Term(background, len(logits), self.config.background_weight),
+            "background": Term(background, every, self.config.background_weight),
         }
 
-    def _augment(self, batch: Batch) -> Tensor:
+    def _augment(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the boxes, jittered and mirrored, and which images are mirrored."""
         xyxy = batch.xyxy
         noise = (self.config.jitter * torch.randn_like(xyxy)).clamp(-0.45, 0.45)
         xyxy = xyxy + noise * sides(xyxy).tile(2)
         mirror = torch.rand(batch.num_graphs, device=xyxy.device) < self.config.mirror_rate
         mirror[batch.batch[batch.edge_index[0, self.sided[batch.predicate]]]] = False
-        x1, y1, x2, y2 = xyxy.unbind(-1)
-        return torch.where(mirror[batch.batch, None], torch.stack([-x2, y1, -x1, y2], dim=-1), xyxy)
+        return _mirrored(xyxy, mirror[batch.batch]), mirror
+
+
+def _mirrored(xyxy: Tensor, mirror: Tensor) -> Tensor:
+    x1, y1, x2, y2 = xyxy.unbind(-1)
+    return torch.where(mirror[..., None], torch.stack([-x2, y1, -x1, y2], dim=-1), xyxy)

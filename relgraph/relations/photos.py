@@ -13,9 +13,11 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from relgraph.errors import InputError
-from relgraph.io.ids import ByImage, stem
+from relgraph.geometry import grid_cells
+from relgraph.io.ids import ByImage, flickr_id, stem
 from relgraph.io.photos import content_hash, find_photos, open_photo
 from relgraph.io.relations import AnnotatedImage
+from relgraph.relations.model import GRID
 from relgraph.runtime import default_device, progress
 from relgraph.training.run import load_tensors, save_tensors
 
@@ -30,7 +32,7 @@ class PhotoFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.photos = path, find_photos([path])
-        self._by_name = ByImage(self.photos.items(), lambda name: stem(name).lower())
+        self._by_name = ByImage(self.photos.items(), lambda name: flickr_id(stem(name).lower()))
 
     def find(self, image: AnnotatedImage) -> Path | None:
         name = PureWindowsPath(image.file_name or image.image_id)  # takes either kind of slash
@@ -58,34 +60,53 @@ class BoxFeatures:
 
         return Backbone(self.name, default_device())
 
-    def describe(self, photo: Image.Image, xyxy: Tensor) -> Tensor:
-        return self.backbone([photo], [xyxy])[0].half()
+    def describe(self, photo: Image.Image, graph: Data) -> None:
+        """Give a graph, whose boxes are in the photo's pixels, its features."""
+        _attach(graph, self._rows(photo, graph.xyxy, photo.size), photo.size)
 
-    def of_annotations(self, path: Path, image: AnnotatedImage, xyxy: Tensor) -> Tensor:
-        about = repr([self.name, content_hash(path), image.size, xyxy.tolist()])
+    def of_annotations(self, path: Path, image: AnnotatedImage, graph: Data) -> None:
+        """The same for annotated boxes, through the cache."""
+        about = repr([self.name, GRID, content_hash(path), image.size, graph.xyxy.tolist()])
         name = f"{hashlib.sha256(about.encode()).hexdigest()[:32]}.safetensors"
         if self.cache and (self.cache / name).exists():
-            return load_tensors(self.cache / name)["x"].clone()  # lets go of the mapped file
-        photo = open_photo(path)
-        x = self.describe(photo, on_photo(xyxy, image, photo))
-        if self.cache:
-            save_tensors(self.cache / name, {"x": x})
-        return x
+            saved = load_tensors(self.cache / name)
+        else:
+            photo = open_photo(path)
+            size = image.size or photo.size
+            saved = {"x": self._rows(photo, graph.xyxy, size), "size": torch.tensor(size)}
+            if self.cache:
+                save_tensors(self.cache / name, saved)
+        _attach(graph, saved["x"].clone(), saved["size"].tolist())  # lets go of the file
+
+    def _rows(self, photo: Image.Image, xyxy: Tensor, size: Sequence[float]) -> Tensor:
+        scale = (torch.tensor(photo.size) / torch.tensor(size)).tile(2)
+        return self.backbone([photo], [torch.cat([xyxy, _scene(size)]) * scale])[0].half()
+
+
+def _attach(graph: Data, rows: Tensor, size: Sequence[float]) -> None:
+    boxes = len(graph.xyxy)
+    graph.x, graph.scene, graph.scene_xyxy = rows[:boxes], rows[None, boxes:], _scene(size)[None]
+
+
+def _scene(size: Sequence[float]) -> Tensor:
+    """The boxes of the whole photo and of its grid cells."""
+    return torch.cat([grid_cells(1, *size), grid_cells(GRID, *size)])
 
 
 def add_features(
     pairs: Sequence[tuple[AnnotatedImage, Data]], photos: PhotoFolder, features: BoxFeatures
 ) -> int:
-    """Give each graph ``x``, zeros if it has no photo, and return the number of channels."""
+    """Give each graph its features, zeros if it has no photo, and return the number of channels."""
     missing = []
     for image, graph in progress(pairs, "features", "photo"):
         if path := photos.find(image):
-            graph.x = features.of_annotations(path, image, graph.xyxy)
+            features.of_annotations(path, image, graph)
             channels = graph.x.size(1)
         else:
             missing.append((image, graph))
     for _, graph in missing:
-        graph.x = torch.zeros(1, 1, dtype=torch.half).expand(graph.num_nodes, channels)
+        zeros = torch.zeros(1, 1, dtype=torch.half).expand(graph.num_nodes + 1 + GRID**2, channels)
+        _attach(graph, zeros, (1, 1))
     if missing:
         message = "%s: has no photo for %d images, such as %s; they train without features"
         log.warning(message, photos.path, len(missing), missing[0][0].image_id)

@@ -2,23 +2,26 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch_geometric.data import Batch
 
 from relgraph.errors import InputError
+from relgraph.graph import Names
 from relgraph.io.photos import content_hash
-from relgraph.regions.config import RegionConfig
+from relgraph.regions.config import located
 from relgraph.relations.config import RelationConfig
-from relgraph.relations.data import LabelMap, choose_names, read_train_and_val, unrelated_pairs
+from relgraph.relations.data import LabelMap, choose_names, load_batch, read_train_and_val
 from relgraph.relations.evaluate import predicate_detection
 from relgraph.relations.exclusion import Exclusion
 from relgraph.relations.frequency import Frequencies
-from relgraph.relations.model import RelationModel
+from relgraph.relations.model import RelationModel, word_vectors
 from relgraph.relations.objective import RelationObjective
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, add_features
+from relgraph.settings import load_config
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first
 from relgraph.training.loop import fit
@@ -29,12 +32,16 @@ log = logging.getLogger(__name__)
 
 PRIOR_SHARE = 0.25  # the frequency bias starts from a weakened prior, since the full one overfits
 IMAGES_TO_STANDARDISE_BY = 5000
+MAX_TABLE = 100_000_000
 
 
 def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None:
     if not config.data:
         raise InputError("no data: give --relations, or list data sets under `data` in the config")
     config = _located(config)
+    if config.model.class_table and began_with_table(out):  # an older run does not say so
+        begun = load_config(RelationConfig, Run(out, "relations").config)
+        config.model.class_table = begun.model.class_table
     sources, exclusion = config.data, Exclusion(config.exclude)
     splits = [
         read_train_and_val(Path(s.relations), config.val_share, exclusion, skip_corrupt)
@@ -43,17 +50,18 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
     exclusion.report()
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
     names = choose_names(train_images, config.labels)
-    label_map = LabelMap(names, config.labels)
-    train_pairs, val_pairs = (label_map.encode(images) for images in (train_images, val_images))
-    train_graphs, val_graphs = ([graph for _, graph in pairs] for pairs in (train_pairs, val_pairs))
+    train_pairs = LabelMap(names, config.labels).encode(train_images)
+    train_graphs = [graph for _, graph in train_pairs]
     if not train_graphs:
         paths = ", ".join(s.relations for s in sources)
         raise InputError(f"{paths}: no image with a usable relation is left to train on")
     photos = PhotoFolder(Path(config.photos)) if config.photos else None
     if photos and not any(photos.find(image) for image, _ in train_pairs):
         raise photos.lacks(train_pairs[0][0])
-    for graph in train_graphs:
-        graph.unrelated_index = unrelated_pairs(graph)
+    words = main_first(lambda: _words(names, config, out))
+    label_map = LabelMap(names, config.labels, any_name=words is not None)
+    val_pairs = label_map.encode(val_images)
+    val_graphs = [graph for _, graph in val_pairs]
     frequencies = Frequencies.count(train_graphs, names)
     log.info(
         "%d training and %d validation images, %d classes, %d predicates",
@@ -62,7 +70,10 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
 
     with Run.begin(out, config) as run:
         run.record("data", {"fingerprint": fingerprint(splits)})
-        labels = vars(names) | {"counts": frequencies.rows}
+        labels: dict[str, Any] = {"classes": names.classes, "predicates": names.predicates}
+        labels["counts"] = frequencies.rows
+        if words is not None:
+            labels |= {"word_channels": words.size(1), "joint_regions": bool(photos)}
         if photos:
             features = BoxFeatures(config.model.backbone, cache=run.path / "stores" / "features")
             labels["feature_channels"] = main_first(
@@ -74,7 +85,11 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
         run.record("labels", labels)
         torch.manual_seed(config.seed)
         model = RelationModel(run, config)
-        model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
+        model.label_map = label_map  # it has numbered the validation images' other names
+        if words is None:
+            model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
+        else:
+            model.network.words.copy_(words)
         if photos:
             described = (graph.x for graph in train_graphs if graph.x.any())
             model.network.standardise_by(
@@ -86,11 +101,34 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
             model=model.network,
             objective=RelationObjective(model.network, names.predicates, config.xe),
             images=len(train_graphs),
-            load_batch=lambda images: Batch.from_data_list([train_graphs[i] for i in images]),
+            load_batch=partial(load_batch, train_graphs, config.xe.negatives),
             validate=lambda: predicate_detection(model, val_graphs)["motifs"] if val_graphs else {},
             monitor="mean_recall" if config.predict.balance else "recall",
         )
         fit([stage], run, config.seed, config.runtime)
+
+
+def _words(names: Names, config: RelationConfig, out: Path) -> torch.Tensor | None:
+    """The classes' text vectors, or ``None`` for a class table. A run goes on as it began."""
+    table = config.model.class_table or began_with_table(out)
+    if not table:
+        try:
+            return word_vectors(names.classes)
+        except InputError as error:
+            log.warning("training with a class table, as the names cannot be embedded: %s", error)
+    classes, predicates = len(names.classes), len(names.predicates)
+    if (classes + 1) ** 2 * (predicates + 1) > MAX_TABLE:
+        raise InputError(
+            f"{classes} classes and {predicates} predicates are too many for a class table "
+            f"(classes² x predicates may reach {MAX_TABLE:,}); list those to keep under `labels`"
+        )
+    return None
+
+
+def began_with_table(out: Path) -> bool:
+    if not (out / "labels.json").is_file() or not (run := Run(out, "relations")).has_trained:
+        return False
+    return "word_channels" not in run.read("labels")
 
 
 def _located(config: RelationConfig) -> RelationConfig:
@@ -104,5 +142,5 @@ def _located(config: RelationConfig) -> RelationConfig:
         data=[replace(source, relations=locate(source.relations)) for source in config.data],
         photos=locate(config.photos) if config.photos else None,
         exclude=locate(config.exclude) if config.exclude else None,
-        model=replace(config.model, backbone=RegionConfig(backbone=config.model.backbone).backbone),
+        model=replace(config.model, backbone=located(config.model.backbone)),
     )

@@ -26,7 +26,7 @@ from relgraph.io.files import (
 from relgraph.settings import as_dict, flatten, load_config
 from relgraph.training.cluster import on_main, together
 
-VERSION = 2
+VERSION = 3
 
 
 def task_of(path: str | Path) -> str:

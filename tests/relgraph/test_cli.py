@@ -49,6 +49,9 @@ def test_relabelling_leaves_features_and_older_edges_alone(
     before = {path: path.read_bytes() for path in store.rglob("*.h5")}
     [first] = RegionStore(store).edge_sets
     cli("relgraph", "label", store)
+    assert len(RegionStore(store).edge_sets) == 2
+    assert RegionStore(store).predicates == ("leading", "riding")  # it opens as it did
+    (store / "default-edges.txt").unlink()
     with pytest.raises(InputError, match=f"several sets of edges.*{first}"):
         RegionStore(store)
     assert all(path.read_bytes() == content for path, content in before.items())
@@ -60,7 +63,9 @@ def test_relabelling_leaves_features_and_older_edges_alone(
     [
         ("graph nothing.jpg", "nothing.jpg: no such file"),
         ("graph . --regions.sise 3", "did you mean --regions.size"),
-        ("graph . --regions.size null", "regions.size"),
+        ("graph . --regions.size big", "regions.size"),
+        ("graph . --names a.txt", "a.txt: No such file"),
+        ("graph . --boxes a.json --names cup", "leave out --names"),
         ("graph . --regions.detector torchvision:yolo", "not one of torchvision:fasterrcnn"),
         ("graph . --regions.checkpoint a.pth", "belong to a Faster R-CNN"),
         ("graph . --boxes a.json --regions.max_boxes 3", "replaces the detector"),
@@ -68,7 +73,7 @@ def test_relabelling_leaves_features_and_older_edges_alone(
         ("label .", "not a region store"),
         ("label . --model .", "not a run folder"),
         ("eval --relations nothing.json", "nothing.json: No such file"),
-        ("train --config nothing --out run", "no shipped config (motifs"),
+        ("train --config nothing --out run", "no shipped config ("),
         ("train --config motifs --out run", "give --relations"),
         ("train --config motifs --out run --xe.lr fast", "xe.lr"),
     ],

@@ -4,6 +4,8 @@
 # Compared models take equal steps, and no stage stops early. An epoch of pretraining has half the
 # steps of one of cross-entropy, since its batches are twice as large.
 settings:
+  regions: {preset: detr}
+  graph: {labeller: coco80}
   model: {width: 128, feedforward: 512}  # half the configs' own, to afford three seeds
   pretrain: {epochs: 0}
   xe: {epochs: 12, lr: 0.002}

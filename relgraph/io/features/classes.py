@@ -1,8 +1,5 @@
 """Classes for imported boxes: from the file's class scores, or from our detector."""
 
-import csv
-import re
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -13,7 +10,7 @@ from relgraph.errors import InputError
 from relgraph.geometry import best_matches
 from relgraph.graph import UNKNOWN
 from relgraph.io.features.rows import Size
-from relgraph.io.files import read_json, read_text
+from relgraph.io.names import read_names
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.extractor import RegionExtractor
 
@@ -28,7 +25,7 @@ class ScoreClasses:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, listed = path, _read_names(path)
+        self.path, listed = path, read_names(path)
         self._columns = [number for number, name in enumerate(listed) if name != BACKGROUND]
         self._listed = len(listed)
         self.names = tuple(listed[number] for number in self._columns)
@@ -50,30 +47,11 @@ class ScoreClasses:
         return label, score
 
 
-def _read_names(path: Path) -> list[str]:
-    """A JSON list, or a name a line, where synonyms may follow after commas."""
-    if path.suffix.lower() == ".json":
-        names = read_json(path)
-    else:
-        lines = (re.sub("[\t;]", ",", line.strip()) for line in read_text(path).splitlines())
-        try:
-            names = [row[0] for row in csv.reader(lines) if any(map(str.strip, row))]
-        except csv.Error as error:
-            raise InputError(f"{path}: not a list of class names: {error}") from error
-    if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
-        raise InputError(f"{path}: not a list of class names")
-    if len(names) > 1 and all(re.match(r"\d", name) for name in names[1:]):
-        raise InputError(f"{path}: its lines start with numbers; keep only the names, in order")
-    if names and names[0].strip().lower() in ("name", "names", "class", "classes", "labels"):
-        raise InputError(f"{path}: {names[0]!r} looks like a heading, not a class; remove it")
-    return [" ".join(name.split()) for name in names]
-
-
 class DetectorClasses:
     """Gives each box the class of the detected box that it overlaps most, from an IoU of 0.5."""
 
     def __init__(self, config: DetectorConfig) -> None:
-        self.settings, self._detect = asdict(config), RegionExtractor(config)
+        self.settings, self._detect = config.recipe(), RegionExtractor(config)
 
     def __call__(
         self, photo: Image.Image, size: Size, boxes: Tensor

@@ -33,6 +33,7 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
                 raise ValueError("the image has two annotations with this id")
             label = look_up(classes, row["category_id"], "category_id")
             numbers[key] = image.add_box(from_xywh(row["bbox"]), label)
+            image.describe(numbers[key], row.get("attributes"))
     for place, row in rows(path, "rel_annotations"):
         with faults.at(place, row):
             image = look_up(images, row["image_id"], "image_id")

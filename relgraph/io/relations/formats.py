@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.io.files import expecting
-from relgraph.io.relations import coco, gqa, psg, vg_sgg, visual_genome, vrd
+from relgraph.io.relations import coco, entities, gqa, psg, vg_sgg, visual_genome, vrd
 from relgraph.io.relations.records import AnnotatedImage, Faults
 from relgraph.io.relations.stream import events
 
@@ -39,7 +39,8 @@ def iter_relations(
 ) -> Iterator[AnnotatedImage]:
     """Yield the images of ``split``: train, val, test, or None for all.
 
-    A folder has a file for each split, and VG150 and PSG mark theirs. Other files are read whole.
+    A folder has a file for each split, VG150 and PSG mark theirs, and Flickr30k Entities lists
+    them. Other files are read whole.
     """
     for file in _files(path, split) if path.is_dir() else [path]:
         name, read = _recognise(file)
@@ -52,10 +53,14 @@ def iter_relations(
 
 def split_file(path: Path, split: str) -> Path | None:
     """The file that holds a folder's ``train``, ``val`` or ``test`` split, if there is one."""
+    if entities.is_entities(path):
+        return entities.split_list(path, split)
     return _first(path, [f"{split}.json", f"annotations_{split}.json", f"{split}_scenegraphs.json"])
 
 
 def _files(folder: Path, split: str | None) -> list[Path]:
+    if entities.is_entities(folder):
+        return [folder]
     splits = [split] if split else ["train", "val", "test"]
     if files := [file for name in splits if (file := split_file(folder, name))]:
         return files
@@ -72,6 +77,8 @@ def _first(folder: Path, names: Sequence[str]) -> Path | None:
 
 
 def _recognise(path: Path) -> tuple[str, Reader]:
+    if path.is_dir():
+        return "Flickr30k Entities", entities.read
     if path.suffix.lower() in (".h5", ".hdf5"):
         if not path.exists():
             raise InputError(f"{path}: No such file or directory")
@@ -90,5 +97,5 @@ def _recognise(path: Path) -> tuple[str, Reader]:
                     return name, read
     raise InputError(
         f"{path}: not a relation file in a known format (COCO-style, VRD, Visual Genome, VG150, "
-        "GQA or PSG); docs/relations.md has their layouts"
+        "GQA, PSG or a Flickr30k Entities folder); docs/relations.md has their layouts"
     )

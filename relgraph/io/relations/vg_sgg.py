@@ -17,6 +17,7 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
     import h5py  # slow to load, and `--help` imports this package
 
     classes, predicates = read_names(_dictionary(path))
+    attributes = read_json(_dictionary(path)).get("idx_to_attribute", {})
     about = path.parent / "image_data.json"
     images = [image for image in read_image_data(about) if image.image_id not in WITHOUT_A_ROW]
     try:
@@ -35,6 +36,8 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
                 if split in (None, "test" if part == TEST else "train"):
                     with faults.at(f"row {row}, image {image.image_id}"):
                         _add_boxes(image, tables, boxes[row], classes)
+                        if attributes and "attributes" in file:
+                            _add_attributes(image, file["attributes"], boxes[row], attributes)
                         _add_triples(image, tables, relations[row], boxes[row][0], predicates)
                         yield image
     except OSError as error:
@@ -72,6 +75,14 @@ def _add_boxes(
     for (x, y, w, h), label in zip(_rows(tables["boxes_1024"], span) * scale, labels, strict=True):
         box = float(x - w / 2), float(y - h / 2), float(x + w / 2), float(y + h / 2)
         image.add_box(box, look_up(classes, label, "label"))
+
+
+def _add_attributes(
+    image: AnnotatedImage, table: Any, span: tuple[int, int], names: Mapping[str, str]
+) -> None:
+    """Each box has a row of ids, padded with 0."""
+    for box, numbers in enumerate(_rows(table, span).tolist()):
+        image.describe(box, [look_up(names, number, "attribute") for number in numbers if number])
 
 
 def _add_triples(

@@ -23,6 +23,21 @@ def test_summary_keeps_the_strongest_and_tells_people_apart():
     ]
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_what_is_shown_has_no_repeat_and_no_large_sure_box_left_out(random_graph, seed):
+    torch.manual_seed(seed)
+    graph = random_graph(12, 40)
+    summary = summarise(graph, 3, min_score=0.2)
+    names = [name.split()[0] for name in summary.names]
+    words = [(names[t.subject], t.predicate, names[t.object]) for t in summary.triplets]
+    assert len(set(words)) == len(words) == 3
+    assert min(t.score for t in summary.triplets) >= 0.2
+    boxes = graph["box"]
+    shown = torch.isclose(boxes.xyxy[:, None], torch.tensor(summary.boxes)).all(-1).any(-1)
+    left_out = boxes.score[~shown & (boxes.pos[:, 4:].prod(-1) >= 0.04)]
+    assert (left_out <= boxes.score[shown].min()).all()
+
+
 @pytest.mark.parametrize(("boxes", "edges"), [(0, 0), (1, 0), (3, 6), (5, 20), (12, 40)])
 def test_no_text_covers_other_text_in_the_graph(random_graph, boxes, edges):
     figure = draw_graph(random_graph(boxes, edges), PHOTO)
@@ -69,7 +84,12 @@ def test_all_relations_are_drawn_on_request_and_without_a_photo():
 
 @pytest.mark.parametrize("top", [None, 500])
 def test_a_huge_graph_is_cut(random_graph, top):
-    summary = summarise(random_graph(20, 300), top)
+    graph = random_graph(20, 300)
+    graph["box"].label, graph.names = (
+        torch.arange(20),
+        Names(tuple("abcdefghijklmnopqrst"), tuple("wxyz")),
+    )
+    summary = summarise(graph, top)
     assert (len(summary.triplets), summary.complete) == (100, False)
 
 

@@ -3,6 +3,7 @@ import torch
 from torch_geometric.data import Batch
 
 from relgraph import EDGE
+from relgraph.geometry import grid_cells
 from relgraph.nn import Motifs
 
 
@@ -59,6 +60,24 @@ def test_reset_parameters_redraws_every_weight():
     model.reset_parameters()
     assert all(parameter.abs().max() < 2 for parameter in model.parameters())
     assert not model.frequency_bias.weight.any()
+
+
+def test_with_words_the_size_does_not_grow_with_pairs_of_classes():
+    model = Motifs(1600, 1500, word_channels=512)
+    assert sum(tensor.numel() for tensor in model.state_dict().values()) < 2e6
+
+
+def test_the_joint_region_is_the_mean_of_the_cells_under_the_hull():
+    model = Motifs(3, 4, 16, feature_channels=8, word_channels=4, joint_regions=True).eval()
+    scene, cells = torch.randn(2, 10, 8), torch.cat([grid_cells(1, 90, 60), grid_cells(3, 90, 60)])
+    ends = torch.tensor(
+        [[[5.0, 5, 20, 20], [70, 45, 80, 50]], [[25, 10, 50, 30], [75, 41, 90, 60]]]
+    )
+    found = model._joint(ends, torch.tensor([1, 0]), scene, cells.expand(2, -1, -1))
+    whole, parts = model.scene_looks(scene).chunk(2, -1)
+    areas = {1: 25 * 15, 2: 20 * 15, 4: 25 * 10, 5: 20 * 10}
+    first = whole[1, 0] + sum(area * parts[1, cell] for cell, area in areas.items()) / (45 * 25)
+    torch.testing.assert_close(found, 0.1 * torch.stack([first, whole[0, 0] + parts[0, 9]]))
 
 
 def test_features_are_standardised_and_zeros_stand_for_none(random_graph):

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision.ops import box_iou
@@ -10,7 +11,7 @@ from relgraph import InputError, RegionStore
 from relgraph.io.photos import find_photos
 from relgraph.precision import choose_dtype
 from relgraph.regions import extraction
-from relgraph.regions.config import RegionConfig
+from relgraph.regions.config import DetectorConfig, RegionConfig
 from relgraph.regions.extractor import RegionExtractor
 
 
@@ -191,6 +192,28 @@ def test_bf16_is_close_to_fp32(config, tiny_models, tmp_path, write_photos, back
     assert not exact["cell"].x.equal(fast["cell"].x)
     assert torch.cosine_similarity(exact["cell"].x.float(), fast["cell"].x.float()).min() > 0.999
     assert box_iou(exact["box"].xyxy, fast["box"].xyxy).amax(1).min() > 0.9
+
+
+@pytest.mark.parametrize("family", ["Yolos", "ConditionalDetr"])
+def test_other_detectors_keep_their_boxes_in_fp32(tiny_models, tmp_path, family):
+    if family == "Yolos":
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        sizes |= {"image_size": [32, 32], "patch_size": 8, "num_detection_tokens": 12}
+    else:
+        detr = hf.AutoConfig.from_pretrained(tiny_models / "detector")
+        keys = ("backbone_config", "d_model", "encoder_layers", "decoder_layers", "num_queries")
+        sizes = {key: getattr(detr, key) for key in keys}
+    model = getattr(hf, f"{family}ForObjectDetection")(getattr(hf, f"{family}Config")(**sizes))
+    for part in (model, getattr(hf, f"{family}ImageProcessor")()):
+        part.save_pretrained(tmp_path)
+    config = DetectorConfig(str(tmp_path), size=32, min_score=0)
+    detector, outputs = RegionExtractor(config, precision="bf16").detector, []
+    convolution = next(m for m in detector.model.modules() if isinstance(m, torch.nn.Conv2d))
+    convolution.register_forward_hook(lambda *call: outputs.append(call[-1].dtype))
+    detector.model.register_forward_hook(lambda *call: outputs.append(call[-1].pred_boxes))
+    detector([Image.effect_noise((32, 32), 60).convert("RGB")])
+    assert outputs[0] == torch.bfloat16
+    assert not outputs[1].equal(outputs[1].bfloat16().float())
 
 
 @pytest.mark.parametrize("feature", [None, "_is_amx_tile_supported", "_is_avx512_bf16_supported"])

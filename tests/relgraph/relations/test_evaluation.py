@@ -88,7 +88,8 @@ def crowded_images(count):
     return images
 
 
-def test_predcls_ranks_all_pairs_and_ignores_the_batch_size(relation_run):
+def test_predcls_ranks_all_pairs_and_ignores_the_batch_size(relation_run, monkeypatch):
+    monkeypatch.setattr("relgraph.relations.model.NUMBERS_AT_ONCE", 7 * 128)  # 7 pairs
     model, images, results = RelationModel.load(relation_run), crowded_images(21), []
     for size in (1, 4, 21):
         evaluation = Evaluation(model, [5])
@@ -99,7 +100,7 @@ def test_predcls_ranks_all_pairs_and_ignores_the_batch_size(relation_run):
 
     model.network.double()
     scorers = {
-        "motifs": lambda g: model.probabilities(g.label, g.xyxy, g.edge_index),
+        "motifs": lambda g: torch.cat(list(model.probabilities(g))),
         "frequency": lambda g: model.frequencies.probabilities(g.label, g.edge_index),
     }
     truths = [model.label_map.graph(image) for image in images]

@@ -6,10 +6,11 @@ import random
 import pytest
 from PIL import Image
 
-from relgraph import EDGE, InputError, LabelEdges, RegionStore, graph_from_boxes
+from relgraph import EDGE, InputError, LabelEdges, RegionStore, graph_from_boxes, load_graph
 from relgraph.io.relations import AnnotatedImage
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.extractor import RegionExtractor
+from relgraph.relations import evaluate
 from relgraph.relations.exclusion import Exclusion
 from relgraph.relations.labeller import MotifsLabeller
 from relgraph.relations.model import RelationModel
@@ -63,7 +64,7 @@ def test_features_tell_what_boxes_cannot(
     train += ["--xe.batch_size", 8, "--xe.lr", 0.01, "--val_share", 0]
     assert "no photo for 1 images, such as 24" in cli(*train).err
     with monkeypatch.context() as patch:
-        patch.delattr(BoxFeatures, "describe")
+        patch.delattr(BoxFeatures, "_rows")
         assert "finished 20 of 20" in cli(*train).err  # the features are cached
 
     score = ["relgraph", "eval", run, "--relations", file, "--json"]
@@ -71,7 +72,7 @@ def test_features_tell_what_boxes_cannot(
     result = json.loads(cli(*score, "--photos", photos, *detector_flags).out)
     assert result["predicate_detection"]["motifs"]["recall"] > 0.9
     assert result["predicate_detection"]["frequency"]["recall"] == pytest.approx(1 / 3)
-    assert result["sgdet"]["no_constraint"]["motifs"]["R@100"] == 0  # no detector knows valves
+    assert result["sgdet"]["no_constraint"]["motifs"]["R@100"] == 0  # DETR knows no valves
     assert "sgdet" not in json.loads(cli(*score, "--photos", photos, "--no-sgdet").out)
 
     model = RelationModel.load(run)
@@ -91,6 +92,85 @@ def test_features_tell_what_boxes_cannot(
         LabelEdges(run)(RegionStore(other, None)[0])
     with pytest.raises(InputError, match="have no features"):
         graph_from_boxes([[0, 0, 1, 1]], ["valve"], (2, 2), model=run)
+
+
+def test_with_a_blind_rate_a_model_sees_pixels_and_also_does_without(
+    cli, tmp_path, write_photos, tiny_models
+):
+    photos, run = write_photos(tmp_path / "photos", 24), tmp_path / "run"
+    boxes = [[0, 0, 20, 20], [10, 5, 25, 25]]
+    file = write_relations(tmp_path / "a.json", 24, ["red", "green", "blue"], lambda n: boxes)
+    train = ["relgraph", "train", "--config", "motifs", "--relations", file, "--out", run]
+    train += ["--photos", photos, "--model.backbone", tiny_models / "siglip", "--model.width", 32]
+    cli(*train, "--xe.batch_size", 8, "--xe.lr", 0.01, "--val_share", 0, "--xe.blind_rate", 0.3)
+    given = [[0, 0, 20, 20], [10, 5, 35, 30]], ["valve", "pump"], (40, 30)
+    seen = graph_from_boxes(*given, model=run, photo=photos / "01.png")
+    blind = graph_from_boxes(*given, model=run)
+    assert seen.names.predicates[seen[EDGE].predicate[0]] == "green"
+    assert seen[EDGE].score[0] > 0.7 > blind[EDGE].score[0] > 0.2
+
+
+def test_a_model_has_the_detector_look_for_its_own_classes(
+    cli, tmp_path, write_photos, tiny_owls, relation_run, relation_file, monkeypatch
+):
+    photos = write_photos(tmp_path / "photos", 1)
+    flags = ["--regions.detector", tiny_owls / "owlvit", "--regions.attributes", "false"]
+    cli("relgraph", "graph", photos, "--model", relation_run, "--out", tmp_path, *flags)
+    graph = load_graph(tmp_path / "00.png.json")
+    assert graph.names.classes == ("horse", "person") and graph["box"].num_nodes
+
+    asked = []
+    monkeypatch.setattr(evaluate, "RegionExtractor", lambda config: asked.append(config.names))
+    cli(
+        "relgraph", "eval", relation_run, "--relations", relation_file, "--photos", photos, status=1
+    )
+    assert asked == [["horse", "person"]]
+
+
+def test_a_name_that_training_never_had_is_read_through_its_vector(cli, tmp_path):
+    """Only the object's name tells the predicate, and "zebra" and "hoodie" are new."""
+    objects = {"horse": 0, "camel": 0, "donkey": 0, "shirt": 1, "jacket": 1, "sweater": 1}
+    rows = list(enumerate(list(objects) * 10))
+    content = {
+        "images": [{"id": n} for n, _ in rows],
+        "categories": [{"id": name, "name": name} for name in ("person", *objects)],
+        "rel_categories": [{"id": 0, "name": "riding"}, {"id": 1, "name": "wearing"}],
+        "annotations": [
+            {"id": end, "image_id": n, "category_id": label, "bbox": [end, end, 9, 9]}
+            for n, name in rows
+            for end, label in enumerate(("person", name))
+        ],
+        "rel_annotations": [
+            {"image_id": n, "subject_id": 0, "object_id": 1, "predicate_id": objects[name]}
+            for n, name in rows
+        ],
+    }
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    flags = ["--relations", tmp_path / "a.json", "--out", tmp_path / "run", "--val_share", 0]
+    cli("relgraph", "train", "--config", "motifs", *flags, "--xe.batch_size", 10)
+    for name, predicate in (("zebra", "riding"), ("Hoodie", "wearing")):
+        boxes = [[0, 0, 9, 9], [1, 1, 10, 10]]
+        graph = graph_from_boxes(boxes, ["person", name], (10, 10), model=tmp_path / "run")
+        assert graph.names.predicates[graph[EDGE].predicate[0]] == predicate
+
+
+def test_without_the_text_encoder_training_and_labelling_warn_and_go_on(
+    cli, tmp_path, monkeypatch, relation_file, relation_run, caplog
+):
+    def offline(*_):
+        raise InputError("no connection")
+
+    monkeypatch.setattr("relgraph.regions.words.embed_texts", offline)
+    (tmp_path / "a.json").write_text(relation_file.read_text().replace("horse", "okapi"))
+    flags = ["--relations", tmp_path / "a.json", "--out", tmp_path / "run", "--xe.epochs", 1]
+    assert "with a class table" in cli("relgraph", "train", "--config", "motifs", *flags).err
+    assert not RelationModel.load(tmp_path / "run").network.word_channels
+    boxes = [[10, 0, 30, 40], [0, 25, 40, 65]]
+    new, unknown = (
+        graph_from_boxes(boxes, ["person", name], (70, 70), model=relation_run)[EDGE].score
+        for name in ("quagga", "unknown")
+    )
+    assert new.equal(unknown) and "'quagga' count as" in caplog.text
 
 
 def test_the_wrong_photo_folder_is_refused_before_a_run_is_made(

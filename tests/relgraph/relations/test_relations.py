@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,7 @@ from relgraph.graph import Names
 from relgraph.io.relations import AnnotatedImage, read_relations
 from relgraph.nn import Motifs
 from relgraph.relations.config import LabelConfig, RelationStageConfig
-from relgraph.relations.data import LabelMap, choose_names, unrelated_pairs
+from relgraph.relations.data import LabelMap, choose_names, load_batch
 from relgraph.relations.frequency import Frequencies
 from relgraph.relations.model import RelationModel
 from relgraph.relations.objective import RelationObjective
@@ -25,10 +28,7 @@ IMAGE = AnnotatedImage(
 def encode(images, config=None):
     config = config or LabelConfig()
     names = choose_names(images, config)
-    graphs = [graph for _, graph in LabelMap(names, config).encode(images)]
-    for graph in graphs:
-        graph.unrelated_index = unrelated_pairs(graph)
-    return names, graphs
+    return names, [graph for _, graph in LabelMap(names, config).encode(images)]
 
 
 def test_aliases_merge_and_the_rest_is_dropped():
@@ -66,7 +66,7 @@ def test_frequency_baseline():
 
 def test_the_two_terms_add_up_to_cross_entropy_with_a_background_class():
     names, graphs = encode([IMAGE])
-    batch, network = Batch.from_data_list(graphs), Motifs(3, 3, 8).eval()
+    batch, network = load_batch(graphs, 256, [0]), Motifs(3, 3, 8).eval()
     config = RelationStageConfig(unknown_rate=0, jitter=0, mirror_rate=0)
     terms = RelationObjective(network, names.predicates, config)(batch)
     pairs = torch.cat([batch.edge_index, torch.tensor([[1, 1, 2, 2], [0, 2, 0, 1]])], dim=1)
@@ -79,26 +79,28 @@ def test_images_that_speak_of_left_or_right_are_never_mirrored():
     sided = AnnotatedImage("b", IMAGE.boxes, IMAGE.labels, [(0, "left of", 2)])
     names, graphs = encode([IMAGE, sided])
     config = RelationStageConfig(jitter=0, mirror_rate=1)
-    boxes = RelationObjective(None, names.predicates, config)._augment(Batch.from_data_list(graphs))
+    boxes, _ = RelationObjective(None, names.predicates, config)._augment(
+        Batch.from_data_list(graphs)
+    )
     assert boxes[::3].tolist() == [[-4, 0, 0, 9], [0, 0, 4, 9]]
 
 
 def test_balance_favours_the_rare_predicate(relation_run):
     model, [graph] = RelationModel.load(relation_run), encode([IMAGE])[1]
     model.frequencies.prior = torch.tensor([1e-30, 1])
-    arguments = (graph.label % 2, graph.xyxy, graph.edge_index)
-    assert model.predict(*arguments)[0].any()
+    graph.label %= 2
+    assert model.predict(graph)[0].any()
     model.config.predict.balance = 1
-    assert not model.predict(*arguments)[0].any()
+    assert not model.predict(graph)[0].any()
 
 
 def test_balance_divides_by_frequency_and_keeps_the_chance_of_any_relation(relation_run):
     model, [graph] = RelationModel.load(relation_run), encode([IMAGE])[1]
     model.frequencies.prior = torch.tensor([0.1, 0.9])
-    arguments = (graph.label % 2, graph.xyxy, graph.edge_index)
-    plain = model.probabilities(*arguments).tolist()
+    graph.label %= 2
+    plain = next(model.probabilities(graph)).tolist()
     model.config.predict.balance = 0.5
-    for (rare, common), row in zip(plain, model.probabilities(*arguments).tolist(), strict=True):
+    for (rare, common), row in zip(plain, next(model.probabilities(graph)).tolist(), strict=True):
         weights = [rare / 0.1**0.5, common / 0.9**0.5]
         assert row == pytest.approx([(rare + common) * w / sum(weights) for w in weights], rel=1e-3)
 
@@ -108,6 +110,36 @@ def test_the_baseline_counts_unrelated_pairs_too():
     shares = Frequencies.count([graph], names).probabilities(graph.label, torch.tensor([[0], [2]]))
     expected = [(own + (overall + 1) / 12) / 4 for own, overall in [(1, 1), (2, 2), (0, 1)]]
     assert shares.tolist() == [pytest.approx(expected)]
+
+
+def test_sparse_counts_equal_a_plain_loop():
+    rng, images = random.Random(0), []
+    for number in range(150):
+        labels = rng.choices("abcde", k=4)
+        triples = [(*rng.sample(range(4), 2), rng.choice("xyz")) for _ in range(3)]
+        triples = [(s, p, o) for s, o, p in triples]
+        images.append(AnnotatedImage(str(number), [(0, 0, 1, 1)] * 4, labels, triples))
+    expected = torch.zeros(7, 7, 4)  # then a class that is new, and "unknown"
+    for image in images:
+        for s, o in itertools.permutations(range(4), 2):
+            ends = ["abcde".index(image.labels[end]) for end in (s, o)]
+            said = ["xyz".index(p) for a, p, b in image.triples if (a, b) == (s, o)]
+            for predicate in said or [3]:
+                expected[*ends, predicate] += 1
+    names, graphs = encode(images)
+    pairs = torch.cartesian_prod(torch.arange(7), torch.arange(7)).t()
+    found = Frequencies.count(graphs, names).counts(torch.tensor([0, 1, 2, 3, 4, 5, -1]), pairs)
+    assert found.view(7, 7, 4).equal(expected)
+
+
+def test_a_crowded_image_gives_a_weighted_sample_of_its_unrelated_pairs():
+    crowd = AnnotatedImage("crowd", IMAGE.boxes * 120, IMAGE.labels * 120, IMAGE.triples)
+    _, graphs = encode([crowd, IMAGE])
+    batch, again, other = (load_batch(graphs, 50, order) for order in ([0, 1], [0, 1], [0]))
+    assert batch.unrelated_index.size(1) == 50 + 4
+    assert batch.unrelated_weight.sum() == pytest.approx(360 * 359 - 2 + 4)
+    assert batch.unrelated_index.equal(again.unrelated_index)
+    assert not batch.unrelated_index[:, :50].equal(other.unrelated_index)
 
 
 def test_too_many_boxes_are_refused():

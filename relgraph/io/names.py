@@ -1,0 +1,44 @@
+"""Lists of class names, as users save or type them."""
+
+import csv
+import re
+from pathlib import Path
+
+from relgraph.errors import InputError
+from relgraph.io.files import read_json, read_text
+
+HEADINGS = ("name", "names", "class", "classes", "labels")
+
+
+def names_to_look_for(given: str) -> list[str]:
+    """``--names``: a file, or names with commas between them."""
+    path = Path(given)
+    if re.search(r"\.(txt|csv|tsv|json|names)$", given, re.I) or (
+        "," not in given and path.is_file()
+    ):
+        rows = [] if path.suffix.lower() == ".json" else _rows(path)
+        if len(rows) != 1:
+            return read_names(path)
+        return rows[0]  # all on one line
+    return re.split("[,;]", given)
+
+
+def _rows(path: Path) -> list[list[str]]:
+    lines = (re.sub("[\t;]", ",", line.strip()) for line in read_text(path).splitlines())
+    try:
+        return [row for row in csv.reader(lines) if any(map(str.strip, row))]
+    except csv.Error as error:
+        raise InputError(f"{path}: not a list of class names: {error}") from error
+
+
+def read_names(path: Path) -> list[str]:
+    """A JSON list, or a name a line, where synonyms may follow after commas."""
+    is_json = path.suffix.lower() == ".json"
+    names = read_json(path) if is_json else [row[0] for row in _rows(path)]
+    if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
+        raise InputError(f"{path}: not a list of class names")
+    if len(names) > 1 and all(re.match(r"\d", name) for name in names[1:]):
+        raise InputError(f"{path}: its lines start with numbers; keep only the names, in order")
+    if names and names[0].strip().lower() in HEADINGS:
+        raise InputError(f"{path}: {names[0]!r} looks like a heading, not a class; remove it")
+    return [" ".join(name.split()) for name in names]

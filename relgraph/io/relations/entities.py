@@ -1,0 +1,117 @@
+"""Flickr30k Entities: marked-up captions in ``Sentences/``, and boxes in ``Annotations/``."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from relgraph.errors import InputError
+from relgraph.io.files import read_text
+from relgraph.io.relations.phrases import Phrase, parse
+from relgraph.io.relations.records import AnnotatedImage, Box, Faults, stated_size
+
+log = logging.getLogger(__name__)
+
+SPLIT_LISTS = {
+    "train": ("train.txt", "flickr_8k.trainimages.txt"),
+    "val": ("val.txt", "flickr_8k.devimages.txt"),
+    "test": ("test.txt", "flickr_8k.testimages.txt"),
+}
+
+
+@dataclass
+class Entity:
+    """Something that has boxes, and all that the captions call it. A plural has several boxes."""
+
+    boxes: list[Box] = field(default_factory=list)
+    phrases: list[Phrase] = field(default_factory=list)
+
+    @property
+    def hull(self) -> Box:
+        left, top, right, bottom = zip(*self.boxes, strict=True)
+        return min(left), min(top), max(right), max(bottom)
+
+
+@dataclass
+class Scene:
+    image_id: str
+    size: tuple[float, float] | None
+    entities: dict[str, Entity]
+    """By chain."""
+    triples: list[tuple[str, str, str]]
+    """Between chains, once for each caption that says it."""
+
+
+def is_entities(folder: Path) -> bool:
+    return bool(_entry(folder, "sentences") and _entry(folder, "annotations"))
+
+
+def split_list(folder: Path, split: str) -> Path | None:
+    return _entry(folder, *SPLIT_LISTS[split])
+
+
+def read(folder: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
+    """An entity is one box, named by its commonest head noun."""
+    for scene in read_scenes(folder, split, faults):
+        with faults.at(f"image {scene.image_id}"):
+            image, numbers = AnnotatedImage(scene.image_id, size=scene.size), {}
+            for chain, entity in scene.entities.items():
+                [(name, _)] = Counter(phrase.head for phrase in entity.phrases).most_common(1)
+                numbers[chain] = image.add_box(entity.hull, name)
+            image.triples = [(numbers[s], p, numbers[o]) for s, p, o in scene.triples]
+            yield image
+
+
+def read_scenes(folder: Path, split: str | None, faults: Faults) -> Iterator[Scene]:
+    """The images of ``split``, if the folder has lists of its splits; else all of them."""
+    sentences, annotations = (
+        {file.stem: file for file in sorted((_entry(folder, name) or folder).glob(pattern))}
+        for name, pattern in (("sentences", "[!.]*.[tT]*"), ("annotations", "[!.]*.[xX]*"))
+    )
+    for image_id in _ids(folder, split, list(sentences)):
+        with faults.at(f"image {image_id}"):
+            if image_id not in annotations:
+                raise ValueError("it has sentences, but no file in Annotations")
+            yield _scene(image_id, sentences[image_id], annotations[image_id])
+
+
+def _ids(folder: Path, split: str | None, present: list[str]) -> list[str]:
+    if split is None:
+        return present
+    if listed := split_list(folder, split):
+        wanted = {Path(name).stem.split("_")[0] for name in read_text(listed).split()}
+        return [image_id for image_id in present if image_id in wanted]
+    if any(split_list(folder, other) for other in SPLIT_LISTS):
+        raise InputError(f"{folder}: has lists of other splits, but no {SPLIT_LISTS[split][0]}")
+    message = "%s: has no train.txt, val.txt and test.txt, so all its images count as %s"
+    log.warning(message, folder, split)
+    return present
+
+
+def _scene(image_id: str, sentences: Path, annotation: Path) -> Scene:
+    try:
+        root = ElementTree.parse(annotation).getroot()
+    except ElementTree.ParseError as error:
+        raise ValueError(f"{annotation.name} is not valid XML: {error}") from error
+    entities: dict[str, Entity] = {}
+    for item in root.iterfind("object[bndbox]"):
+        sides = {side.tag: side.text or "" for side in item.iterfind("bndbox/*")}
+        x1, y1, x2, y2 = (float(sides[key]) for key in ("xmin", "ymin", "xmax", "ymax"))
+        for chain in item.iterfind("name"):  # pixels count from 1
+            entity = entities.setdefault((chain.text or "").strip(), Entity())
+            entity.boxes.append((x1 - 1, y1 - 1, x2, y2))
+    triples = []
+    for phrases, said in map(parse, read_text(sentences).splitlines()):
+        for phrase in (phrase for phrase in phrases if phrase.chain in entities):
+            entities[phrase.chain].phrases.append(phrase)
+        triples += [(s.chain, p, o.chain) for s, p, o in said if {s.chain, o.chain} <= {*entities}]
+    size = stated_size({side.tag: side.text for side in root.iterfind("size/*")})
+    return Scene(image_id, size, {key: e for key, e in entities.items() if e.phrases}, triples)
+
+
+def _entry(folder: Path, *names: str) -> Path | None:
+    """The first of these that the folder has, in any letter case."""
+    found = {path.name.lower(): path for path in folder.iterdir()} if folder.is_dir() else {}
+    return next((found[name] for name in names if name in found), None)

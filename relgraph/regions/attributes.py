@@ -1,0 +1,106 @@
+"""A box's colour, material, size and age. ``tools/train_objects.py`` trains the model."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from relgraph.regions.config import OWL_VIT
+from relgraph.regions.words import STARTER, default_names, name_vectors
+from relgraph.training.run import load_tensors
+
+if TYPE_CHECKING:
+    from relgraph.regions.backbone import View
+
+WEIGHTS = STARTER / "attributes.safetensors"
+GROUPS = {
+    "size": "large small",
+    "age": "young old",
+    "colour": "black white gray brown tan red orange yellow green blue purple pink blond",
+    "material": "wooden metal plastic glass stone brick concrete leather wicker denim",
+}
+ATTRIBUTES = tuple(word for words in GROUPS.values() for word in words.split())
+LEVELS = 4  # of red, green and blue in a box's histogram
+CHANNELS = 768
+
+
+class AttributeModel(nn.Module):
+    """Picks at most one word of each group, from a box's SigLIP features, pixels and name.
+
+    ``said`` [names, attributes] holds how often captions put each word before each default name.
+    A word that is never said of a name is never given to it, so no dog is wooden and no person has
+    a colour.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        group = [number for number, words in enumerate(GROUPS.values()) for _ in words.split()]
+        self.group = nn.Buffer(torch.tensor(group), persistent=False)
+        self.said = nn.Buffer(torch.zeros(len(default_names().names), len(ATTRIBUTES)))
+        self.mean = nn.Buffer(torch.zeros(CHANNELS))
+        self.words = nn.Buffer(torch.zeros(len(ATTRIBUTES), CHANNELS))
+        self.sure = nn.Buffer(torch.ones(len(GROUPS)))  # the lowest probability for each group
+        self.trust = nn.Parameter(torch.full((2, len(GROUPS)), 0.5))
+        self.looks = nn.Sequential(nn.Dropout(0.3), nn.Linear(CHANNELS, len(ATTRIBUTES)))
+        self.pixels = nn.Sequential(
+            nn.Linear(2 * LEVELS**3, 64), nn.GELU(), nn.Linear(64, len(ATTRIBUTES))
+        )
+
+    @classmethod
+    def load(cls) -> Self:
+        model = cls()
+        model.load_state_dict(load_tensors(WEIGHTS))
+        return model.eval().requires_grad_(False)
+
+    def forward(self, x: Tensor, histogram: Tensor, name: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log-probabilities within each group: from looks alone, and with the name."""
+        x = F.normalize(F.normalize(x) - self.mean)
+        text, prior = self.trust[:, self.group]
+        seen = text * (20 * x @ self.words.T) + self.looks(4 * x) + self.pixels(histogram.sqrt())
+        named = seen + prior * (self.said[name] + 1e-3).log()
+        sizes = self.group.bincount().tolist()
+        seen, named = (
+            torch.cat([part.log_softmax(-1) for part in logits.split(sizes, -1)], -1)
+            for logits in (seen, named)
+        )
+        return seen, named
+
+    def describe(
+        self, photo: Image.Image, xyxy: Tensor, view: "View", names: Sequence[str]
+    ) -> list[list[str]]:
+        """The words of which the model is sure, and for which the looks alone speak too."""
+        if not names:
+            return []
+        name = _nearest(names)
+        seen, named = self(view(xyxy), histograms(photo, xyxy), name)
+        keep = (named.exp() > self.sure[self.group]) & (seen.exp() > 0.5) & (self.said[name] > 0)
+        return [
+            [word for word, kept in zip(ATTRIBUTES, row, strict=True) if kept and word not in own]
+            for row, own in zip(keep.tolist(), map(str.split, names), strict=True)
+        ]
+
+
+def _nearest(names: Sequence[str]) -> Tensor:
+    """Each name's place among the default names, or that of the most similar one."""
+    listed = default_names()
+    numbers = {name: listed.numbers.get(name.lower()) for name in names}
+    if others := [name for name, number in numbers.items() if number is None]:
+        similar = name_vectors(OWL_VIT, others) @ name_vectors(OWL_VIT, listed.names).T
+        numbers |= zip(others, similar.argmax(-1).tolist(), strict=True)
+    return torch.tensor([numbers[name] for name in names], dtype=torch.long)
+
+
+def histograms(photo: Image.Image, xyxy: Tensor) -> Tensor:
+    """The shares of colours in each box, and in its middle: ``[k, 2 * LEVELS**3]``."""
+    rows = np.zeros((len(xyxy), 2, LEVELS**3), np.float32)
+    inside = xyxy.clamp(min=0).minimum(torch.tensor(photo.size).tile(2))
+    for row, box in zip(rows, inside.tolist(), strict=True):
+        pixels = np.asarray(photo.resize((16, 16), Image.Resampling.NEAREST, box=tuple(box)))
+        colour = (pixels // (256 // LEVELS)) @ LEVELS ** np.arange(3)
+        for shares, part in zip(row, (colour, colour[4:12, 4:12]), strict=True):
+            shares += np.bincount(part.ravel(), minlength=LEVELS**3) / part.size
+    return torch.from_numpy(rows).flatten(1)

@@ -1,0 +1,147 @@
+"""Choosing, among OWL-ViT's boxes, those that a person would mention, and naming them.
+
+OWL-ViT's boxes are good and its names are not, and it is as sure of a wheel as of the bus. So a
+small network joins its logits with SigLIP's view of each box. ``tools/train_objects.py`` trains it.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from relgraph.geometry import iou, position_code, sides
+from relgraph.regions.config import OWL_VIT, SIGLIP, DetectorConfig
+from relgraph.regions.detections import Detections, distinct, same_place
+from relgraph.regions.words import STARTER, default_names, name_vectors
+from relgraph.training.run import load_tensors
+
+if TYPE_CHECKING:
+    from relgraph.regions.backbone import View
+    from relgraph.regions.prompted import Proposals
+
+WEIGHTS = STARTER / "namer.safetensors"
+KINDS = ("people", "animals", "clothing", "parts", "scenery", "things")
+CANDIDATES, CANDIDATE_OVERLAP = 64, 0.7
+FREQUENCY_POWER = 0.3  # in choosing the candidates
+SURE_OF_WHO = 0.7  # among man, woman, boy, girl and the like; below it, a box is a "person"
+PART_WEIGHT = 0.3  # captions name hands and faces, but a graph is better without most of them
+ALIKE = 0.58  # the cosine from which two names may mean one thing
+
+
+class Candidates(NamedTuple):
+    """What the namer knows of a photo's ``k`` likeliest boxes."""
+
+    xyxy: Tensor
+    pos: Tensor
+    logits: Tensor
+    """The detector's, ``[k, names]``."""
+    embedding: Tensor
+    """The detector's, ``[k, 512]``."""
+    x: Tensor
+    """SigLIP's features, ``[k, 768]``."""
+    whole: Tensor
+    """SigLIP's features of the photo, in every row."""
+
+
+class Namer(nn.Module):
+    """Gives each candidate a logit for every default name, and the log odds of being mentioned.
+
+    Names enter only through their text vectors, kinds and frequencies in captions, so one that no
+    training photo had can still win.
+    """
+
+    def __init__(self, width: int = 192, dropout: float = 0.3) -> None:
+        super().__init__()
+        listed = default_names()
+        self.kind = nn.Buffer(torch.tensor(list(map(KINDS.index, listed.kinds))), persistent=False)
+        self.owl_words, self.siglip_words = (
+            nn.Buffer(F.normalize(vectors - vectors.mean(0)), persistent=False)
+            for vectors in (name_vectors(model, listed.names) for model in (OWL_VIT, SIGLIP))
+        )
+        words = self.owl_words.size(1) + self.siglip_words.size(1)
+        self.log_frequency = nn.Buffer(torch.zeros(len(listed.names)))
+        self.mean = nn.Buffer(torch.zeros(words))
+        self.trust = nn.Parameter(torch.tensor([[1.0], [0.5], [0.5], [0.3]]).repeat(1, len(KINDS)))
+        self.looks = nn.Sequential(
+            nn.Dropout(dropout), nn.Linear(words + 6, width), nn.GELU(), nn.Dropout(dropout)
+        )
+        self.query, self.key = nn.Linear(width, 64), nn.Linear(words, 64, bias=False)
+        self.kind_logits = nn.Linear(width, len(KINDS))
+        self.looks_mentioned = nn.Linear(width, 8)
+        self.mention = nn.Sequential(
+            nn.Linear(8 + 6 + len(KINDS) + 9, 64), nn.GELU(), nn.Linear(64, 1)
+        )
+
+    @classmethod
+    def load(cls) -> Self:
+        namer = cls()
+        namer.load_state_dict(load_tensors(WEIGHTS))
+        return namer.eval().requires_grad_(False)
+
+    def candidates(self, proposals: "Proposals", view: "View", size: tuple[int, int]) -> Candidates:
+        from torchvision.ops import nms  # slow to import
+
+        xyxy, wh = proposals.xyxy, torch.tensor(size, dtype=torch.float32)
+        score = (proposals.logits + FREQUENCY_POWER * self.log_frequency).amax(-1)
+        score = score.masked_fill((sides(xyxy) <= 0).any(-1), -torch.inf)
+        best = nms(xyxy, score, CANDIDATE_OVERLAP)[:CANDIDATES]
+        xyxy, logits, embedding = (part[best] for part in proposals)
+        x = view(torch.cat([F.pad(wh, (2, 0))[None], xyxy]))
+        return Candidates(
+            xyxy, position_code(xyxy, wh), logits, embedding, x[1:], x[:1].expand_as(x[1:])
+        )
+
+    def forward(self, boxes: Candidates) -> tuple[Tensor, Tensor]:
+        """Candidates ``[..., k]`` to logits ``[..., k, names]`` and log odds ``[..., k]``."""
+        owl_mean, siglip_mean = self.mean.split([boxes.embedding.size(-1), boxes.x.size(-1)])
+        owl = F.normalize(boxes.embedding - owl_mean, dim=-1)
+        box, whole = (
+            F.normalize(F.normalize(x, dim=-1) - siglip_mean, dim=-1)
+            for x in (boxes.x, boxes.whole[..., :1, :])
+        )
+        cues = [boxes.logits, 20 * box @ self.siglip_words.T, 20 * whole @ self.siglip_words.T]
+        cues.append(self.log_frequency)
+        looks = self.looks(torch.cat([16 * owl, 16 * box, 2 * boxes.pos - 1], -1))
+        keys = self.key(torch.cat([self.owl_words, self.siglip_words], -1))
+        logits = self.query(looks) @ keys.T + self.kind_logits(looks)[..., self.kind]
+        for cue, trust in zip(cues, self.trust[:, self.kind], strict=True):
+            logits = logits + trust * cue
+
+        belief = logits.detach().softmax(-1)
+        sure, name = belief.max(-1, keepdim=True)
+        own = [cue.expand_as(logits).gather(-1, name) for cue in cues]
+        best = boxes.logits.amax(-1, keepdim=True)
+        # How far the detector prefers another box for this name, and any box at this place.
+        behind = own[0] - boxes.logits.amax(-2, keepdim=True).expand_as(logits).gather(-1, name)
+        overlap = iou(boxes.xyxy[..., None, :], boxes.xyxy[..., None, :, :])
+        beaten = (overlap * (best.mT - best).clamp(min=0)).amax(-1, keepdim=True)
+        area = boxes.pos[..., 4:].prod(-1, keepdim=True).clamp(min=1e-4).log()
+        facts = torch.cat([*own, best, behind, beaten, area, 3 * sure], -1) / 3
+        kinds = belief @ F.one_hot(self.kind).float()
+        parts = [self.looks_mentioned(looks), 2 * boxes.pos - 1, kinds, facts]
+        return logits, self.mention(torch.cat(parts, -1))[..., 0]
+
+    def choose(self, boxes: Candidates, config: DetectorConfig) -> Detections:
+        """A box's score is the chance that it is mentioned, lowered by doubt about its name."""
+        logits, mentioned = self(boxes)
+        belief, people = logits.softmax(-1), self.kind == KINDS.index("people")
+        person, child = (default_names().numbers[name] for name in ("person", "child"))
+        someone = belief[:, people].sum(-1)
+        particular = (belief * people).index_fill(-1, torch.tensor([person, child]), 0)
+        who_sure, who = particular.max(-1)
+        sure, label = belief.masked_fill(people, 0).max(-1)
+        clear = (who_sure > SURE_OF_WHO * particular.sum(-1)) & (who_sure > belief[:, person] / 2)
+        who = who.where(clear, person)
+        label, sure = who.where(someone > sure, label), someone.maximum(sure)
+        sure = sure.where(self.kind[label] != KINDS.index("parts"), PART_WEIGHT * sure)
+        found = Detections(boxes.xyxy, label, mentioned.sigmoid() * sure)
+        return distinct(found, config, self._doubles(found))
+
+    def _doubles(self, found: Detections) -> Tensor:
+        """Names that are alike may double each other. Scenery has one box, however broken up."""
+        label, kind = found.label, self.kind[found.label]
+        people, words = kind == KINDS.index("people"), self.owl_words[label]
+        alike = (people[:, None] & people) | ((words @ words.T > ALIKE) & (kind[:, None] == kind))
+        doubles = alike & same_place(found, kind <= KINDS.index("animals"))
+        return doubles | ((label[:, None] == label) & (kind == KINDS.index("scenery")))

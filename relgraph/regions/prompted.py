@@ -1,0 +1,109 @@
+"""Photo to boxes for any names, with a text-prompted detector: OWL-ViT or OWLv2."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModelForZeroShotObjectDetection
+
+from relgraph.geometry import MAX_BOXES
+from relgraph.io.relations.phrases import ACTORS
+from relgraph.regions.config import DetectorConfig
+from relgraph.regions.detections import (
+    Detections,
+    clipped,
+    distinct,
+    input_size,
+    require_finite,
+    same_place,
+)
+from relgraph.regions.pretrained import load_pretrained
+from relgraph.regions.words import default_names, name_vectors
+
+
+class Proposals(NamedTuple):
+    """A box for each of the detector's patches."""
+
+    xyxy: Tensor
+    logits: Tensor
+    """``[boxes, names]``."""
+    embedding: Tensor
+    """What each box holds, as a unit vector among the names' vectors."""
+
+
+class PromptedDetector:
+    """A frozen detector that looks for ``config.names``, or else for the default list.
+
+    Only its vision transformer runs in ``dtype``. The heads stay in fp32, since bf16 has 256 steps
+    across a photo.
+    """
+
+    def __init__(
+        self, config: DetectorConfig, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.config, self.device, self.dtype = config, device, dtype
+        model, self.processor = load_pretrained(
+            AutoModelForZeroShotObjectDetection, config.detector
+        )
+        towers = getattr(model, model.config.model_type)
+        towers.text_model = None  # names come embedded
+        self.model = model.to(device)
+        towers.vision_model.to(dtype)
+        self.model.layer_norm.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        listed = default_names()
+        self.classes = tuple(config.names or listed.names)
+        alive = {n for n, place in listed.numbers.items() if listed.kinds[place] in ACTORS}
+        self._alive = torch.tensor([name in alive for name in self.classes])
+
+    @cached_property
+    def queries(self) -> Tensor:
+        return name_vectors(self.config.detector, self.classes).to(self.device)
+
+    def __call__(self, photos: Sequence[Image.Image]) -> list[Detections]:
+        return list(map(self._select, self.propose(photos)))
+
+    def _select(self, boxes: Proposals) -> Detections:
+        logit, label = boxes.logits.max(-1)
+        best = logit.argsort(descending=True)[:MAX_BOXES]
+        found = Detections(boxes.xyxy[best], label[best], logit[best].sigmoid())
+        doubles = (found.label[:, None] == found.label) & same_place(
+            found, self._alive[found.label]
+        )
+        return distinct(found, self.config, doubles)
+
+    @torch.no_grad()
+    def propose(self, photos: Sequence[Image.Image]) -> list[Proposals]:
+        if len(photos) > 1 and not self.config.square:
+            return [self.propose([photo])[0] for photo in photos]
+        canvases = list(map(self._canvas, photos))
+        maps = self._feature_maps(canvases)  # [photos, rows, columns, channels]
+        patches = maps.flatten(1, 2)
+        centre, extent = self.model.box_predictor(patches, maps, True).cpu().chunk(2, -1)
+        queries = self.queries.expand(len(photos), -1, -1)
+        logits, embedding = (part.cpu() for part in self.model.class_predictor(patches, queries))
+        require_finite(self.config.detector, logits, centre, extent)
+        unit = torch.cat([centre - extent / 2, centre + extent / 2], -1)
+        return [
+            Proposals(clipped(boxes * torch.tensor(canvas.size).tile(2), photo), *rest)
+            for photo, canvas, boxes, *rest in zip(
+                photos, canvases, unit, logits, embedding, strict=True
+            )
+        ]
+
+    def _canvas(self, photo: Image.Image) -> Image.Image:
+        """OWLv2 was trained on photos padded to a square, and OWL-ViT on squashed ones."""
+        padded = self.config.square and getattr(self.processor, "do_pad", False)
+        return photo.crop((0, 0, max(photo.size), max(photo.size))) if padded else photo
+
+    def _feature_maps(self, photos: Sequence[Image.Image]) -> Tensor:
+        patch = self.model.config.vision_config.patch_size
+        width, height = (
+            patch * max(round(side / patch), 1) for side in input_size(photos[0], self.config)
+        )
+        resized = [photo.resize((width, height), Image.Resampling.BICUBIC) for photo in photos]
+        inputs = self.processor(images=resized, do_resize=False, do_pad=False, return_tensors="pt")
+        pixels = inputs["pixel_values"].to(self.device, self.dtype)
+        return self.model.image_embedder(pixels, interpolate_pos_encoding=True)[0]

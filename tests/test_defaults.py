@@ -1,0 +1,86 @@
+"""Where unset region settings come from, and what a change of defaults must leave working."""
+
+import json
+import shutil
+
+import pytest
+
+from relgraph import RegionStore
+from relgraph.labelling import load_labeller
+from relgraph.regions import config as regions
+from relgraph.regions.config import DETR, OWL_VIT, DetectorConfig, RegionConfig, RegionSettings
+from relgraph.relations.model import RelationModel
+
+RELEASED = {"detector": DETR, "size": 320, "square": True, "min_score": 0.3, "max_overlap": 0.6}
+RELEASED |= {"max_boxes": 10, "checkpoint": None, "classes": None}
+RELEASED |= {"backbone": "google/siglip-base-patch16-224", "grid": 3}
+
+
+def chosen(opened=None, **settings):
+    return RegionConfig.chosen(RegionSettings(**settings), "fast", opened).recipe()
+
+
+@pytest.mark.parametrize(
+    "given", [{"size": 400}, {"grid": 0}, {"detector": DETR}, {"square": False}]
+)
+def test_a_released_flag_alone_means_detr(given):
+    assert chosen(**given) == RELEASED | given
+
+
+def test_presets_names_and_prompted_detectors():
+    assert chosen(preset="detr") == RELEASED
+    assert chosen() == chosen(preset="fast") == chosen(detector=OWL_VIT)
+    assert chosen()["detector"] == chosen(names=["cup"], size=64)["detector"] == OWL_VIT
+    assert chosen(preset="open", max_boxes=3) == chosen(preset="open") | {"max_boxes": 3}
+    assert chosen(RELEASED, grid=3) == chosen(RELEASED) == RELEASED
+
+
+def test_a_table_of_coco_classes_goes_with_detr_and_the_starter_with_any_object():
+    def detector(name):
+        settings = RelationModel.load(name).detector_settings(regions.DetectorSettings(), "open")
+        return DetectorConfig.chosen(settings, "open")
+
+    assert detector("coco80") == DetectorConfig(DETR, 640, False, 0.8, 0.6, 20)
+    assert (detector(None).detector, detector(None).names) == (OWL_VIT, None)
+
+
+@pytest.fixture
+def old_store(cli, tmp_path, write_photos, region_flags):
+    photos, store = write_photos(tmp_path / "photos", 9), tmp_path / "store"
+    cli("relgraph", "extract", *sorted(photos.iterdir())[:5], "--out", store, *region_flags)
+    cli("relgraph", "label", store, "--model", "coco80")
+    return store
+
+
+def test_an_old_store_takes_more_photos_and_opens_with_its_edges(cli, old_store, tmp_path):
+    recipe = RegionStore(old_store).recipe
+    assert list(recipe) == list(RELEASED)
+    cli("relgraph", "extract", tmp_path / "photos", "--out", old_store)
+    assert "still opens with" in cli("relgraph", "label", old_store).err
+    store = RegionStore(old_store)
+    assert (len(store), store.recipe, len(store.edge_sets)) == (9, recipe, 2)
+    assert store.predicates == load_labeller("coco80").predicates
+    flags = ["--out", old_store, "--regions.preset", "fast"]
+    assert "other settings" in cli("relgraph", "extract", tmp_path / "photos", *flags, status=1).err
+
+
+def test_a_run_takes_its_stores_settings_and_captions_another_detectors_boxes(
+    cli, old_store, tmp_path, tiny_owls, tiny_models
+):
+    photos, run, captions = tmp_path / "photos", tmp_path / "run", tmp_path / "a.csv"
+    captions.write_text("image,caption\n" + "".join(f"0{n}.png,a photo\n" for n in range(9)))
+    train = ["captioning", "train", "--config", "small", "--captions", captions, "--out", run]
+    train += ["--model.width", 16, "--xe.epochs", 1, "--photos", photos, "--store", old_store]
+    assert "size is 32, not 64" in cli(*train, "--regions.size", 64, status=1).err
+    cli(*train)
+    assert RegionStore(old_store).predicates == load_labeller("coco80").predicates
+    shutil.rmtree(old_store)
+    assert "has finished" in cli(*train).err  # now the run's own settings count
+
+    owl = ["--regions.detector", tiny_owls / "owlvit", "--regions.attributes=false", "--names=cup"]
+    for backbone, status in (("siglip", 0), ("dino", 1)):
+        store, flags = tmp_path / backbone, ["--regions.backbone", tiny_models / backbone]
+        cli("relgraph", "extract", photos, "--out", store, *owl, *flags)
+        caption = ["captioning", "caption", "--store", store, "--model", run, "--json"]
+        printed = cli(*caption, status=status)
+        assert "backbone is" in printed.err if status else len(json.loads(printed.out)) == 9
