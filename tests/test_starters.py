@@ -37,7 +37,7 @@ def test_a_default_store_serves_the_starter_captioner():
     check_features(
         "a store", RegionConfig.chosen(RegionSettings(), "fast").recipe(), captioner.recipe
     )
-    assert captioner.labeller.name == load_labeller("coco80").name == "RELEASED_NAME"
+    assert captioner.labeller.name == load_labeller("coco80").name == "motifs-97aa157ba26d"
 
 
 def test_the_32_first_predicates_keep_their_numbers():

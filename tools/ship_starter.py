@@ -4,6 +4,7 @@ Ship the relation model first, since a captioner carries a copy of the one it wa
 """
 
 import argparse
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +32,11 @@ def ship(path: Path, flags: list[str]) -> None:
     run.copy_model(target)
     starter = Run(target, task)
     config.data.clear()
+    if isinstance(config, RelationConfig):
+        config.photos = None
+        (target / "photos.json").unlink(missing_ok=True)
+        compact = json.dumps(run.read("labels"), separators=(",", ":"))
+        (target / "labels.json").write_text(compact + "\n", "utf-8")
     starter.save_config(config)
     save_tensors(starter.weights, {key: t.half() for key, t in load_tensors(run.weights).items()})
 

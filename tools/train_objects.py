@@ -26,7 +26,13 @@ from relgraph.io.relations.entities import Entity, Scene, read_scenes
 from relgraph.io.relations.phrases import MARKED, singular
 from relgraph.io.relations.records import Faults
 from relgraph.regions import attributes, namer
-from relgraph.regions.attributes import ATTRIBUTES, GROUPS, AttributeModel, histograms
+from relgraph.regions.attributes import (
+    ATTRIBUTES,
+    GROUPS,
+    LEAST_REMARKABLE,
+    AttributeModel,
+    histograms,
+)
 from relgraph.regions.backbone import Backbone
 from relgraph.regions.config import OWL_VIT, PRESETS, SIGLIP, DetectorConfig
 from relgraph.regions.namer import CANDIDATES, KINDS, Candidates, Namer
@@ -148,7 +154,7 @@ class Examples:
             for number, words in _said_of(entity) if len(entity.boxes) == 1 else ():
                 name[row], said[row, words] = number, 1
         rows = self._cached("entities", path, compute) | {"name": name, "said": said}
-        return {key: value[said.any(-1)] for key, value in rows.items()}
+        return {key: value[name >= 0] for key, value in rows.items()}
 
 
 def _said_of(entity: Entity) -> list[tuple[int, list[int]]]:
@@ -204,21 +210,23 @@ def train_attributes(model: AttributeModel, train: Sequence[Rows], val: Sequence
     member = F.one_hot(model.group).float()  # [attributes, groups]
     model.words.copy_(F.normalize(vectors - member @ (F.normalize(member.T, p=1) @ vectors)))
 
-    def run(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    def run(rows: Rows) -> tuple[Tensor, ...]:
         said = rows["said"] * (model.said[rows["name"]] > 0)
         return said, *model(rows["x"].float(), rows["histogram"].float(), rows["name"])
 
     def loss(rows: Tensor) -> Tensor:
-        said, _, named = run({key: value[rows] for key, value in data.items()})
-        return -(named * said / (said @ member @ member.T).clamp(min=1)).sum(-1).mean()
+        said, _, named, remarked = run({key: value[rows] for key, value in data.items()})
+        which = -(named * said / (said @ member @ member.T).clamp(min=1)).sum(-1).mean()
+        return which + F.binary_cross_entropy_with_logits(remarked, (said @ member).clamp(max=1))
 
-    optimise(model, loss, len(data["x"]), 128, 25)
-    said, seen, named = run(held)
+    optimise(model, loss, len(data["x"]), 256, 25)
+    said, seen, named, remarked = run(held)
     for number, group in enumerate(GROUPS):
         own = model.group == number
         sure, word = named.detach().exp().masked_fill(~own, 0).max(-1, keepdim=True)
         asked = said[:, own].any(-1)
         usable = asked & (seen.gather(1, word)[:, 0].exp() > 0.5)
+        usable &= remarked[:, number].sigmoid() >= LEAST_REMARKABLE.get(group, 0.0)
         for threshold in (0.6, 0.7, 0.8, 0.9, 0.95):
             agrees = said.gather(1, word)[usable & (sure[:, 0] > threshold)]
             if agrees.mean() >= AGREEMENT:
@@ -264,5 +272,5 @@ if __name__ == "__main__":
     parser.add_argument("--captions", nargs=2, required=True, metavar=("FILE", "PHOTOS"))
     parser.add_argument("--text", type=Path, nargs="+", required=True, help="a caption a line")
     parser.add_argument("--cache", type=Path, required=True)
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=5)
     main(parser.parse_args())

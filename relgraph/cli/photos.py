@@ -58,9 +58,8 @@ def _add_output(add: Callable[..., object], default: str) -> None:
     add(
         "--min-score",
         type=float,
-        default=0.0,
         metavar="SCORE",
-        help="print and draw no relation that scores less (default: 0)",
+        help="print and draw no relation that scores less (default: 0.12 after the first two)",
     )
     add(
         "--format",

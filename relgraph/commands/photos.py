@@ -49,7 +49,7 @@ def run_graph(
     model: str | None,
     out: Path,
     top: int | None,
-    min_score: float,
+    min_score: float | None,
     formats: list[str] | None,
     names: str | None,
     boxes: list[Path] | None,
@@ -58,13 +58,13 @@ def run_graph(
     flags: list[str],
 ) -> None:
     settings = _settings(DetectorSettings(), flags, names, boxes)
+    labeller = MotifsLabeller(RelationModel.load(model))
+    config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
     formats = formats or ["json", "png"]
     found = find_photos(photos)
     pictures = {output_path(out, key, "png").resolve() for key in found}  # from an earlier call
     found = {image_id: path for image_id, path in found.items() if path.resolve() not in pictures}
     own = OwnBoxes(boxes, found) if boxes else None
-    labeller = MotifsLabeller(RelationModel.load(model))
-    config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
     extractor = RegionExtractor(labeller.model.regions(config), boxes=own, precision=precision)
     if not (labeller.model.needs_features or config.attributes):
         try:
@@ -101,7 +101,7 @@ def run_draw(
     limit: int | None,
     edges: str,
     split: str | None,
-    min_score: float,
+    min_score: float | None,
     **shown: int | None,
 ) -> None:
     formats = formats or ["png"]
@@ -214,7 +214,7 @@ def _write(
     out: Path,
     formats: Sequence[str],
     top: int | None,
-    min_score: float,
+    min_score: float | None,
 ) -> None:
     for kind in formats:
         path = output_path(out, graph.image_id, kind)
@@ -226,5 +226,5 @@ def _write(
             save_graph(graph, path)
 
 
-def _triplets(graph: HeteroData, top: int | None, min_score: float) -> str:
+def _triplets(graph: HeteroData, top: int | None, min_score: float | None) -> str:
     return "\n  ".join([printable(str(graph.image_id)), *summarise(graph, top, min_score).lines()])

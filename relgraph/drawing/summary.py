@@ -12,6 +12,7 @@ TOP = 6
 MAX_SHOWN = 100  # of relations, and of boxes that are in none
 SIZE_POWER = 0.2
 MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are shown too
+DOUBTFUL, ALWAYS_SHOWN = 0.12, 2
 LARGE = 0.04  # of the photo
 
 
@@ -48,22 +49,26 @@ class Summary:
         return lines + [f"also: {', '.join(others)}"] * bool(others)
 
 
-def summarise(graph: HeteroData, top: int | None, min_score: float = 0.0) -> Summary:
+def summarise(graph: HeteroData, top: int | None, min_score: float | None = None) -> Summary:
     """Keep the ``top`` strongest relations, at most one for any two boxes.
 
     Strength is a relation's score times its boxes' weights, which grow with their score and size.
     No triplet is kept twice in the same words, and each repeat of a predicate halves its strength,
     so that neither a crowd nor its clothes push out the rest. A large box is always kept if it is
     surer than one that is. With ``top=None``, keep every relation and box, up to ``MAX_SHOWN``.
-    Either way, relations that score under ``min_score`` are left out.
+
+    Relations that score under ``min_score`` are left out. Unset, it is ``DOUBTFUL`` for all but the
+    strongest two, and 0 with ``top=None``.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
-    if not 0 <= min_score <= 1:
+    if min_score is not None and not 0 <= min_score <= 1:
         raise InputError(f"the lowest score must be from 0 to 1, not {min_score}")
     content = graph_to_dict(graph)
     boxes = content["boxes"]
-    candidates = [Triplet(**r) for r in content["relations"] if not 0 <= r["score"] < min_score]
+    candidates = [
+        Triplet(**r) for r in content["relations"] if not min_score or r["score"] >= min_score
+    ]
     relations = len(candidates)
     areas = graph["box"].pos[:, 4:].prod(-1)
     weights = (graph["box"].score * areas**SIZE_POWER).tolist()
@@ -78,6 +83,8 @@ def summarise(graph: HeteroData, top: int | None, min_score: float = 0.0) -> Sum
     chosen: list[Triplet] = candidates[:MAX_SHOWN] if top is None else []
     while candidates and len(chosen) < min(top or 0, MAX_SHOWN):
         chosen.append(best := max(candidates, key=strength))
+        if min_score is None and len(chosen) == ALWAYS_SHOWN:
+            candidates = [t for t in candidates if t.score >= DOUBTFUL]
         pair = {best.subject, best.object}
         candidates = [
             t for t in candidates if {t.subject, t.object} != pair and words(t) != words(best)

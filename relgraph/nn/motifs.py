@@ -18,6 +18,7 @@ CONTEXT_SCALE = 0.25
 CONTEXT_DROPOUT = 0.5
 FEATURE_SCALE = 0.1
 FEATURE_DROPOUT = 0.5
+JOINT_SCALE = 0.2
 WORD_SCALE = 3.0
 PAIR_RANK = 64
 
@@ -161,7 +162,7 @@ class Motifs(nn.Module):
         ends = self.ends(torch.cat([word, place, context], -1))
         joint = self.geometry(pair_geometry(xyxy[subject], xyxy[obj]))
         if self.joint_regions:
-            ends = ends + FEATURE_SCALE * self.pair_looks(x)
+            ends = ends + JOINT_SCALE * self.pair_looks(x)
             if scene is not None and scene_xyxy is not None:
                 joint = joint + self._joint(xyxy[edge_index], batch[subject], scene, scene_xyxy)
         as_subject, as_object = _of_pairs(ends, edge_index)
@@ -178,13 +179,17 @@ class Motifs(nn.Module):
 
     def _joint(self, ends: Tensor, image: Tensor, scene: Tensor, scene_xyxy: Tensor) -> Tensor:
         """The looks of each pair's photo and hull. ``ends`` is ``[2, E, 4]``."""
-        whole, cells = self.scene_looks(self._standardised(scene)).chunk(2, -1)
+        seen = scene[:, 0].any(-1)  # most images may have no photo
+        rows = self.scene_looks(self._standardised(scene[seen]))
+        whole, cells = (
+            rows.new_zeros(len(scene), *rows.shape[1:]).index_put((seen,), rows).chunk(2, -1)
+        )
         hull = torch.cat([ends[..., :2].amin(0), ends[..., 2:].amax(0)], -1)
         share = intersection(hull[:, None], scene_xyxy[image])  # [E, 1 + cells]
         share[:, 0] = 1e-9  # the photo stands in where there are no cells
         share = share / share.sum(-1, keepdim=True)
         pooled = (share[..., None] * cells.index_select(0, image)).sum(1)
-        return FEATURE_SCALE * (whole[:, 0].index_select(0, image) + pooled)
+        return JOINT_SCALE * (whole[:, 0].index_select(0, image) + pooled)
 
     def _read(self, lstm: nn.LSTM, x: Tensor, batch: Tensor, order: Tensor) -> Tensor:
         """Run ``lstm`` over each image's boxes in ``order``, and return rows in the given order."""

@@ -24,6 +24,8 @@ GROUPS = {
     "material": "wooden metal plastic glass stone brick concrete leather wicker denim",
 }
 ATTRIBUTES = tuple(word for words in GROUPS.values() for word in words.split())
+# Anything is larger or older than something, so these need a fair chance that a caption says them.
+LEAST_REMARKABLE = {"size": 0.4, "age": 0.5}
 LEVELS = 4  # of red, green and blue in a box's histogram
 CHANNELS = 768
 
@@ -44,8 +46,9 @@ class AttributeModel(nn.Module):
         self.mean = nn.Buffer(torch.zeros(CHANNELS))
         self.words = nn.Buffer(torch.zeros(len(ATTRIBUTES), CHANNELS))
         self.sure = nn.Buffer(torch.ones(len(GROUPS)))  # the lowest probability for each group
-        self.trust = nn.Parameter(torch.full((2, len(GROUPS)), 0.5))
+        self.trust = nn.Parameter(torch.full((3, len(GROUPS)), 0.5))
         self.looks = nn.Sequential(nn.Dropout(0.3), nn.Linear(CHANNELS, len(ATTRIBUTES)))
+        self.remark = nn.Sequential(nn.Dropout(0.3), nn.Linear(CHANNELS, len(GROUPS)))
         self.pixels = nn.Sequential(
             nn.Linear(2 * LEVELS**3, 64), nn.GELU(), nn.Linear(64, len(ATTRIBUTES))
         )
@@ -56,10 +59,11 @@ class AttributeModel(nn.Module):
         model.load_state_dict(load_tensors(WEIGHTS))
         return model.eval().requires_grad_(False)
 
-    def forward(self, x: Tensor, histogram: Tensor, name: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the log-probabilities within each group: from looks alone, and with the name."""
+    def forward(self, x: Tensor, histogram: Tensor, name: Tensor) -> tuple[Tensor, ...]:
+        """Return each word's log-probability within its group, from looks alone and with the name,
+        and each group's log odds of being remarked on."""
         x = F.normalize(F.normalize(x) - self.mean)
-        text, prior = self.trust[:, self.group]
+        text, prior = self.trust[:2, self.group]
         seen = text * (20 * x @ self.words.T) + self.looks(4 * x) + self.pixels(histogram.sqrt())
         named = seen + prior * (self.said[name] + 1e-3).log()
         sizes = self.group.bincount().tolist()
@@ -67,7 +71,8 @@ class AttributeModel(nn.Module):
             torch.cat([part.log_softmax(-1) for part in logits.split(sizes, -1)], -1)
             for logits in (seen, named)
         )
-        return seen, named
+        usual = (self.said[name] @ F.one_hot(self.group).float() + 1e-3).log()
+        return seen, named, self.remark(4 * x) + 2 * self.trust[2] * (usual + 1)
 
     def describe(
         self, photo: Image.Image, xyxy: Tensor, view: "View", names: Sequence[str]
@@ -76,8 +81,10 @@ class AttributeModel(nn.Module):
         if not names:
             return []
         name = _nearest(names)
-        seen, named = self(view(xyxy), histograms(photo, xyxy), name)
+        seen, named, remarked = self(view(xyxy), histograms(photo, xyxy), name)
         keep = (named.exp() > self.sure[self.group]) & (seen.exp() > 0.5) & (self.said[name] > 0)
+        least = torch.tensor([LEAST_REMARKABLE.get(group, 0.0) for group in GROUPS])
+        keep &= (remarked.sigmoid() >= least)[:, self.group]
         return [
             [word for word, kept in zip(ATTRIBUTES, row, strict=True) if kept and word not in own]
             for row, own in zip(keep.tolist(), map(str.split, names), strict=True)

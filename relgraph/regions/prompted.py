@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import normalize, to_tensor
 from transformers import AutoModelForZeroShotObjectDetection
 
 from relgraph.geometry import MAX_BOXES
@@ -104,6 +105,9 @@ class PromptedDetector:
             patch * max(round(side / patch), 1) for side in input_size(photos[0], self.config)
         )
         resized = [photo.resize((width, height), Image.Resampling.BICUBIC) for photo in photos]
-        inputs = self.processor(images=resized, do_resize=False, do_pad=False, return_tensors="pt")
-        pixels = inputs["pixel_values"].to(self.device, self.dtype)
+        # Not through the processor: OWLv2's fails unless it resizes, which it does slowly.
+        pixels = torch.stack(list(map(to_tensor, resized))).to(self.device)
+        pixels = normalize(pixels, self.processor.image_mean, self.processor.image_std).to(
+            self.dtype
+        )
         return self.model.image_embedder(pixels, interpolate_pos_encoding=True)[0]

@@ -59,11 +59,13 @@ class PredictConfig:
     """A pair keeps its best predicate if that is at least this probable; 0 keeps every pair."""
     balance: float = 0.0
     """Divide each predicate's probability by its frequency to this power: "riding" over "on"."""
+    box_power: float = 0.0
+    """Multiply a relation's score by those of its two boxes, each to this power."""
     any_object: bool = False
     """On bare photos, have the detector look for its default names, not this model's classes."""
 
     def __post_init__(self) -> None:
-        require_share(self, "threshold", "balance")
+        require_share(self, "threshold", "balance", "box_power")
 
 
 @dataclass

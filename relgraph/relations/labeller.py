@@ -35,6 +35,7 @@ class MotifsLabeller:
             model.config.predict.balance,
             model.label_map.classes,
         ]
+        settings += [model.config.predict.box_power] * bool(model.config.predict.box_power)
         digest = hashlib.sha256(model.run.weights.read_bytes() + repr(settings).encode())
         return f"motifs-{digest.hexdigest()[:12]}"
 
@@ -43,6 +44,8 @@ class MotifsLabeller:
         image = self.inputs(graph)
         image.edge_index = pairs = prune_edges(image.xyxy.cpu())
         predicate, score = self.model.predict(image)
+        sure = graph["box"].score.cpu().clamp(0, 1)[pairs].prod(0)
+        score = score * sure**self.model.config.predict.box_power
         keep = score >= self.model.config.predict.threshold
         return set_edges(
             graph, pairs[:, keep], predicate[keep], self.model.names.predicates, score[keep]

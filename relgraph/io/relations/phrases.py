@@ -46,8 +46,9 @@ class Phrase(NamedTuple):
 def singular(noun: str) -> str:
     if noun in PLURAL_ONLY or re.search("(ss|us|is)$", noun):
         return noun
-    noun = re.sub("(?<=..)ies$", "y", re.sub("(ss|sh|ch|x)es$", r"\1", noun))
-    return SINGULAR.get(noun, noun.removesuffix("s") or noun)
+    if re.search("(ss|sh|ch|x)es$", noun):
+        return noun[:-2]
+    return SINGULAR.get(noun) or re.sub("(?<=..)ies$", "y", noun).removesuffix("s") or noun
 
 
 def parse(caption: str) -> tuple[list[Phrase], list[tuple[Phrase, str, Phrase]]]:

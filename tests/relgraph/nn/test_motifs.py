@@ -77,7 +77,7 @@ def test_the_joint_region_is_the_mean_of_the_cells_under_the_hull():
     whole, parts = model.scene_looks(scene).chunk(2, -1)
     areas = {1: 25 * 15, 2: 20 * 15, 4: 25 * 10, 5: 20 * 10}
     first = whole[1, 0] + sum(area * parts[1, cell] for cell, area in areas.items()) / (45 * 25)
-    torch.testing.assert_close(found, 0.1 * torch.stack([first, whole[0, 0] + parts[0, 9]]))
+    torch.testing.assert_close(found, 0.2 * torch.stack([first, whole[0, 0] + parts[0, 9]]))
 
 
 def test_features_are_standardised_and_zeros_stand_for_none(random_graph):
