@@ -59,7 +59,7 @@ def _add_output(add: Callable[..., object], default: str) -> None:
         "--min-score",
         type=float,
         metavar="SCORE",
-        help="print and draw no relation that scores less (default: 0.12 after the first two)",
+        help="print and draw no relation that scores less (default: 0.12, but for the strongest)",
     )
     add(
         "--format",

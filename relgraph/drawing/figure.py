@@ -87,7 +87,7 @@ def draw_graph(
             one, the boxes are drawn on grey.
         path: Where to save the picture; the suffix picks the format, such as PNG, SVG or PDF.
         top: How many of the strongest relations to show; ``None`` for all relations and boxes.
-        min_score: Leave out relations that score less. Unset, that is 0.12 for all but the two
+        min_score: Leave out relations that score less. Unset, that is 0.12 for all but the
             strongest, unless ``top`` is ``None``.
         caption: A line of text to put underneath.
         figure: A Matplotlib figure or subfigure to draw in, instead of a new one. The picture is

@@ -12,7 +12,7 @@ TOP = 6
 MAX_SHOWN = 100  # of relations, and of boxes that are in none
 SIZE_POWER = 0.2
 MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are shown too
-DOUBTFUL, ALWAYS_SHOWN = 0.12, 2
+DOUBTFUL = 0.12
 LARGE = 0.04  # of the photo
 
 
@@ -58,7 +58,7 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     surer than one that is. With ``top=None``, keep every relation and box, up to ``MAX_SHOWN``.
 
     Relations that score under ``min_score`` are left out. Unset, it is ``DOUBTFUL`` for all but the
-    strongest two, and 0 with ``top=None``.
+    strongest, and 0 with ``top=None``.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
@@ -83,7 +83,7 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     chosen: list[Triplet] = candidates[:MAX_SHOWN] if top is None else []
     while candidates and len(chosen) < min(top or 0, MAX_SHOWN):
         chosen.append(best := max(candidates, key=strength))
-        if min_score is None and len(chosen) == ALWAYS_SHOWN:
+        if min_score is None and len(chosen) == 1:
             candidates = [t for t in candidates if t.score >= DOUBTFUL]
         pair = {best.subject, best.object}
         candidates = [
@@ -93,7 +93,11 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     chosen.sort(key=lambda t: -t.score)
     shown = {end for t in chosen for end in (t.subject, t.object)}
     others = sorted(set(range(len(boxes))) - shown, key=lambda box: -weights[box])
-    order = [*shown, *others[: MAX_SHOWN if top is None else max(MIN_OBJECTS - len(shown), 0)]]
+    if top is None:
+        order = [*shown, *others[:MAX_SHOWN]]
+    else:
+        likely = [box for box in others if boxes[box]["score"] >= DOUBTFUL]
+        order = [*shown, *likely[: max(MIN_OBJECTS - len(shown), 0)]] or others[:1]
     doubtful = min((boxes[box]["score"] for box in order), default=0)
     large = [box for box in others if areas[box] >= LARGE and boxes[box]["score"] > doubtful]
     order = list(dict.fromkeys(order + large[:MAX_SHOWN]))

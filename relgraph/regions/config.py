@@ -24,9 +24,9 @@ PROMPTED = ("owlvit", "owlv2")  # model types
 MAX_NAMES = 10_000
 
 _OPEN = {"detector": OWL_VIT, "size": 512, "square": True, "attributes": True}
-_OPEN |= {"min_score": 0.06, "max_overlap": 0.6, "max_boxes": 12}
-PRESETS: dict[str, dict[str, Any]] = {"open": _OPEN, "fast": _OPEN | {"size": 416}, "detr": {}}
-PROMPTED_MIN_SCORE = 0.05  # on the detector's own scale; the presets' is on the namer's
+_OPEN |= {"min_score": 0.03, "max_overlap": 0.6, "max_boxes": 12}
+PRESETS: dict[str, dict[str, Any]] = {"open": _OPEN, "fast": _OPEN | {"size": 384}, "detr": {}}
+PROMPTED_MIN_SCORE = 0.07  # on the detector's own scale; the presets' is on the namer's
 OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they are in use
 
 
