@@ -55,7 +55,7 @@ def resolve(
         )
     config = replace(config, data=[resolved(source) for source in config.data])
     begun = _begun_with(out, config)
-    opened = begun and RegionConfig.chosen(begun, "fast").recipe()
+    opened = RegionConfig.chosen(begun, "fast").recipe() if begun else None
     recipe = _recipe(with_stores(config.data, out)[0], config.regions, opened)
     if begun and (recipe == opened or recipe.get("source") == IMPORTED):
         config.regions = begun

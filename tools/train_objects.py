@@ -165,7 +165,7 @@ def _said_of(entity: Entity) -> list[tuple[int, list[int]]]:
 def optimise(
     model: nn.Module, loss: Callable[[Tensor], Tensor], examples: int, batch: int, epochs: int
 ) -> None:
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for name, p in model.named_parameters() if name != "trust"]},
         {"params": [model.trust], "weight_decay": 0},
     ]

@@ -40,7 +40,7 @@ class SplitConfig:
 @dataclass
 class GraphConfig:
     labeller: str | None = None
-    """A relation run, `coco80`, `spatial`, or `edges:NAME` for a store's own. Unset, the starter."""
+    """A relation run, `coco80`, `spatial`, or `edges:NAME` for a store's. Unset, the starter."""
 
 
 @dataclass

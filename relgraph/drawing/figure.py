@@ -112,7 +112,8 @@ def draw_graph(
         foot = words.size[1] + MARGIN if words.text else 0
         sheet = size + np.array([0, foot])
         if figure is None:
-            figure = Figure(figsize=tuple(sheet), dpi=DPI, facecolor="white", layout="none")
+            figure = Figure(figsize=tuple(sheet), dpi=DPI, facecolor="white")
+            figure.set_layout_engine("none")
             FigureCanvasAgg(figure)
         cell = figure.add_gridspec(1, 1)[0]
         first = _Half(figure, cell, sheet, corners[0], frame)
@@ -182,7 +183,8 @@ class _Label:
     def __init__(self, text: str, look: _Look, note: str = "") -> None:
         self.text, self.look, self.note = text, look, note
         width, self.text_height = _measure(text, look)
-        note_width, self.note_height = _measure(note, NOTE) if note else (0, 0)
+        note_width, note_height = _measure(note, NOTE) if note else (0.0, 0.0)
+        self.note_height = note_height
         inner = np.array([max(width, note_width), self.text_height + self.note_height])
         self.size = inner + 2 * np.array(look.padding)
 
@@ -210,7 +212,7 @@ class _Half(Axes):
     ) -> None:
         self.sheet, self.corner, self.inches = sheet, at, size
         self.lengths: list[tuple[Callable[[float], None], float]] = []  # setters, and their points
-        super().__init__(figure, cell)
+        super().__init__(figure, cell)  # type: ignore[arg-type]  # its stub lacks this form
         self.set(xlim=(0, size[0]), ylim=(size[1], 0))
         self.set_axis_off()
         figure.add_axes(self)
@@ -219,11 +221,11 @@ class _Half(Axes):
         """Fit the sheet into the figure, or into what a layout engine leaves of it."""
         figure = self.figure
         room = self.get_position(original=True) if figure.get_layout_engine() else Bbox.unit()
-        inches = figure.bbox.size / figure.dpi
+        inches = np.array(figure.bbox.size) / figure.dpi
         scale = min(room.size * inches / self.sheet)
         offset = (self.corner + self.inches / 2 - self.sheet / 2) * (1, -1)
         size = scale * self.inches / inches
-        corner = room.min + room.size / 2 + scale * offset / inches - size / 2
+        corner = room.get_points().mean(0) + scale * offset / inches - size / 2
         in_layout = self.get_in_layout()
         self.set_position(Bbox.from_bounds(*corner, *size), which="active")
         self.set_in_layout(in_layout)
@@ -246,7 +248,8 @@ class _Half(Axes):
             (label.note, NOTE, label.text_height / 2, {"color": FAINT_INK, "zorder": 4}),
         )
         for words, look, drop, style in parts[: 1 + bool(label.note)]:
-            text = self.text(*(centre + drop * down), words, font=_font(look), **style)
+            x, y = centre + drop * down
+            text = self.text(x, y, words, font=_font(look), **style)
             text.set(ha="center", va="center", linespacing=1.1, parse_math=False, usetex=False)
             self.lengths.append((text.set_fontsize, zoom * look.points))
 
@@ -317,11 +320,12 @@ class _Diagram(NamedTuple):
             half.write(node, centre + shift, zoom, _colour(i) if node.look is NODE else paper)
         for label, centre in zip(self.labels, self.plan.labels, strict=True):
             half.write(label, centre + shift, zoom, paper)
-        for points, score in zip(self.plan.arrows, np.clip(self.scores, 0, 1), strict=True):
+        strengths = np.clip(self.scores, 0, 1) ** 0.5  # most scores are under a half
+        for points, strength in zip(self.plan.arrows, strengths, strict=True):
             curve = Curve(points + shift, [Curve.MOVETO, Curve.CURVE3, Curve.CURVE3])
             arrow = FancyArrowPatch(path=curve, arrowstyle="-|>", joinstyle="miter")
-            colour = tuple(WEAK + score * (STRONG - WEAK))
-            half.stroke(arrow, zoom * (0.7 + 1.6 * score), color=colour, capstyle="butt")
+            colour = tuple(WEAK + strength * (STRONG - WEAK))
+            half.stroke(arrow, zoom * (0.4 + 2.2 * strength), color=colour, capstyle="butt")
             half.lengths.append((arrow.set_mutation_scale, zoom * 13))
 
 

@@ -13,7 +13,8 @@ MAX_SHOWN = 100  # of relations, and of boxes that are in none
 SIZE_POWER = 0.2
 MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are shown too
 DOUBTFUL = 0.12
-LARGE = 0.04  # of the photo
+LARGE, BACKDROP = 0.04, 0.6  # of the photo
+VAGUE = ("in", "with")  # true of a backdrop and anything else in the photo
 
 
 class Triplet(NamedTuple):
@@ -54,7 +55,8 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
 
     Strength is a relation's score times its boxes' weights, which grow with their score and size.
     No triplet is kept twice in the same words, and each repeat of a predicate halves its strength,
-    so that neither a crowd nor its clothes push out the rest. A large box is always kept if it is
+    so that neither a crowd nor its clothes push out the rest. A small object has one subject, as a
+    hat has one wearer, and a backdrop is in one vague relation. A large box is always kept if it is
     surer than one that is. With ``top=None``, keep every relation and box, up to ``MAX_SHOWN``.
 
     Relations that score under ``min_score`` are left out. Unset, it is ``DOUBTFUL`` for all but the
@@ -70,11 +72,18 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
         Triplet(**r) for r in content["relations"] if not min_score or r["score"] >= min_score
     ]
     relations = len(candidates)
-    areas = graph["box"].pos[:, 4:].prod(-1)
-    weights = (graph["box"].score * areas**SIZE_POWER).tolist()
+    areas = graph["box"].pos[:, 4:].prod(-1).tolist()
+    weights = [box["score"] * area**SIZE_POWER for box, area in zip(boxes, areas, strict=True)]
 
     def words(t: Triplet) -> tuple[str, ...]:
         return boxes[t.subject]["label"], t.predicate, boxes[t.object]["label"]
+
+    def claims(t: Triplet) -> set[object]:
+        """What no other triplet may have once this one is kept."""
+        ends = t.subject, t.object
+        backdrops = [box for box in ends if areas[box] > BACKDROP and t.predicate in VAGUE]
+        owned = [("object", t.object)] * (areas[t.object] < areas[t.subject])
+        return {frozenset(ends), words(t), *backdrops, *owned}
 
     def strength(t: Triplet) -> float:
         repeats = sum(other.predicate == t.predicate for other in chosen)
@@ -85,10 +94,8 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
         chosen.append(best := max(candidates, key=strength))
         if min_score is None and len(chosen) == 1:
             candidates = [t for t in candidates if t.score >= DOUBTFUL]
-        pair = {best.subject, best.object}
-        candidates = [
-            t for t in candidates if {t.subject, t.object} != pair and words(t) != words(best)
-        ]
+        taken = claims(best)
+        candidates = [t for t in candidates if taken.isdisjoint(claims(t))]
 
     chosen.sort(key=lambda t: -t.score)
     shown = {end for t in chosen for end in (t.subject, t.object)}

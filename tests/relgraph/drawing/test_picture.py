@@ -13,6 +13,7 @@ from matplotlib.transforms import Bbox
 
 from relgraph import draw_graph
 from relgraph.drawing import layout
+from relgraph.drawing.summary import summarise
 from relgraph.io.graph_files import graph_from_dict
 
 
@@ -119,6 +120,16 @@ def test_annotations_have_no_numbers():
 def test_min_score_leaves_out_weak_relations():
     graph = draw_graph(rider(), min_score=0.5).axes[1]
     assert set(texts(graph)) == {"man", "horse", "hat", "riding", "0.90"}
+
+
+def test_a_hat_has_one_wearer_and_a_room_one_vague_relation():
+    boxes = [("man", (0, 0, 200, 300)), ("woman", (150, 0, 350, 300)), ("hat", (160, 0, 200, 30))]
+    boxes += [("table", (0, 200, 600, 480)), ("room", (0, 0, 640, 480))]
+    kept = [(0, "wearing", 2), (0, "at", 3), (1, "at", 3), (3, "in", 4), (0, "painting", 4)]
+    dropped = [(1, "holding", 2), (1, "in", 4), (4, "with", 2)]
+    graph = scene(boxes, [(*t, 0.9) for t in kept] + [(*t, 0.3) for t in dropped])
+    assert [t.score for t in summarise(graph, 8).triplets] == pytest.approx([0.9] * 5)
+    assert len(summarise(graph, None).triplets) == 8
 
 
 @pytest.mark.parametrize(
