@@ -22,7 +22,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import captioning.cli
 import relgraph.cli
-from captioning.data.synthetic import synthetic_set
+from captioning.data.synthetic import NAME, synthetic_set
+from relgraph.graph import set_attributes
+from relgraph.io.shards import write_edges
+from relgraph.io.store import add_shard, edges_path, list_shards
 
 CAPTIONER = ["--config=synthetic", "--data=[{synthetic: 44}]", "--model.width=8"]
 CAPTIONER += ["--model.heads=2", "--model.feedforward=8", "--xe.batch_size=2", "--xe.lr=0.02"]
@@ -76,9 +79,20 @@ def write_relations(path: Path) -> None:
     path.write_text(json.dumps(content) + "\n")
 
 
+def write_store(path: Path) -> relgraph.RegionStore:
+    """Three synthetic scenes, of which one has attributes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        graphs = list(synthetic_set(3, Path(scratch))[0])
+    boxes = graphs[1]["box"].num_nodes
+    set_attributes(graphs[1], [["young", "tall"], *[[]] * (boxes - 1)])
+    add_shard(path, graphs, [""] * 3, json.loads(graphs[0].recipe))
+    write_edges(edges_path(list_shards(path)[0], NAME), graphs)
+    return relgraph.RegionStore(path)
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
-    store, _ = synthetic_set(3, folder / "store")
+    store = write_store(folder / "store")
     relgraph.save_graph(store[1], folder / "graph.json")
     run, relations = folder / "captioner", folder / "relations.json"
     write_relations(relations)

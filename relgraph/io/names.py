@@ -8,6 +8,7 @@ from relgraph.errors import InputError
 from relgraph.io.files import read_json, read_text
 
 HEADINGS = ("name", "names", "class", "classes", "labels")
+REMARKS = ("# ", "sep=", "```")  # begin lines that hold no name
 
 
 def names_to_look_for(given: str) -> list[str]:
@@ -16,10 +17,10 @@ def names_to_look_for(given: str) -> list[str]:
     if re.search(r"\.(txt|csv|tsv|json|names)$", given, re.I) or (
         "," not in given and path.is_file()
     ):
-        rows = [] if path.suffix.lower() == ".json" else _rows(path)
-        if len(rows) != 1:
+        if path.suffix.lower() == ".json":
             return read_names(path)
-        return rows[0]  # all on one line
+        rows = [row for row in _rows(path) if not row[0].startswith(REMARKS)]
+        return rows[0] if len(rows) == 1 else _checked([row[0] for row in rows], path)
     return re.split("[,;]", given)
 
 
@@ -34,7 +35,10 @@ def _rows(path: Path) -> list[list[str]]:
 def read_names(path: Path) -> list[str]:
     """A JSON list, or a name a line, where synonyms may follow after commas."""
     is_json = path.suffix.lower() == ".json"
-    names = read_json(path) if is_json else [row[0] for row in _rows(path)]
+    return _checked(read_json(path) if is_json else [row[0] for row in _rows(path)], path)
+
+
+def _checked(names: object, path: Path) -> list[str]:
     if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
         raise InputError(f"{path}: not a list of class names")
     if len(names) > 1 and all(re.match(r"\d", name) for name in names[1:]):

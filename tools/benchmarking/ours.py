@@ -126,7 +126,7 @@ def loader(case: Case) -> Job:
 
 
 def extraction(case: Case) -> Job:
-    """Opening photos, and finding and describing their regions, with the default models."""
+    """Opening photos, and finding and describing their regions, with the preset ``detr``."""
     paths = list(find_photos([str(case.photos)]).values())
     extractor = RegionExtractor(RegionConfig(), device=torch.device(case.device))
     return Job(

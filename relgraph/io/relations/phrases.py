@@ -7,7 +7,7 @@ shirt is riding a bike", the man rides and the shirt does not.
 import re
 from typing import NamedTuple
 
-MARKED = re.compile(r"\[/EN#(\d+)/(\w+)[^ \]]* ?([^\]]*)\]")
+MARKED = re.compile(r"\[/EN#(\d+)/(\w+)[^\s\]]*([^\]]*)\]")
 ACTORS, WORN = ("people", "animals"), ("clothing", "bodyparts")
 LONGEST = 4  # words in a predicate
 

@@ -34,6 +34,7 @@ def marked(text):
         ("[a A dog] runs and happily jumps to catch [o a disc]", "dog catching disc"),
         ("[p Men] play while [a a dog] lies on [s grass]", "dog lying on grass"),
         ("[/EN#0/notvisual There] is [o a cup] on [o a table]", "cup on table"),
+        ("[/EN#7/other\xa0Cups] on [o a\xa0table]", "cup on table"),
         ("No markup at all .", ""),
     ],
 )

@@ -100,6 +100,7 @@ def test_a_detector_with_fixed_classes_refuses_names(tiny_models):
         ("a.txt", "cup, desk lamp"),
         ("A.CSV", '\ufeffCup;\r\n;\r\n"Desk  Lamp";\r\n'),
         ("a.json", '["cup", "desk lamp"]'),
+        ("a.csv", "sep=;\n# exported today\n" + "\n".join(NAMES)),
     ],
 )
 def test_files_of_names(tmp_path, name, text):
