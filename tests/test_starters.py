@@ -59,10 +59,17 @@ def test_no_person_is_given_a_colour():
 
 
 @pytest.mark.parametrize(
-    ("person", "predicate"), [([180, 40, 300, 260], "riding"), ([440, 130, 520, 400], "next to")]
+    ("name", "person", "predicate"),
+    [
+        ("starter", [180, 40, 300, 260], "riding"),
+        ("starter", [440, 130, 520, 400], "looking at"),
+        ("coco80", [180, 40, 300, 260], "riding"),
+        ("coco80", [440, 130, 520, 400], "next to"),
+    ],
 )
-def test_a_person_rides_a_horse_only_from_on_top(person, predicate):
-    graph = graph_from_boxes([person, [90, 130, 430, 400]], ["person", "horse"], (640, 480))
+def test_a_person_rides_a_horse_only_from_on_top(name, person, predicate):
+    boxes = [person, [90, 130, 430, 400]]
+    graph = graph_from_boxes(boxes, ["person", "horse"], (640, 480), model=name)
     assert list(graph_to_dict(graph)["relations"][0].values())[:3] == [0, predicate, 1]
 
 
@@ -77,8 +84,8 @@ def test_the_relation_model_beats_the_baseline_on_vcoco(cli, data):
 def test_demo(cli, tmp_path, hub):
     printed = cli("captioning", "demo", "--out", tmp_path).out
     graph, caption = printed.split("Caption")
-    assert re.search(r"cup.* -- .* -> (saucer|table)", graph)
-    assert "table" in caption
+    assert re.search("camera.* -- on -> tripod", graph)
+    assert "man" in caption.split()
     assert Image.open(tmp_path / "demo.png").width > 1000
 
 
@@ -87,22 +94,22 @@ def test_graphs_with_features_can_be_captioned_even_without_boxes(hub):
     captioner, blank = Captioner.load(), Image.new("RGB", (1, 1))
     own = graph_from_photo(DEMO_PHOTO, features=True, preset="detr", model="coco80")
     assert captioner.caption(own) == captioner.caption(DEMO_PHOTO)
-    assert "table" in captioner.caption(graph_from_photo(DEMO_PHOTO, features=True))
+    assert "man" in captioner.caption(graph_from_photo(DEMO_PHOTO, features=True)).split()
     assert captioner.caption(blank)
     assert captioner.caption(graph_from_photo(blank, features=True))
 
 
 @pytest.mark.hub
-def test_the_default_graph_has_one_cup_and_no_features(hub):
+def test_the_default_graph_has_one_tripod_and_no_features(hub):
     graph = graph_from_photo(DEMO_PHOTO)
     names = [box["label"] for box in graph_to_dict(graph)["boxes"]]
-    assert names.count("cup") == names.count("spoon") == 1
+    assert names.count("man") == names.count("tripod") == 1
     assert graph["box"].x.size(1) == graph["cell"].num_nodes == 0
 
 
 @pytest.mark.hub
 def test_names_finds_the_users_words_and_says_which_it_did_not(cli, tmp_path, hub, real_vectors):
-    flags = ["--names", "Teaspoon, giraffe", "--out", tmp_path, "--format", "json", "--json"]
+    flags = ["--names", "Camcorder, giraffe", "--out", tmp_path, "--format", "json", "--json"]
     printed = cli("relgraph", "graph", DEMO_PHOTO, *flags)
-    assert [box["label"] for box in json.loads(printed.out)[0]["boxes"]] == ["teaspoon"]
+    assert [box["label"] for box in json.loads(printed.out)[0]["boxes"]] == ["camcorder"]
     assert "found nowhere: 'giraffe'." in printed.err

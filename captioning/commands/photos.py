@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 MAX_EXPLAINED = 100  # whole search batches, so that sampling gives what it does without the page
 
-# "Coffee cup" by Rachel Michetti, courtesy of Pikolo Espresso Bar; CC0, as shipped by scikit-image.
+# The "camera" photo by Lav Varshney; CC0, as shipped by scikit-image.
 DEMO_PHOTO = Path(__file__).parent.parent / "demo.jpg"
 
 

@@ -12,7 +12,7 @@ from relgraph.geometry import intersection, iou, sides
 from relgraph.regions.config import DetectorConfig
 
 SAME_OVERLAP = 0.4  # IoU
-PART_SHARE, ECHO_SHARE = 0.7, 0.3  # of the smaller box
+PART_SHARE, ECHO_SHARE, ECHO_SHARE_ALIVE = 0.7, 0.15, 0.3  # of the smaller box
 ECHO_SCORE = 0.4  # of the stronger box's
 BYSTANDER = 0.25  # of the larger box's area
 
@@ -59,14 +59,15 @@ def same_place(found: Detections, alive: Tensor) -> Tensor:
     """Whether box ``j`` would be a second box for the object of ``i``, if they had one name.
 
     It is if they overlap much, if one lies within the other, or if it is a weak echo beside it.
-    But people and animals (``alive``) often stand in front of larger ones.
+    But people and animals (``alive``) often stand close, or in front of larger ones.
     """
     xyxy, _, score = found
     area = sides(xyxy).prod(-1)
     smaller, larger = area[:, None].minimum(area), area[:, None].maximum(area)
     shared = intersection(xyxy[:, None], xyxy) / smaller
     within = (shared > PART_SHARE) & ~(alive & (smaller < BYSTANDER * larger))
-    echo = (shared > ECHO_SHARE) & (score < ECHO_SCORE * score[:, None])
+    beside = shared > torch.where(alive, ECHO_SHARE_ALIVE, ECHO_SHARE)
+    echo = beside & (score < ECHO_SCORE * score[:, None])
     return within | echo | (iou(xyxy[:, None], xyxy) > SAME_OVERLAP)
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from torch_geometric.data import HeteroData
 
+from relgraph.errors import InputError
 from relgraph.graph import box_names
 from relgraph.io.photos import content_hash, readable_photos
 from relgraph.io.store import add_shard, require_recipe, stored_hashes
 from relgraph.precision import Precision
-from relgraph.regions.config import RegionConfig
+from relgraph.regions.config import OWN_BOXES, RegionConfig
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import chunks, progress
@@ -38,6 +39,8 @@ def extract(
     extractor = RegionExtractor(config, boxes=boxes, precision=precision, device=device)
     recipe = config.recipe()
     require_recipe(store, recipe)
+    if config.detector == OWN_BOXES and boxes is None:
+        raise InputError(f"{store}: its detector is {OWN_BOXES!r}, so it needs your --boxes")
     stored = stored_hashes(store)
     hashes = {image_id: _hash(image_id, path, boxes) for image_id, path in photos.items()}
     missing = {key: path for key, path in photos.items() if stored.get(key) != hashes[key]}

@@ -26,6 +26,7 @@ CANDIDATES, CANDIDATE_OVERLAP = 64, 0.7
 FREQUENCY_POWER = 0.3  # in choosing the candidates
 SURE_OF_WHO = 0.7  # among man, woman, boy, girl and the like; below it, a box is a "person"
 PART_WEIGHT = 0.3  # captions name hands and faces, but a graph is better without most of them
+WHOLE = 0.6  # of the photo; a larger "picture" is the photo itself, as in "a picture of a dog"
 ALIKE = 0.58  # the cosine from which two names may mean one thing
 
 
@@ -126,7 +127,9 @@ class Namer(nn.Module):
         """A box's score is the chance that it is mentioned, lowered by doubt about its name."""
         logits, mentioned = self(boxes)
         belief, people = logits.softmax(-1), self.kind == KINDS.index("people")
-        person, child = (default_names().numbers[name] for name in ("person", "child"))
+        person, child, picture = (
+            default_names().numbers[name] for name in ("person", "child", "picture")
+        )
         someone = belief[:, people].sum(-1)
         particular = (belief * people).index_fill(-1, torch.tensor([person, child]), 0)
         who_sure, who = particular.max(-1)
@@ -135,6 +138,7 @@ class Namer(nn.Module):
         who = who.where(clear, person)
         label, sure = who.where(someone > sure, label), someone.maximum(sure)
         sure = sure.where(self.kind[label] != KINDS.index("parts"), PART_WEIGHT * sure)
+        sure = sure.masked_fill((label == picture) & (boxes.pos[:, 4:].prod(-1) > WHOLE), 0)
         found = Detections(boxes.xyxy, label, mentioned.sigmoid() * sure)
         return distinct(found, config, self._doubles(found))
 

@@ -64,6 +64,8 @@ def test_motifs_needs_classes_and_spatial_does_not(cli, store):
 
 def test_a_stored_set_is_what_its_labeller_gives(tmp_path, random_graph):
     graphs = [random_graph(count, image_id=count) for count in range(5)]
+    for graph in graphs:
+        graph["box"].score.fill_(1)
     add_shard(tmp_path, graphs, [""] * 5, {})
     labeller = load_labeller(None)
     labelled = label_store(tmp_path, labeller)
@@ -143,5 +145,5 @@ def test_only_a_few_unknown_classes_are_listed(random_graph, caplog):
     graph = random_graph(40)
     graph["box"].label = torch.arange(40)
     graph.names = Names(tuple(f"gizmo {number}" for number in range(40)))
-    load_labeller(None)(graph)
+    load_labeller("coco80")(graph)
     assert len(caplog.messages) == 11

@@ -9,14 +9,14 @@ import transformers as hf
 from PIL import Image
 
 from relgraph import InputError, RegionStore
-from relgraph.geometry import iou
+from relgraph.geometry import iou, position_code
 from relgraph.io.names import names_to_look_for
 from relgraph.regions import words
 from relgraph.regions.attributes import histograms
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.detections import Detections, distinct, same_place
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.regions.namer import Namer
+from relgraph.regions.namer import Candidates, Namer
 
 NAMES = ["cup", "desk lamp"]
 
@@ -142,6 +142,11 @@ def test_one_object_is_one_box(first, second, box, both):
     assert kept((first, 0.9, [0, 0, 100, 100]), (second, 0.6, box)) == [first, second][: 1 + both]
 
 
+@pytest.mark.parametrize(("name", "count"), [("toilet", 1), ("man", 2)])
+def test_a_weak_box_at_a_things_edge_is_a_part_of_it(name, count):
+    assert len(kept((name, 0.9, [0, 0, 100, 100]), (name, 0.2, [80, 0, 180, 100]))) == count
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_kept_boxes_are_the_best_and_never_doubles(seed):
     torch.manual_seed(seed)
@@ -160,3 +165,13 @@ def test_histograms_count_a_box_and_its_middle():
     photo.paste("blue", (8, 8, 24, 24))
     whole, middle = histograms(photo, torch.tensor([[0.0, 0, 32, 32]])).view(2, 64)
     assert (whole[3], whole[48], middle[48]) == (0.75, 0.25, 1)
+
+
+def test_the_photo_itself_is_no_picture():
+    namer, listed = Namer.load(), words.default_names()
+    logits = torch.zeros(2, len(listed.names))
+    logits[:, listed.numbers["picture"]] = 20
+    namer.forward = lambda boxes: (logits, torch.tensor([3.0, 0.0]))
+    xyxy = torch.tensor([[0.0, 5, 100, 100], [10, 10, 30, 30]])
+    boxes = Candidates(xyxy, position_code(xyxy, torch.tensor([100.0, 100])), *[None] * 4)
+    assert namer.choose(boxes, DetectorConfig(min_score=0.03)).xyxy.tolist() == [[10, 10, 30, 30]]
