@@ -8,7 +8,7 @@ from PIL import Image
 
 from captioning import Captioner, trained
 from captioning.commands.photos import DEMO_PHOTO
-from relgraph import graph_from_boxes, graph_from_photo
+from relgraph import EDGE, graph_from_boxes, graph_from_photo
 from relgraph.io.export import graph_to_dict
 from relgraph.io.store import check_features
 from relgraph.labelling import load_labeller
@@ -16,6 +16,7 @@ from relgraph.regions import words
 from relgraph.regions.attributes import ATTRIBUTES, AttributeModel
 from relgraph.regions.config import DETR, OWL_VIT, SIGLIP, RegionConfig, RegionSettings
 from relgraph.relations import model
+from relgraph.relations.labeller import MotifsLabeller
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,24 @@ def test_a_person_rides_a_horse_only_from_on_top(name, person, predicate):
     boxes = [person, [90, 130, 430, 400]]
     graph = graph_from_boxes(boxes, ["person", "horse"], (640, 480), model=name)
     assert list(graph_to_dict(graph)["relations"][0].values())[:3] == [0, predicate, 1]
+
+
+def test_also_blind_keeps_each_pairs_surer_answer(random_graph):
+    labeller = MotifsLabeller(model.RelationModel.load())
+    settings, graph = labeller.model.config.predict, random_graph(8)
+    settings.threshold, names = 0, set()
+
+    def answers(also_blind, backbone):
+        settings.also_blind, graph.recipe = also_blind, json.dumps({"backbone": backbone})
+        names.add(labeller.name)
+        edges = labeller(graph)[EDGE]
+        return list(zip(edges.score.tolist(), edges.predicate.tolist(), strict=True))
+
+    for kind in ("box", "cell", "image"):
+        graph[kind].x = torch.randn(graph[kind].num_nodes, 768)
+    seeing, blind = answers(False, SIGLIP), answers(False, None)
+    assert seeing != answers(True, SIGLIP) == list(map(max, seeing, blind)) != blind
+    assert len(names) == 2
 
 
 @pytest.mark.real_data

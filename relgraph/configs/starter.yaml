@@ -2,7 +2,7 @@
 # Predicates that are not listed are left out. The first 32 are `coco80`'s, and keep their numbers.
 task: relations
 model: {width: 192}
-predict: {threshold: 0.04, balance: 0.2, box_power: 0.5, any_object: true}
+predict: {threshold: 0.04, balance: 0.2, box_power: 0.5, also_blind: true, any_object: true}
 xe: {epochs: 8, batch_size: 64, mirror_rate: 0.5, blind_rate: 0.2}
 labels:
   predicates:

@@ -61,6 +61,8 @@ class PredictConfig:
     """Divide each predicate's probability by its frequency to this power: "riding" over "on"."""
     box_power: float = 0.0
     """Multiply a relation's score by those of its two boxes, each to this power."""
+    also_blind: bool = False
+    """In a graph, also label each pair without its features, and keep the surer answer."""
     any_object: bool = False
     """On bare photos, have the detector look for its default names, not this model's classes."""
 

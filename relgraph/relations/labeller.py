@@ -36,6 +36,7 @@ class MotifsLabeller:
             model.label_map.classes,
         ]
         settings += [model.config.predict.box_power] * bool(model.config.predict.box_power)
+        settings += [True] * model.config.predict.also_blind
         digest = hashlib.sha256(model.run.weights.read_bytes() + repr(settings).encode())
         return f"motifs-{digest.hexdigest()[:12]}"
 
@@ -44,6 +45,10 @@ class MotifsLabeller:
         image = self.inputs(graph)
         image.edge_index = pairs = prune_edges(image.xyxy.cpu())
         predicate, score = self.model.predict(image)
+        if self.model.config.predict.also_blind and "x" in image and not self.model.needs_features:
+            del image.x, image.scene, image.scene_xyxy
+            other, blind = self.model.predict(image)
+            predicate, score = other.where(blind > score, predicate), score.maximum(blind)
         sure = graph["box"].score.cpu().clamp(0, 1)[pairs].prod(0)
         score = score * sure**self.model.config.predict.box_power
         keep = score >= self.model.config.predict.threshold

@@ -248,6 +248,7 @@ predict:
   threshold: 0.04
   balance: 0.2
   box_power: 0.5
+  also_blind: true
   any_object: true
 xe:
   epochs: 8
