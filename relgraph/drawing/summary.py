@@ -7,6 +7,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.io.export import graph_to_dict, printable
+from relgraph.regions.words import default_names
 
 TOP = 6
 MAX_SHOWN = 100  # of relations, and of boxes that are in none
@@ -15,6 +16,8 @@ MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are s
 DOUBTFUL = 0.12
 LARGE, BACKDROP = 0.04, 0.6  # of the photo
 VAGUE = ("in", "with")  # true of a backdrop and anything else in the photo
+PARTS = ("hair", "face", "mouth", "hand", "arm", "leg", "foot")
+PARTS += ("wheel", "tire", "engine", "lid", "seat", "faucet")
 
 
 class Triplet(NamedTuple):
@@ -59,8 +62,9 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     hat has one wearer, and a backdrop is in one vague relation. A large box is always kept if it is
     surer than one that is. With ``top=None``, keep every relation and box, up to ``MAX_SHOWN``.
 
-    Relations that score under ``min_score`` are left out. Unset, it is ``DOUBTFUL`` for all but the
-    strongest, and 0 with ``top=None``.
+    Relations that score under ``min_score`` are left out, as are those that go without saying
+    ("sink in kitchen") and, if it is unset, those under ``DOUBTFUL``. Where the last two rules
+    would leave none, the strongest is kept. They do not apply with ``top=None``.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
@@ -78,22 +82,30 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     def words(t: Triplet) -> tuple[str, ...]:
         return boxes[t.subject]["label"], t.predicate, boxes[t.object]["label"]
 
+    def backdrops(t: Triplet) -> list[int]:
+        return [b for b in (t.subject, t.object) if areas[b] > BACKDROP and t.predicate in VAGUE]
+
+    def obvious(t: Triplet) -> bool:
+        subject, predicate, obj = words(t)
+        part = {"with": obj, "on": subject}.get(predicate) in PARTS
+        kinds = {_kind(subject), _kind(obj)}
+        return part or (bool(backdrops(t)) and kinds in ({"scenery"}, {"scenery", "things"}))
+
     def claims(t: Triplet) -> set[object]:
         """What no other triplet may have once this one is kept."""
-        ends = t.subject, t.object
-        backdrops = [box for box in ends if areas[box] > BACKDROP and t.predicate in VAGUE]
         owned = [("object", t.object)] * (areas[t.object] < areas[t.subject])
-        return {frozenset(ends), words(t), *backdrops, *owned}
+        return {frozenset((t.subject, t.object)), words(t), *backdrops(t), *owned}
 
     def strength(t: Triplet) -> float:
         repeats = sum(other.predicate == t.predicate for other in chosen)
         return t.score * weights[t.subject] * weights[t.object] / 2**repeats
 
     chosen: list[Triplet] = candidates[:MAX_SHOWN] if top is None else []
-    while candidates and len(chosen) < min(top or 0, MAX_SHOWN):
+    lowest = DOUBTFUL if min_score is None else min_score
+    telling = [t for t in candidates if t.score >= lowest and not obvious(t)]
+    candidates, most = (telling, MAX_SHOWN) if telling else (candidates, 1)
+    while candidates and len(chosen) < min(top or 0, most):
         chosen.append(best := max(candidates, key=strength))
-        if min_score is None and len(chosen) == 1:
-            candidates = [t for t in candidates if t.score >= DOUBTFUL]
         taken = claims(best)
         candidates = [t for t in candidates if taken.isdisjoint(claims(t))]
 
@@ -123,3 +135,8 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
         ],
         len(chosen) == relations and len(order) == len(boxes),
     )
+
+
+def _kind(name: str) -> str | None:
+    listed = default_names()
+    return listed.kinds[listed.numbers[name]] if name in listed.numbers else None

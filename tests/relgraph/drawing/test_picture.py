@@ -133,6 +133,22 @@ def test_a_hat_has_one_wearer_and_a_room_one_vague_relation():
 
 
 @pytest.mark.parametrize(
+    ("relations", "shown"),
+    [
+        ([(0, "in", 3, 0.9), (1, "with", 2, 0.8), (1, "at", 0, 0.2)], ["at"]),
+        ([(0, "in", 3, 0.9), (1, "with", 2, 0.8), (1, "at", 0, 0.1)], ["in"]),
+        ([(1, "in", 3, 0.9), (2, "in", 0, 0.2), (1, "at", 0, 0.1)], ["in", "in"]),
+    ],
+)
+def test_the_obvious_and_the_doubtful_are_shown_only_for_want_of_better(relations, shown):
+    boxes = [("sink", (0, 200, 300, 400)), ("woman", (250, 0, 450, 480))]
+    boxes += [("hand", (240, 220, 280, 260)), ("kitchen", (0, 0, 640, 480))]
+    graph = scene(boxes, relations)
+    assert [t.predicate for t in summarise(graph, 6).triplets] == shown
+    assert len(summarise(graph, None).triplets) == 3
+
+
+@pytest.mark.parametrize(
     ("count", "edges", "size"), [(18, 8, (640, 480)), (6, 24, (300, 640)), (10, 0, (2000, 200))]
 )
 def test_nothing_covers_a_label_or_a_small_box(count, edges, size):
