@@ -93,7 +93,8 @@ def _recipe(
     if not gives_way:
         check_recipe(str(store), stored, RegionConfig.chosen(settings, "fast", stored).recipe())
     if regions != RegionConfig.chosen(settings, "fast"):
-        log.info("using the `regions` settings that %s was made with: %s", source.store, regions)
+        message = "using the `regions` settings that %s was made with: %s"
+        log.log(logging.INFO if unset else logging.WARNING, message, source.store, regions)
     return regions.recipe()
 
 

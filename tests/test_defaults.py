@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from relgraph import RegionStore
+from relgraph import InputError, RegionStore
 from relgraph.labelling import load_labeller
 from relgraph.regions import config as regions
 from relgraph.regions.config import DETR, OWL_VIT, DetectorConfig, RegionConfig, RegionSettings
@@ -33,6 +33,20 @@ def test_presets_names_and_prompted_detectors():
     assert chosen()["detector"] == chosen(names=["cup"], size=64)["detector"] == OWL_VIT
     assert chosen(preset="open", max_boxes=3) == chosen(preset="open") | {"max_boxes": 3}
     assert chosen(RELEASED, grid=3) == chosen(RELEASED) == RELEASED
+
+
+def test_a_preset_that_a_runs_settings_would_overrule_is_refused():
+    assert chosen(**RELEASED, preset="detr") == RELEASED
+    with pytest.raises(InputError, match="preset fast has nothing to set"):
+        chosen(**RELEASED, preset="fast")
+
+
+@pytest.mark.parametrize("begun", ["coco80", "starter"])
+def test_a_class_table_resumes_under_the_starter_config(cli, tmp_path, relation_file, begun):
+    train = ["relgraph", "train", "--relations", relation_file, "--out", tmp_path / "run"]
+    train += ["--model.class_table", "true", "--model.width", 8, "--xe.epochs", 1]
+    cli(*train, "--config", begun)
+    assert "has finished" in cli(*train, "--config", "starter").err
 
 
 def test_a_table_of_coco_classes_goes_with_detr_and_the_starter_with_any_object():

@@ -24,12 +24,20 @@ log = logging.getLogger(__name__)
 def run_train(
     config: str, relations: list[str] | None, out: Path, skip_corrupt: bool, flags: list[str]
 ) -> None:
-    if config == "starter" and began_with_table(out):
+    if config == "starter" and _began_as_coco80(out):
         config = "coco80"  # such a run was begun when that config had this name
     settings = load_config(RelationConfig, find_config(config, "relgraph"), flags)
     if relations:
         settings.data = [RelationSet(path) for path in relations]
     train(settings, out, skip_corrupt)
+
+
+def _began_as_coco80(out: Path) -> bool:
+    if not began_with_table(out):
+        return False
+    files = find_config(str(out), "relgraph"), find_config("coco80", "relgraph")
+    own, coco80 = (load_config(RelationConfig, file).labels for file in files)
+    return own.classes == coco80.classes
 
 
 def run_eval(

@@ -16,8 +16,8 @@ MIN_OBJECTS = 4  # with fewer in the relations, the weightiest other boxes are s
 DOUBTFUL = 0.12
 LARGE, BACKDROP = 0.04, 0.6  # of the photo
 VAGUE = ("in", "with")  # true of a backdrop and anything else in the photo
-PARTS = ("hair", "face", "mouth", "hand", "arm", "leg", "foot")
-PARTS += ("wheel", "tire", "engine", "lid", "seat", "faucet")
+PARTS = {"hair", "face", "mouth", "hand", "arm", "leg", "foot"}
+PARTS |= {"wheel", "tire", "engine", "lid", "seat", "faucet"}
 
 
 class Triplet(NamedTuple):
@@ -64,7 +64,8 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
 
     Relations that score under ``min_score`` are left out, as are those that go without saying
     ("sink in kitchen") and, if it is unset, those under ``DOUBTFUL``. Where the last two rules
-    would leave none, the strongest is kept. They do not apply with ``top=None``.
+    would leave none, the strongest is kept. They do not apply with ``top=None``. A relation
+    that scores 1 was stated by someone, and is never too obvious or one subject too many.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
@@ -94,7 +95,8 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     def claims(t: Triplet) -> set[object]:
         """What no other triplet may have once this one is kept."""
         owned = [("object", t.object)] * (areas[t.object] < areas[t.subject])
-        return {frozenset((t.subject, t.object)), words(t), *backdrops(t), *owned}
+        guessed = [*backdrops(t), *owned] if t.score < 1 else []
+        return {frozenset((t.subject, t.object)), words(t), *guessed}
 
     def strength(t: Triplet) -> float:
         repeats = sum(other.predicate == t.predicate for other in chosen)
@@ -102,7 +104,7 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
 
     chosen: list[Triplet] = candidates[:MAX_SHOWN] if top is None else []
     lowest = DOUBTFUL if min_score is None else min_score
-    telling = [t for t in candidates if t.score >= lowest and not obvious(t)]
+    telling = [t for t in candidates if t.score >= 1 or (t.score >= lowest and not obvious(t))]
     candidates, most = (telling, MAX_SHOWN) if telling else (candidates, 1)
     while candidates and len(chosen) < min(top or 0, most):
         chosen.append(best := max(candidates, key=strength))

@@ -84,8 +84,14 @@ class DetectorConfig:
         preset, needed = given.pop("preset", None), {field.name for field in fields(cls)}
         if not preset and opened:
             return cls(**{**opened, **given})
-        if not preset and needed - given.keys() <= {"checkpoint", "classes", *OPTIONAL}:
-            return cls(**given)  # complete, as a run records them
+        if needed - given.keys() <= {"checkpoint", "classes", *OPTIONAL}:  # as a run records them
+            if preset and given["detector"] != PRESETS[preset].get("detector", DETR):
+                raise InputError(
+                    f"the preset {preset} has nothing to set, since the config gives every "
+                    "`regions` setting, as a run's does; leave it out, and give a --store that "
+                    "was extracted with it"
+                )
+            return cls(**given)
         prompted = "detector" in given and prompted_size(given["detector"])
         if not preset:
             for_detr = given.keys() - set(OPTIONAL) and not prompted

@@ -14,7 +14,7 @@ from torch_geometric.data import Data
 
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells
-from relgraph.io.ids import ByImage, flickr_id, stem
+from relgraph.io.ids import ByImage, stem
 from relgraph.io.photos import content_hash, find_photos, open_photo
 from relgraph.io.relations import AnnotatedImage
 from relgraph.relations.model import GRID
@@ -32,7 +32,7 @@ class PhotoFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.photos = path, find_photos([path])
-        self._by_name = ByImage(self.photos.items(), lambda name: flickr_id(stem(name).lower()))
+        self._by_name = ByImage(self.photos.items(), lambda name: stem(name).lower())
 
     def find(self, image: AnnotatedImage) -> Path | None:
         name = PureWindowsPath(image.file_name or image.image_id)  # takes either kind of slash

@@ -130,6 +130,8 @@ def test_a_hat_has_one_wearer_and_a_room_one_vague_relation():
     graph = scene(boxes, [(*t, 0.9) for t in kept] + [(*t, 0.3) for t in dropped])
     assert [t.score for t in summarise(graph, 8).triplets] == pytest.approx([0.9] * 5)
     assert len(summarise(graph, None).triplets) == 8
+    stated = scene(boxes, [(*t, 1.0) for t in kept + dropped])
+    assert len(summarise(stated, 8).triplets) == 8
 
 
 @pytest.mark.parametrize(
