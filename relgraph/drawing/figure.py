@@ -1,36 +1,23 @@
-"""The picture: a photo with its boxes, beside the node-link graph, in shared colours.
-
-It is laid out in inches on a sheet, with y pointing down. Whenever Matplotlib draws it, the sheet
-is scaled to the room that it has, text and lines included.
-"""
+"""The picture: a photo with its boxes, beside the node-link graph, in shared colours."""
 
 import logging
 import math
 import textwrap
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
-from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.font_manager import FontProperties, get_font_names
-from matplotlib.gridspec import SubplotSpec
-from matplotlib.patches import BoxStyle, FancyArrowPatch, Patch, PathPatch, Rectangle
+from matplotlib.patches import FancyArrowPatch, PathPatch, Rectangle
 from matplotlib.path import Path as Curve
-from matplotlib.textpath import text_to_path
-from matplotlib.transforms import Bbox
 from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.drawing.layout import Array, Plan, arrange
+from relgraph.drawing.sheet import Half, Label, Look, font_warnings
 from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
 from relgraph.drawing.tags import place_tags
 from relgraph.errors import InputError
@@ -45,28 +32,15 @@ COLOURS = (
     "#ffb000", "#56b4e9", "#ff7f8e", "#4cd3a0", "#c39bff", "#f0e442",
     "#ff8c42", "#7ee8e8", "#f5a9dd", "#a8d84e", "#9db0ff", "#d9b99b",
 )  # fmt: skip
-INK, FAINT_INK = "#23272f", "#474d59"
 WEAK, STRONG = np.array(to_rgb("#b4bac5")), np.array(to_rgb("#343a46"))  # arrows, by score
 PANEL = 5.0  # inches: the height of both halves
 SHEET_AREA = 48  # square inches, in a caller's figure
 MARGIN, GUTTER = 0.15, 0.35
 DPI = 160
-FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Arial Unicode MS")  # for what DejaVu Sans lacks
-
-
-class _Look(NamedTuple):
-    points: float
-    padding: tuple[float, float] = (0, 0)
-    rounding: float = 0
-    weight: Any = "normal"
-    style: Any = "normal"
-
-
-NODE = _Look(13, (0.12, 0.06), 0.13, weight="bold")
-TAG = _Look(10.5, (0.045, 0.012), 0.02, weight="bold")
-PREDICATE = _Look(12, (0.03, 0.01), 0.04, style="italic")
-NOTE = _Look(9.5)  # attributes and scores
-CAPTION = _Look(15, style="italic")
+NODE = Look(13, (0.12, 0.06), 0.13, weight="bold")
+TAG = Look(10.5, (0.045, 0.012), 0.02, weight="bold")
+PREDICATE = Look(12, (0.03, 0.01), 0.04, style="italic")
+CAPTION = Look(15, style="italic")
 
 
 def draw_graph(
@@ -103,7 +77,7 @@ def draw_graph(
     frame, canvas, stacked = _share_room(pixels[0] / pixels[1], shape, bool(caption))
     frame, canvas = grow * frame, grow * canvas
 
-    with _font_warnings(own_fonts=Path(path or "").suffix.lower() == ".svg"):
+    with font_warnings(own_fonts=Path(path or "").suffix.lower() == ".svg"):
         diagram = _Diagram.of(summary, pixels, canvas)
         if figure is None:  # the pictures of a panel keep their spare room, so that they line up
             canvas = diagram.plan.size
@@ -116,8 +90,8 @@ def draw_graph(
             figure.set_layout_engine("none")
             FigureCanvasAgg(figure)
         cell = figure.add_gridspec(1, 1)[0]
-        first = _Half(figure, cell, sheet, corners[0], frame)
-        second = _Half(figure, cell, sheet, corners[1], canvas)
+        first = Half(figure, cell, sheet, corners[0], frame)
+        second = Half(figure, cell, sheet, corners[1], canvas)
         _draw_photo(first, image, summary, pixels)
         diagram.draw(second)
         if words.text:
@@ -157,19 +131,6 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
     return size + 2 * MARGIN, corners + MARGIN
 
 
-@contextmanager
-def _font_warnings(own_fonts: bool) -> Iterator[None]:
-    """Warn once of letters that no font has, unless the viewer will use its ``own_fonts``."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "Glyph")
-        yield
-    for message in {str(warning.message) for warning in caught}:
-        if not message.startswith("Glyph"):
-            log.warning(message)
-    if not own_fonts and any(str(warning.message).startswith("Glyph") for warning in caught):
-        log.warning("no font here has all these letters; install %s, or use SVG", FONTS[0])
-
-
 def _save(figure: Figure, path: Path) -> None:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
@@ -177,84 +138,7 @@ def _save(figure: Figure, path: Path) -> None:
         figure.savefig(temporary, format=path.suffix[1:].lower())
 
 
-class _Label:
-    """Text on a plate, with a lighter ``note`` underneath, and the inches that they take."""
-
-    def __init__(self, text: str, look: _Look, note: str = "") -> None:
-        self.text, self.look, self.note = text, look, note
-        width, self.text_height = _measure(text, look)
-        note_width, note_height = _measure(note, NOTE) if note else (0.0, 0.0)
-        self.note_height = note_height
-        inner = np.array([max(width, note_width), self.text_height + self.note_height])
-        self.size = inner + 2 * np.array(look.padding)
-
-
-@dataclass
-class _Plate:
-    """A Matplotlib box style of a set size, ``drop`` below its text. Lengths are in ems."""
-
-    width: float
-    height: float
-    drop: float
-    rounding: float
-
-    def __call__(self, x: float, y: float, width: float, height: float, em: float) -> Curve:
-        x += (width - self.width * em) / 2
-        y += (height - self.height * em) / 2 - self.drop * em
-        return BoxStyle.Round(0, self.rounding)(x, y, self.width * em, self.height * em, em)
-
-
-class _Half(Axes):
-    """A part of the sheet, which follows the sheet's scale as the figure is laid out or resized."""
-
-    def __init__(
-        self, figure: Figure | SubFigure, cell: SubplotSpec, sheet: Array, at: Array, size: Array
-    ) -> None:
-        self.sheet, self.corner, self.inches = sheet, at, size
-        self.lengths: list[tuple[Callable[[float], None], float]] = []  # setters, and their points
-        super().__init__(figure, cell)  # type: ignore[arg-type]  # its stub lacks this form
-        self.set(xlim=(0, size[0]), ylim=(size[1], 0))
-        self.set_axis_off()
-        figure.add_axes(self)
-
-    def apply_aspect(self, position: Bbox | None = None) -> None:
-        """Fit the sheet into the figure, or into what a layout engine leaves of it."""
-        figure = self.figure
-        room = self.get_position(original=True) if figure.get_layout_engine() else Bbox.unit()
-        inches = np.array(figure.bbox.size) / figure.dpi
-        scale = min(room.size * inches / self.sheet)
-        offset = (self.corner + self.inches / 2 - self.sheet / 2) * (1, -1)
-        size = scale * self.inches / inches
-        corner = room.get_points().mean(0) + scale * offset / inches - size / 2
-        in_layout = self.get_in_layout()
-        self.set_position(Bbox.from_bounds(*corner, *size), which="active")
-        self.set_in_layout(in_layout)
-        for setter, points in self.lengths:
-            setter(scale * points)
-
-    def stroke(self, patch: Patch, points: float, **style: Any) -> None:
-        patch.set(clip_on=False, linestyle="-", **style)
-        self.add_artist(patch)
-        self.lengths.append((patch.set_linewidth, points))
-
-    def write(self, label: _Label, centre: Array, zoom: float = 1, colour: str = "none") -> None:
-        """Write a label, never as TeX, on a plate of this colour."""
-        (left, right), look = self.get_xlim(), label.look
-        down = zoom * np.array([0, (right - left) / self.inches[0]])
-        ems = np.array([*label.size, label.note_height / 2, look.rounding]) * 72 / look.points
-        plate = {"boxstyle": _Plate(*ems), "facecolor": colour, "linewidth": 0}
-        parts = (
-            (label.text, look, -label.note_height / 2, {"color": INK, "bbox": plate}),
-            (label.note, NOTE, label.text_height / 2, {"color": FAINT_INK, "zorder": 4}),
-        )
-        for words, look, drop, style in parts[: 1 + bool(label.note)]:
-            x, y = centre + drop * down
-            text = self.text(x, y, words, font=_font(look), **style)
-            text.set(ha="center", va="center", linespacing=1.1, parse_math=False, usetex=False)
-            self.lengths.append((text.set_fontsize, zoom * look.points))
-
-
-def _draw_photo(half: _Half, image: Image.Image, summary: Summary, pixels: Array) -> None:
+def _draw_photo(half: Half, image: Image.Image, summary: Summary, pixels: Array) -> None:
     density = max(pixels / half.inches)  # pixels to the inch
     low, high = (pixels - density * half.inches) / 2, (pixels + density * half.inches) / 2
     image.thumbnail((2000, 2000))
@@ -262,7 +146,7 @@ def _draw_photo(half: _Half, image: Image.Image, summary: Summary, pixels: Array
     half.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]))
     if summary.names:
         boxes = np.clip(summary.boxes, 0, np.tile(pixels, 2))
-        labels = [_Label(_wrap(name), TAG) for name in summary.names]
+        labels = [Label(_wrap(name), TAG) for name in summary.names]
         sizes = np.array([label.size for label in labels])
         tags = place_tags(boxes / density, sizes, np.hstack([low, high]) / density)
         for i, (box, label) in enumerate(zip(boxes, labels, strict=True)):
@@ -280,15 +164,15 @@ def _draw_photo(half: _Half, image: Image.Image, summary: Summary, pixels: Array
 class _Diagram(NamedTuple):
     """The node-link half. All predicates from one node to another share an arrow."""
 
-    nodes: list[_Label]
-    labels: list[_Label]
+    nodes: list[Label]
+    labels: list[Label]
     scores: list[float]
     plan: Plan
 
     @classmethod
     def of(cls, summary: Summary, pixels: Array, canvas: Array) -> "_Diagram":
         if not summary.names:
-            nothing = _Label("no objects found", PREDICATE)
+            nothing = Label("no objects found", PREDICATE)
             size = nothing.size + 1
             plan = Plan(size[None] / 2, np.empty((0, 2)), np.empty((0, 3, 2)), size, 1)
             return cls([nothing], [], [], plan)
@@ -300,11 +184,11 @@ class _Diagram(NamedTuple):
         for i, (name, words) in enumerate(zip(summary.names, summary.attributes, strict=True)):
             loops = pairs.pop((i, i), {}).items()
             lines = [f"↻ {predicate}" + f" {score:.2f}" * scored for predicate, score in loops]
-            nodes.append(_Label("\n".join([_wrap(name), *lines]), NODE, _attributes(words)))
+            nodes.append(Label("\n".join([_wrap(name), *lines]), NODE, _attributes(words)))
         labels = []
         for predicates in pairs.values():
             numbers = ", ".join(f"{score:.2f}" for score in predicates.values() if scored)
-            labels.append(_Label("\n".join(predicates), PREDICATE, textwrap.fill(numbers, 18)))
+            labels.append(Label("\n".join(predicates), PREDICATE, textwrap.fill(numbers, 18)))
         plan = arrange(
             np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / pixels,
             np.array([node.size for node in nodes]),
@@ -314,7 +198,7 @@ class _Diagram(NamedTuple):
         )
         return cls(nodes, labels, [max(scores.values()) for scores in pairs.values()], plan)
 
-    def draw(self, half: _Half) -> None:
+    def draw(self, half: Half) -> None:
         zoom, paper, shift = self.plan.zoom, "white", (half.inches - self.plan.size) / 2
         for i, (node, centre) in enumerate(zip(self.nodes, self.plan.nodes, strict=True)):
             half.write(node, centre + shift, zoom, _colour(i) if node.look is NODE else paper)
@@ -348,22 +232,9 @@ def _attributes(words: list[str]) -> str:
     return ""
 
 
-def _caption(text: str, width: float) -> _Label:
+def _caption(text: str, width: float) -> Label:
     """Wrap a caption to fit ``width`` inches."""
     letters = int(width * 9)
-    while (label := _Label(textwrap.fill(text, letters), CAPTION)).size[0] > width and letters > 1:
+    while (label := Label(textwrap.fill(text, letters), CAPTION)).size[0] > width and letters > 1:
         letters = int(0.9 * letters)
     return label
-
-
-@cache
-def _font(look: _Look) -> FontProperties:
-    fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
-    return FontProperties(fonts, look.style, "normal", look.weight, "normal", look.points)
-
-
-def _measure(text: str, look: _Look) -> tuple[float, float]:
-    """The width and height of some text in inches, at any dpi and on any canvas."""
-    lines, font = text.split("\n"), _font(look)
-    widths = [text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines]
-    return max(widths) / 72, len(lines) * 1.18 * look.points / 72

@@ -1,0 +1,143 @@
+"""A sheet of labels and lines that is laid out in inches, with y pointing down.
+
+Whenever Matplotlib draws it, the sheet is scaled to the room that it has, text and lines included.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.font_manager import FontProperties, get_font_names
+from matplotlib.gridspec import SubplotSpec
+from matplotlib.patches import BoxStyle, Patch
+from matplotlib.path import Path as Curve
+from matplotlib.textpath import text_to_path
+from matplotlib.transforms import Bbox
+
+from relgraph.drawing.layout import Array
+
+log = logging.getLogger(__name__)
+
+INK, FAINT_INK = "#23272f", "#474d59"
+FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Arial Unicode MS")  # for what DejaVu Sans lacks
+
+
+class Look(NamedTuple):
+    points: float
+    padding: tuple[float, float] = (0, 0)
+    rounding: float = 0
+    weight: Any = "normal"
+    style: Any = "normal"
+
+
+NOTE = Look(9.5)  # attributes and scores
+
+
+class Label:
+    """Text on a plate, with a lighter ``note`` underneath, and the inches that they take."""
+
+    def __init__(self, text: str, look: Look, note: str = "") -> None:
+        self.text, self.look, self.note = text, look, note
+        width, self.text_height = _measure(text, look)
+        note_width, note_height = _measure(note, NOTE) if note else (0.0, 0.0)
+        self.note_height = note_height
+        inner = np.array([max(width, note_width), self.text_height + self.note_height])
+        self.size = inner + 2 * np.array(look.padding)
+
+
+@dataclass
+class _Plate:
+    """A Matplotlib box style of a set size, ``drop`` below its text. Lengths are in ems."""
+
+    width: float
+    height: float
+    drop: float
+    rounding: float
+
+    def __call__(self, x: float, y: float, width: float, height: float, em: float) -> Curve:
+        x += (width - self.width * em) / 2
+        y += (height - self.height * em) / 2 - self.drop * em
+        return BoxStyle.Round(0, self.rounding)(x, y, self.width * em, self.height * em, em)
+
+
+class Half(Axes):
+    """A part of the sheet, which follows the sheet's scale as the figure is laid out or resized."""
+
+    def __init__(
+        self, figure: Figure | SubFigure, cell: SubplotSpec, sheet: Array, at: Array, size: Array
+    ) -> None:
+        self.sheet, self.corner, self.inches = sheet, at, size
+        self.lengths: list[tuple[Callable[[float], None], float]] = []  # setters, and their points
+        super().__init__(figure, cell)  # type: ignore[arg-type]  # its stub lacks this form
+        self.set(xlim=(0, size[0]), ylim=(size[1], 0))
+        self.set_axis_off()
+        figure.add_axes(self)
+
+    def apply_aspect(self, position: Bbox | None = None) -> None:
+        """Fit the sheet into the figure, or into what a layout engine leaves of it."""
+        figure = self.figure
+        room = self.get_position(original=True) if figure.get_layout_engine() else Bbox.unit()
+        inches = np.array(figure.bbox.size) / figure.dpi
+        scale = min(room.size * inches / self.sheet)
+        offset = (self.corner + self.inches / 2 - self.sheet / 2) * (1, -1)
+        size = scale * self.inches / inches
+        corner = room.get_points().mean(0) + scale * offset / inches - size / 2
+        in_layout = self.get_in_layout()
+        self.set_position(Bbox.from_bounds(*corner, *size), which="active")
+        self.set_in_layout(in_layout)
+        for setter, points in self.lengths:
+            setter(scale * points)
+
+    def stroke(self, patch: Patch, points: float, **style: Any) -> None:
+        patch.set(clip_on=False, linestyle="-", **style)
+        self.add_artist(patch)
+        self.lengths.append((patch.set_linewidth, points))
+
+    def write(self, label: Label, centre: Array, zoom: float = 1, colour: str = "none") -> None:
+        """Write a label, never as TeX, on a plate of this colour."""
+        (left, right), look = self.get_xlim(), label.look
+        down = zoom * np.array([0, (right - left) / self.inches[0]])
+        ems = np.array([*label.size, label.note_height / 2, look.rounding]) * 72 / look.points
+        plate = {"boxstyle": _Plate(*ems), "facecolor": colour, "linewidth": 0}
+        parts = (
+            (label.text, look, -label.note_height / 2, {"color": INK, "bbox": plate}),
+            (label.note, NOTE, label.text_height / 2, {"color": FAINT_INK, "zorder": 4}),
+        )
+        for words, look, drop, style in parts[: 1 + bool(label.note)]:
+            x, y = centre + drop * down
+            text = self.text(x, y, words, font=_font(look), **style)
+            text.set(ha="center", va="center", linespacing=1.1, parse_math=False, usetex=False)
+            self.lengths.append((text.set_fontsize, zoom * look.points))
+
+
+@contextmanager
+def font_warnings(own_fonts: bool) -> Iterator[None]:
+    """Warn once of letters that no font has, unless the viewer will use its ``own_fonts``."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
+        yield
+    for message in {str(warning.message) for warning in caught}:
+        if not message.startswith("Glyph"):
+            log.warning(message)
+    if not own_fonts and any(str(warning.message).startswith("Glyph") for warning in caught):
+        log.warning("no font here has all these letters; install %s, or use SVG", FONTS[0])
+
+
+@cache
+def _font(look: Look) -> FontProperties:
+    fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
+    return FontProperties(fonts, look.style, "normal", look.weight, "normal", look.points)
+
+
+def _measure(text: str, look: Look) -> tuple[float, float]:
+    """The width and height of some text in inches, at any dpi and on any canvas."""
+    lines, font = text.split("\n"), _font(look)
+    widths = [text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines]
+    return max(widths) / 72, len(lines) * 1.18 * look.points / 72
