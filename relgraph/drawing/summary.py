@@ -102,14 +102,17 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
         repeats = sum(other.predicate == t.predicate for other in chosen)
         return t.score * weights[t.subject] * weights[t.object] / 2**repeats
 
-    chosen: list[Triplet] = candidates[:MAX_SHOWN] if top is None else []
-    lowest = DOUBTFUL if min_score is None else min_score
-    telling = [t for t in candidates if t.score >= 1 or (t.score >= lowest and not obvious(t))]
-    candidates, most = (telling, MAX_SHOWN) if telling else (candidates, 1)
-    while candidates and len(chosen) < min(top or 0, most):
-        chosen.append(best := max(candidates, key=strength))
-        taken = claims(best)
-        candidates = [t for t in candidates if taken.isdisjoint(claims(t))]
+    chosen: list[Triplet] = []
+    if top is None:
+        chosen = candidates[:MAX_SHOWN]
+    else:
+        lowest = DOUBTFUL if min_score is None else min_score
+        telling = [t for t in candidates if t.score >= 1 or (t.score >= lowest and not obvious(t))]
+        candidates, most = (telling, MAX_SHOWN) if telling else (candidates, 1)
+        while candidates and len(chosen) < min(top, most):
+            chosen.append(best := max(candidates, key=strength))
+            taken = claims(best)
+            candidates = [t for t in candidates if taken.isdisjoint(claims(t))]
 
     chosen.sort(key=lambda t: -t.score)
     shown = {end for t in chosen for end in (t.subject, t.object)}
