@@ -9,10 +9,13 @@ import torch
 from torch_geometric.data import HeteroData
 
 from captioning.data.batch import CaptionBatch, collate_captions
+from captioning.data.mentions import Mention, find_mentions
 from captioning.data.tokenizer import tokenize
 from captioning.data.vocabulary import SPECIAL
 from captioning.nn.model import CaptionModel
-from captioning.runs.trained import Phrases, TrainedModel
+from captioning.runs.steering import Objects, Phrases, Request, chosen_boxes
+from captioning.runs.trained import TrainedModel
+from captioning.runs.writer import Candidate
 from relgraph.errors import InputError
 from relgraph.io.graph_files import load_graph, names_graph_file
 from relgraph.io.photos import Photo, open_photo, photo_name, photo_path
@@ -77,42 +80,98 @@ class Captioner:
         graph.photo = photo_path(photo)
         return graph
 
-    def caption(self, photo: Photo | HeteroData, *, require: Phrases = ()) -> str:
+    def caption(
+        self,
+        photo: Photo | HeteroData,
+        *,
+        require: Phrases = (),
+        about: Objects = (),
+        follow: bool = False,
+        sentences: int | None = None,
+    ) -> str:
         """Caption a photo or a scene graph.
 
         Args:
             photo: A file, a Pillow image, a scene graph or a graph file. Features that a graph
                 lacks, or that an edit has made stale, are computed from ``graph.photo``.
             require: Words or phrases that the caption must contain, such as ``["red kite"]``.
+            about: Objects of the graph to write about, by name or by their box's number.
+            follow: Say what the graph says, with or without its photo, in as many sentences as
+                that takes.
+            sentences: Write up to this many, each about another part of the graph.
         """
-        return self.caption_many([photo], require=require)[0]
+        return self._best([photo], Request(require, about, follow, sentences))[0][0].caption
 
     def caption_many(
-        self, photos: Iterable[Photo | HeteroData], *, require: Phrases = ()
+        self,
+        photos: Iterable[Photo | HeteroData],
+        *,
+        require: Phrases = (),
+        about: Objects = (),
+        follow: bool = False,
+        sentences: int | None = None,
     ) -> list[str]:
         """Caption each in turn, searching in batches."""
         if isinstance(photos, str):
             raise TypeError("caption_many takes a list of photos; for one photo, use caption")
-        captions = self._model.captions(map(self._graph, photos), require)
-        return [found[0].caption for _, found in captions]
+        found = self._best(photos, Request(require, about, follow, sentences))
+        return [best[0].caption for best in found]
 
     def candidates(
-        self, photo: Photo | HeteroData, *, require: Phrases = ()
+        self,
+        photo: Photo | HeteroData,
+        *,
+        require: Phrases = (),
+        about: Objects = (),
+        follow: bool = False,
+        sentences: int | None = None,
     ) -> list[tuple[str, float]]:
         """Return the ``n_best`` captions with their scores, the best first."""
-        [(_, found)] = self._model.captions(map(self._graph, [photo]), require)
+        [found] = self._best([photo], Request(require, about, follow, sentences))
         return [(caption, score) for caption, score in found]
 
-    def explain(self, photo: Photo | HeteroData, *, require: Phrases = ()) -> dict[str, Any]:
+    def explain(
+        self,
+        photo: Photo | HeteroData,
+        *,
+        require: Phrases = (),
+        about: Objects = (),
+        follow: bool = False,
+        sentences: int | None = None,
+    ) -> dict[str, Any]:
         """Caption a photo, and return what the model attended to for each word, as plain data.
 
         It is the layout of ``relgraph graph --json`` with ``caption``, ``cells``, ``words`` and the
         edges' gates added; ``docs/explanations.md`` lists the keys.
         """
-        [(explanation, _)] = self._model.explained(map(self._graph, [photo]), require)
+        request = Request(require, about, follow, sentences)
+        [(explanation, _)] = self._model.explained([self._graph(photo, follow)], request)
         return explanation
 
-    def _graph(self, photo: Photo | HeteroData) -> HeteroData:
-        if isinstance(photo, str | Path) and names_graph_file(photo):
-            photo = load_graph(photo)
-        return self._model.adapted(photo) if isinstance(photo, HeteroData) else self.graph(photo)
+    def mentions(
+        self, photo: Photo | HeteroData, caption: str, *, about: Objects = ()
+    ) -> list[Mention]:
+        """Return each noun phrase of any English ``caption``, with its box in the graph.
+
+        A mention has ``words``, their ``span`` in the caption, the number of its ``box``, the
+        ``others`` of a plural, and the ``xyxy`` around them. ``box`` and ``xyxy`` are ``None`` if
+        no box fits. Give the ``about`` that the caption was written with, to tell like boxes apart.
+        """
+        graph = _opened(photo)
+        graph = graph if isinstance(graph, HeteroData) else self.graph(graph)
+        return find_mentions(graph, caption, chosen_boxes(graph, Request(about=about).objects))
+
+    def _best(
+        self, photos: Iterable[Photo | HeteroData], request: Request
+    ) -> list[list[Candidate]]:
+        graphs = (self._graph(photo, request.follow) for photo in photos)
+        return [found for _, found in self._model.captions(graphs, request)]
+
+    def _graph(self, photo: Photo | HeteroData, follow: bool = False) -> HeteroData:
+        if isinstance(photo := _opened(photo), HeteroData):
+            return self._model.adapted(photo, follow=follow)
+        return self.graph(photo)
+
+
+def _opened(photo: Photo | HeteroData) -> Photo | HeteroData:
+    return load_graph(photo) if isinstance(photo, str | Path) and names_graph_file(photo) else photo

@@ -1,16 +1,18 @@
 """Make a finished run the starter model of its package: ``python tools/ship_starter.py RUN``.
 
-Ship the relation model first, since a captioner carries a copy of the one it was trained with.
+Ship the relation model first: the starter captioner reads its edges, and carries no copy of it.
 """
 
 import argparse
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from captioning.config import CaptionConfig, GraphConfig
 from captioning.runs import trained
 from relgraph.files import read_json
+from relgraph.labelling import load_labeller
 from relgraph.relations import model
 from relgraph.relations.config import RelationConfig
 from relgraph.settings import load_config
@@ -28,8 +30,12 @@ def ship(path: Path, flags: list[str]) -> None:
     else:
         target = trained.STARTER
         config = load_config(CaptionConfig, run.config, flags)
-        config = replace(config, graph=GraphConfig(), runtime=RuntimeConfig())
+        if load_labeller(path / "labeller").name != load_labeller().name:
+            raise SystemExit(f"{path}: was not trained with the starter relation model")
+        config = replace(config, init=None, graph=GraphConfig("starter"), runtime=RuntimeConfig())
+        config.steering.text.clear()
     run.copy_model(target)
+    shutil.rmtree(target / "labeller", ignore_errors=True)
     starter = Run(target, task)
     config.data.clear()
     if isinstance(config, RelationConfig):

@@ -29,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--model", action="append", default=[], metavar="RUN", help=MODEL_HELP)
     phrases = {"action": "extend", "type": lambda text: text.split(","), "default": []}
     add("--require", metavar="WORDS", help="words or phrases to say, between commas", **phrases)
+    add("--about", nargs="+", default=[], metavar="NAME|NUMBER", help="write about these objects")
+    add("--follow", action="store_true", help="say what the graph says; it needs no photo")
+    add("--sentences", type=int, metavar="N", help="write up to N, on different parts of the graph")
+    add("--mentions", action="store_true", help="give each noun phrase's box")
     add("--draw", type=Path, metavar="DIR", help="draw each photo with its graph and caption")
     add("--explain", type=Path, metavar="DIR", help="write a page of what each word attended to")
     add("--json", **JSON_FLAG)
@@ -46,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     evaluate("run", nargs="*", metavar="RUN", help=MODEL_HELP)
     evaluate("--split", choices=["train", "val", "test"], default="test", help="(default: test)")
     evaluate("--results", type=Path, metavar="FILE", help="also write COCO results JSON")
+    evaluate("--steering", action="store_true", help="also measure how captions follow the graph")
     evaluate("--official", **OFFICIAL_FLAG)
     evaluate("--json", **JSON_FLAG)
 
@@ -53,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         add("--captions", metavar="PATH", help="a caption file")
         add("--photos", metavar="DIR", help="their photos; those not stored yet are extracted")
         add("--store", metavar="STORE", help="their region store")
+        add("--entities", metavar="DIR", help="their phrases and boxes, as in Flickr30k Entities")
         add("--skip-corrupt", **SKIP_FLAG)
 
     add = line.add("score", "score a COCO results file")

@@ -11,16 +11,18 @@ from torch_geometric.data import HeteroData
 from tqdm import tqdm
 
 from captioning.captioner import Captioner
-from captioning.cli.sources import adapted_graphs, find_sources, photo_graphs
+from captioning.cli.sources import adapted_graphs, find_sources, photo_graphs, suited_graphs
+from captioning.data.mentions import Mention, find_mentions
 from captioning.data.readers import CaptionedImage, read_image_list
 from captioning.data.sets import among_photos, in_store
-from captioning.runs.trained import Candidate, TrainedModel
+from captioning.runs.steering import Request, chosen_boxes
+from captioning.runs.trained import TrainedModel
+from captioning.runs.writer import Candidate
 from relgraph.cli.console import print_json, report_broken
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.io.graph_files import output_path
 from relgraph.io.store import RegionStore
-from relgraph.labelling.build import graph_from_photo
 from relgraph.runtime import progress
 from relgraph.settings import override
 
@@ -41,6 +43,10 @@ def run_caption(
     images: Path | None,
     model: list[str],
     require: list[str],
+    about: list[str],
+    follow: bool,
+    sentences: int | None,
+    mentions: bool,
     draw: Path | None,
     explain: Path | None,
     as_json: bool,
@@ -53,13 +59,14 @@ def run_caption(
     for flag, folder in (("--draw", draw), ("--explain", explain)):
         if folder and folder.is_file():
             raise InputError(f"{folder}: is a file; {flag} takes a folder")
-    broken = dict[str, str]()
+    broken, request = dict[str, str](), Request(require, about, follow, sentences)
     given, found = find_sources(sources, photos, broken)
     if given and images:
         raise InputError("--images chooses among photos or a store's images, not graph files")
     listed = read_image_list(images) if images else None
     trained = TrainedModel.load_to_caption(model)
     trained.config.search = override(trained.config.search, flags, "search")
+    writer = trained.writer(request)
     ids: dict[Any, str | int] = {}  # from a photo's or a row's id to that in the list
     if store:
         rows = None
@@ -75,24 +82,31 @@ def run_caption(
             found = {key: found[key] for key in keys}
         if draw:
             _require_free_pictures(draw, given, found)
-        graphs = chain(adapted_graphs(trained, given, broken), photo_graphs(trained, found, broken))
+        graphs = chain(
+            adapted_graphs(trained, given, follow, broken), photo_graphs(trained, found, broken)
+        )
     several = trained.config.search.n_best > 1
-    graphs, again = tee(graphs)
+    graphs, again = tee(suited_graphs(writer, graphs, broken))
     if explain:
-        captions = _explain(trained, graphs, require, ids, explain)
+        captions = _explain(trained, graphs, request, ids, explain)
     else:
-        captions = (best for _, best in trained.captions(graphs, require))
+        captions = (best for _, best in trained.captions(graphs, request))
     results = []
     for best, graph in zip(captions, again, strict=True):
         result = _result(ids.get(graph.image_id, graph.image_id), best, several)
+        chosen = chosen_boxes(graph, request.objects)
+        said = find_mentions(graph, best[0].caption, chosen) if draw or mentions else []
+        result |= {"mentions": said} if mentions else {}
         if draw:
-            _draw(graph, output_path(draw, graph.image_id, "png"), best[0].caption)
+            _draw(graph, output_path(draw, graph.image_id, "png"), best[0].caption, said)
         if as_json:
             results.append(result)
             continue
         for row in result.get("candidates", [result]):
             score = f"\t{row['score']:.3f}" if "score" in row else ""
             tqdm.write(f"{result['image_id']}\t{row['caption']}{score}")
+        for mention in said * mentions:
+            tqdm.write(f"\t{mention['words']}\t{_place(mention)}")
     if as_json:
         print_json(results)
     report_broken(broken)
@@ -109,16 +123,22 @@ def _require_free_pictures(folder: Path, graphs: list[HeteroData], found: dict[s
             raise InputError(f"{path}: is one of the files being read; give another --draw")
 
 
-def _draw(graph: HeteroData, path: Path, caption: str) -> None:
+def _place(mention: Mention) -> str:
+    numbers = ", ".join(map(str, [mention["box"], *mention["others"]]))
+    xyxy = mention["xyxy"]
+    return f"box {numbers}\t{[round(side) for side in xyxy]}" if xyxy else "no box"
+
+
+def _draw(graph: HeteroData, path: Path, caption: str, mentions: list[Mention]) -> None:
     from relgraph.drawing.figure import draw_graph  # the rest need not wait for Matplotlib
 
-    draw_graph(graph, graph.photo or None, path, caption=caption)
+    draw_graph(graph, graph.photo or None, path, caption=caption, mentions=mentions)
 
 
 def _explain(
     trained: TrainedModel,
     graphs: Iterator[HeteroData],
-    require: list[str],
+    request: Request,
     ids: Mapping[Any, str | int],
     folder: Path,
 ) -> Iterator[list[Candidate]]:
@@ -126,7 +146,7 @@ def _explain(
     from captioning.explain.page import write_page  # it imports Matplotlib
 
     shown, items = list(islice(graphs, MAX_EXPLAINED)), []
-    for graph, (explanation, best) in zip(shown, trained.explained(shown, require), strict=True):
+    for graph, (explanation, best) in zip(shown, trained.explained(shown, request), strict=True):
         named = explanation | {"image_id": ids.get(graph.image_id, graph.image_id)}
         items.append((named, Path(graph.photo) if graph.photo else None))
         yield best
@@ -135,7 +155,7 @@ def _explain(
         note = f"Only the first {len(items)} images are shown." if more else ""
         write_page(path := folder / "explanations.html", items, note)
         log.info("wrote %s%s", path, f", with only the first {len(items)} images" if more else "")
-    yield from (best for _, best in trained.captions(chain(more, graphs), require))
+    yield from (best for _, best in trained.captions(chain(more, graphs), request))
 
 
 def _every(
@@ -159,9 +179,10 @@ def _result(image_id: str | int, found: list[Candidate], several: bool) -> dict[
 
 
 def run_demo(out: Path) -> None:
-    graph = graph_from_photo(DEMO_PHOTO)
-    caption = Captioner.load().caption(graph)
-    _draw(graph, out / "demo.png", caption)
+    captioner = Captioner.load()
+    graph = captioner.graph(DEMO_PHOTO)
+    caption = captioner.caption(graph)
+    _draw(graph, out / "demo.png", caption, find_mentions(graph, caption))
     print("\n  ".join(["Scene graph", *summarise(graph, TOP).lines()]))
     print(f"Caption\n  {caption}\nPicture\n  {out / 'demo.png'}")
     print("Now try your own: `captioning caption PHOTO` and `relgraph graph PHOTO`.")

@@ -25,6 +25,21 @@ TITLES = {
     "bad_endings": "bad endings, %",
     "synthetic_verbs": "verbs right (synthetic)",
     "synthetic_verbs_shuffled": "  with edge labels shuffled",
+    "grounding_accuracy": "shared nouns with the right box, %",
+    "grounding_F1_all": "grounding F1, all nouns",
+    "grounding_F1_loc": "grounding F1, shared nouns",
+    "steered_CIDEr": "steered CIDEr-D",
+    "steered_CIDEr_attributes": "  with attributes too",
+    "steered_CIDEr_template": "  of a template",
+    "edit_name": "edit followed: a common name, %",
+    "edit_unseen_name": "  a name never seen with a photo",
+    "edit_verb": "  a verb",
+    "edit_attribute": "  an attribute",
+    "edit_unforced": "  any, before words are required",
+    "edit_old_word_stays": "  the old word stays",
+    "edit_swap": "  subject and object swapped",
+    "about": "about an object: it is named, %",
+    "about_unforced": "  before words are required",
 } | {f"Bleu_{n}": f"BLEU-{n}" for n in range(1, 5)}
 
 

@@ -1,12 +1,13 @@
 """The graphs of what ``captioning caption`` is given. A faulty one is noted in ``broken``."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torch_geometric.data import HeteroData
 
 from captioning.runs.trained import TrainedModel
+from captioning.runs.writer import Writer
 from relgraph.errors import InputError
 from relgraph.io.graph_files import is_graph_file, names_graph_file, read_graphs
 from relgraph.io.photos import find_photos, open_photo, photo_path, photos_for, readable_photos
@@ -48,14 +49,27 @@ def find_sources(
 
 
 def adapted_graphs(
-    trained: TrainedModel, graphs: list[HeteroData], broken: dict[str, str]
+    trained: TrainedModel, graphs: list[HeteroData], follow: bool, broken: dict[str, str]
 ) -> Iterator[HeteroData]:
     for number, graph in enumerate(progress(graphs, "captioning", "graph") if graphs else ()):
         try:
             # A picture may need the photo, even if the features do not.
-            yield trained.adapted(graph, open_photo(graph.photo) if graph.photo else None)
+            yield trained.adapted(graph, open_photo(graph.photo) if graph.photo else None, follow)
         except InputError as error:
             broken[f"graph {number}"] = str(error)
+
+
+def suited_graphs(
+    writer: Writer, graphs: Iterable[HeteroData], broken: dict[str, str]
+) -> Iterator[HeteroData]:
+    """Leave out those that do not suit the request, such as one without the chosen object."""
+    for number, graph in enumerate(graphs):
+        try:
+            writer.planned(graph)
+        except InputError as error:
+            broken[f"request {number}"] = str(error)
+        else:
+            yield graph
 
 
 def photo_graphs(

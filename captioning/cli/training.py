@@ -22,6 +22,7 @@ from captioning.runs.evaluate import (
     whole_unless_split,
     write_results,
 )
+from captioning.runs.following import grounding_scores, steering_scores
 from captioning.runs.inputs import RunInputs
 from captioning.runs.trained import TrainedModel
 from captioning.training.train import train
@@ -36,6 +37,7 @@ def run_train(
     captions: str | None,
     photos: str | None,
     store: str | None,
+    entities: str | None,
     skip_corrupt: bool,
     out: Path,
     flags: list[str],
@@ -43,6 +45,12 @@ def run_train(
     settings = load_task_config(TASKS, find_config(config, "captioning"), flags)
     if captions or photos or store:
         settings.data = [_with_paths(settings.data, CaptionSet(captions, photos, store))]
+    if entities:
+        if len(settings.data) > 1:
+            raise InputError(
+                "the config has several data sets; give `entities` to one of them there"
+            )
+        settings.data = [replace(source, entities=entities) for source in settings.data]
     settings.data = _skipping(settings.data, skip_corrupt)
     if settings.task == "retrieval":
         train_retriever(settings, out)
@@ -56,18 +64,20 @@ def run_eval(
     captions: str | None,
     photos: str | None,
     store: str | None,
+    entities: str | None,
     skip_corrupt: bool,
     results: Path | None,
+    steering: bool,
     official: bool,
     as_json: bool,
     flags: list[str],
 ) -> None:
-    given = CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt)
+    given = CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt, entities=entities)
     if run and task_of(run[0]) == "retrieval":
-        if run[1:] or results or official or flags:
+        if run[1:] or results or official or steering or entities or flags:
             raise InputError(
-                f"{run[0]}: holds a retrieval model; ensembles, --results, --official and "
-                "--search settings are for captioners"
+                f"{run[0]}: holds a retrieval model; ensembles, --results, --official, "
+                "--steering, --entities and --search settings are for captioners"
             )
         retriever = Retriever.load(run[0])
         with _held_out([retriever], given, split) as examples:
@@ -75,11 +85,17 @@ def run_eval(
         return
     model = TrainedModel.load_to_caption(run)
     model.config.search = override(model.config.search, flags, "search")
+    if steering and not model.config.model.steering:
+        raise InputError(
+            f"{model.run.path}: was trained without model.steering, so follows no graph"
+        )
     with _held_out([model, *model.partners], given, split) as examples:
         found, references = caption_examples(model, examples)
         extra = describe_captions(found) | verb_scores(model, examples, found)
         if not processes().is_main_process:
             return
+        extra |= grounding_scores(examples, found)
+        extra |= steering_scores(model, examples) if steering else {}
         if results:
             write_results(results, examples, found)
         title = model.scores_title(len(examples), split)
@@ -99,6 +115,8 @@ def _held_out(
         raise InputError("this model names no data: give --captions with --photos or --store")
     with tempfile.TemporaryDirectory() as scratch:
         sources = _skipping(sources, given.skip_corrupt)
+        if given.entities:
+            sources = [resolved(replace(source, entities=given.entities)) for source in sources]
         examples = examples_to_score(members, sources, split, Path(scratch))
         if not examples:
             raise InputError(f"{given.captions or model.run.path}: has no {split} images to score")

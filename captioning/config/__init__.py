@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from captioning.config.data import CaptionSet, GraphConfig, Split, TaskConfig
+from captioning.config.data import CaptionSet, GraphConfig, Split, SteeringConfig, TaskConfig
 from captioning.config.model import (
     DECODERS,
     ENCODERS,
     LOSSES,
     DuplexConfig,
     ModelConfig,
+    has_gcn,
     pretrains,
     reads_names,
 )
@@ -44,10 +45,13 @@ class CaptionConfig(TaskConfig):
     xe: CrossEntropyConfig = field(default_factory=CrossEntropyConfig)
     scst: SelfCriticalConfig = field(default_factory=SelfCriticalConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    steering: SteeringConfig = field(default_factory=SteeringConfig)
 
     def __post_init__(self) -> None:
         if not self.stages:
             raise InputError("nothing to train: in at least one stage, epochs must be above 0")
+        if self.steering.text and not (self.model.steering and has_gcn(self.model)):
+            raise InputError("steering.text needs --model.steering true, and VisRelNet's Gated GCN")
 
     @property
     def stages(self) -> dict[str, PretrainConfig | CrossEntropyConfig | SelfCriticalConfig]:
@@ -58,7 +62,7 @@ class CaptionConfig(TaskConfig):
     @property
     def reads_edges(self) -> bool:
         """The explicit branch does, and a plug-in may. Any other model needs no labeller."""
-        return self.model.encoder in ("visrelnet", "explicit") or reads_names(self.model)
+        return has_gcn(self.model) or reads_names(self.model)
 
     @property
     def region_tasks(self) -> list[str]:
@@ -84,6 +88,7 @@ class CaptionConfig(TaskConfig):
         )
         model = replace(
             model,
+            steering=model.steering and has_gcn(model),
             encoders=ENCODERS.settled([model.encoder], model.encoders),
             decoders=DECODERS.settled([model.decoder], model.decoders),
             losses=LOSSES.settled(sorted(xe.losses | scst.losses), model.losses),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from relgraph.errors import require_positive
+from relgraph.errors import require_positive, require_share
 from relgraph.regions.config import RegionSettings
 
 Split = Literal["train", "val", "test"]
@@ -23,6 +23,8 @@ class CaptionSet:
     """Instead of the above, generate this many synthetic scenes."""
     skip_corrupt: bool = False
     """Name each corrupt row of the caption file, and go on without it."""
+    entities: str | None = None
+    """A Flickr30k Entities folder for these photos; steering learns from its phrases and boxes."""
 
     def __post_init__(self) -> None:
         if self.synthetic is not None:
@@ -52,6 +54,26 @@ class TextConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "min_count", "max_words")
+
+
+@dataclass
+class SteeringConfig:
+    """What a model with `model.steering` learns from, beside free captions."""
+
+    captions: int = 2
+    """Steered captions for each image of a batch."""
+    edits: float = 0.4
+    """The share of those in which a word is changed, so that it disagrees with the photo."""
+    text: list[str] = field(default_factory=list)
+    """Files of captions without photos, one a line, plain or with Entities' markup."""
+    texts: int = 3
+    """Captions from those files for each image of a batch."""
+    min_count: int = 50
+    """Also keep the words that those files use this often. Rarer ones are copied from the graph."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "captions", "texts", "min_count")
+        require_share(self, "edits")
 
 
 @dataclass

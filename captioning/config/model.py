@@ -15,7 +15,8 @@ DECODERS = Registry("decoder", get_args(DecoderName))
 LOSSES = Registry(
     "loss",
     ("lap", "con", "gate_entropy", "gate_l2"),
-    taken=("xe", "rl", "aux", "reward", "gradient", "mim", "mrm", "ric", "ord"),  # in the log
+    # The other terms in the log
+    taken=("xe", "rl", "aux", "reward", "gradient", "mim", "mrm", "ric", "ord", "steered", "texts"),
 )
 
 
@@ -81,6 +82,8 @@ class ModelConfig:
     """The same for plug-in decoders."""
     losses: Table = field(default_factory=dict)
     """The same for plug-in losses. Their weights belong to the stages."""
+    steering: bool = False
+    """Let VisRelNet read the graph's names, attributes and predicates as words, and say them."""
 
     def __post_init__(self) -> None:
         ENCODERS.require(self.encoder)
@@ -98,6 +101,10 @@ class ModelConfig:
 def reads_names(config: ModelConfig) -> bool:
     """Whether batches must hold the whole graph. The built-in encoders need less of it."""
     return config.encoder not in ENCODERS.built_in
+
+
+def has_gcn(config: ModelConfig) -> bool:
+    return config.encoder in ("visrelnet", "explicit")
 
 
 def pretrains(config: ModelConfig) -> bool:

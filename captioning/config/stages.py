@@ -48,6 +48,8 @@ class JointWeights(PretrainWeights):
     """The squared norm of DMA's gate matrix, eq. 22."""
     aux: float = 1.0
     """DUPLEX's masked-word loss: its lambda 1."""
+    steered: float = field(default=0.5, kw_only=True)
+    """With steering: cross-entropy on steered captions, and again on those without photos."""
 
 
 @dataclass
@@ -56,6 +58,7 @@ class SelfCriticalWeights(JointWeights):
     """The policy gradient, eq. 28."""
     xe: float = 0.0
     """Cross-entropy on the references: 1 in eq. 30, and DUPLEX's lambda 2."""
+    steered: float = field(default=0.1, kw_only=True)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from relgraph.runtime import Movable
 from relgraph.transforms import with_directions
 
 WHOLE_IMAGE = torch.tensor([[0.0, 1, 0, 1, 1, 1]])  # its position code
+PLACES = 3  # in a name, an attribute or a predicate; further words share the last
 
 
 @dataclass
@@ -30,6 +31,21 @@ class Details(Movable):
     edge_score: Tensor
     name: list[str]
     names: Names
+
+
+@dataclass
+class GraphWords(Movable):
+    """The names, attributes and predicates of a steerable model's batch, word by word."""
+
+    token: Tensor  # [words]
+    leader: Tensor  # [words]; among its image's words, the first with the same token
+    place: Tensor  # [words]; its role, and where in its phrase it stands
+    owner: Tensor  # [words]; a row among the nodes' names, their attributes, and the relations
+    ends: Tensor  # [2, words]; its relation's subject and object, or its node twice
+    packing: Packing  # words to [images, most words]
+    node_marks: Tensor  # [nodes, 4]: whether it has pixels, a closed outline, its score, wanted
+    edge_marks: Tensor  # [relations, 2]: its score, and whether it is wanted
+    any_seen: bool
 
 
 @dataclass
@@ -49,6 +65,7 @@ class SceneBatch(Movable):
     predicate: Tensor  # [relations]
     packing: Packing  # nodes to [images, most nodes]
     _details: Details | None = None
+    _words: GraphWords | None = None  # then `predicate` only numbers the relations
 
     def __len__(self) -> int:
         return len(self.first)
@@ -106,6 +123,8 @@ class CaptionBatch(Movable):
     scenes: SceneBatch
     captions: Captions
     images: Tensor  # their numbers in the data set
+    _steered: "CaptionBatch | None" = None  # with steering: captions of their outlines
+    _text: "CaptionBatch | None" = None  # and those of outlines without a photo
 
 
 def shifted(targets: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from captioning.data.tokenizer import tokenize
 from relgraph.errors import InputError
 from relgraph.io.ids import EXACT, SHORT_ID, ByImage
 from relgraph.io.photos import find_photos
+from relgraph.io.relations.entities import SceneFiles
 from relgraph.io.store import RegionStore, stored_recipe
 from relgraph.labelling.labellers import Labeller
 from relgraph.labelling.stores import label_store
@@ -34,9 +35,12 @@ HELD_OUT_MOST = 5000
 class Example:
     """An image's captions and its graph. Both may stay on disk until they are asked for."""
 
-    __slots__ = ("_images", "_number", "row", "store")
+    __slots__ = ("_images", "_number", "entities", "row", "store")
 
-    def __init__(self, image: CaptionedImage, store: RegionStore, row: int) -> None:
+    def __init__(
+        self, image: CaptionedImage, store: RegionStore, row: int, entities: str | None = None
+    ) -> None:
+        self.entities = entities  # a folder that may have its phrases and their boxes
         self._images: Catalogue | tuple[CaptionedImage] = (image,)
         self._number, self.store, self.row = 0, store, row
 
@@ -44,10 +48,12 @@ class Example:
     def listed(cls, images: Catalogue, number: int, store: RegionStore, row: int) -> "Example":
         example = cls.__new__(cls)
         example._images, example._number, example.store, example.row = images, number, store, row
+        example.entities = None
         return example
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Example, (self.image, self.store, self.row)  # for loaders that are not forked
+        """For loaders that are not forked."""
+        return Example, (self.image, self.store, self.row, self.entities)
 
     @property
     def image(self) -> CaptionedImage:
@@ -82,14 +88,14 @@ def resolved(source: CaptionSet) -> CaptionSet:
         raise InputError(
             f"{source.captions or 'a data set'}: needs its images too: give --photos or --store"
         )
-    for path in (source.captions, source.photos):
+    for path in (source.captions, source.photos, source.entities):
         if path and not Path(path).exists():
             raise InputError(f"{path}: no such file or folder")
-    captions, photos, store = (
+    captions, photos, store, entities = (
         path and str(Path(path).resolve())
-        for path in (source.captions, source.photos, source.store)
+        for path in (source.captions, source.photos, source.store, source.entities)
     )
-    return replace(source, captions=captions, photos=photos, store=store)
+    return replace(source, captions=captions, photos=photos, store=store, entities=entities)
 
 
 def has_captions(source: CaptionSet) -> bool:
@@ -125,7 +131,22 @@ def load_examples(
     else:
         stored = {key: row for row, key in enumerate(store.ids)}
         rows = [stored.get(key) if key else None for key in keys]
-    return _join(images, chosen, store, rows, str(source.captions or source.photos))
+    examples = _join(images, chosen, store, rows, str(source.captions or source.photos))
+    if source.entities:
+        _add_entities(examples, source.entities)
+    return examples
+
+
+def _add_entities(examples: Sequence[Example], folder: str) -> None:
+    files = SceneFiles(Path(folder))
+    known = [example for example in examples if files.id_of(example.image.file_name)]
+    if not known:
+        name = examples[0].image.file_name
+        raise InputError(f"{folder}: has none of the captioned images, such as {name}")
+    if len(known) < len(examples):
+        log.warning("%s: lacks %d of %d images", folder, len(examples) - len(known), len(examples))
+    for example in known:
+        example.entities = folder
 
 
 def _extract(

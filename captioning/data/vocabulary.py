@@ -7,6 +7,8 @@ from captioning.data.tokenizer import detokenize
 
 PAD, START, END, UNK = range(4)
 SPECIAL = ("<pad>", "<start>", "<end>", "<unk>")
+SLOTS = tuple(f"<word{number}>" for number in range(1, 9))
+"""A steerable model's first words. Each stands in for a word of the graph that it lacks."""
 
 
 class Vocabulary:
@@ -26,6 +28,10 @@ class Vocabulary:
         """This vocabulary, with those of ``words`` that it lacks at its end."""
         new = [word for word in dict.fromkeys(words) if word not in self.numbers]
         return Vocabulary([*self.words, *new]) if new else self
+
+    @property
+    def english(self) -> bool:
+        return all(word in self.numbers for word in ("a", "an", "the"))
 
     def __len__(self) -> int:
         return len(SPECIAL) + len(self.words)

@@ -5,6 +5,7 @@ fed through the same steps again, in the same batch, which also gives DUPLEX the
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch_geometric.data import HeteroData
 
 from captioning.config import SearchConfig
 from captioning.data.batch import SceneBatch, shifted
-from captioning.data.vocabulary import UNK, Vocabulary
+from captioning.data.outline import Outline
+from captioning.data.tokenizer import detokenize
+from captioning.data.vocabulary import UNK
 from captioning.nn.layers.memory import FullTrace
 from captioning.nn.model import CaptionModel
 from captioning.search.decode import stepper_for
@@ -25,16 +28,44 @@ from relgraph.io.export import decimals, edges_by_score, graph_to_dict
 Explanation = dict[str, Any]  # docs/explanations.md has its layout
 
 
+@dataclass
+class Replayed:
+    """What was measured along one sentence."""
+
+    measures: dict[str, list[Any]]  # each has an entry for every step
+    gates: list[Tensor]  # for each direction, if the model has a Gated GCN
+    draft: list[int]  # DUPLEX's
+    branches: Sequence[str]
+    cells: bool
+
+    def explanation(
+        self, graph: HeteroData, outline: Outline | None, words: list[str], draft: list[str]
+    ) -> Explanation:
+        """A closed ``outline`` held only some boxes, and merged others, so it has no gates."""
+        result = graph_to_dict(graph)
+        result["cells"] = decimals(graph["cell"].xyxy) if self.cells else []
+        result["caption"] = detokenize(words)
+        closed = outline if outline and outline.closed else None
+        if self.gates and not closed:
+            _add_gates(result, graph, self.gates)
+        if self.draft:
+            result["draft"] = [detokenize([word]) for word in draft]
+        result["words"] = []
+        for step, word in enumerate(words):
+            own = {name: values[step] for name, values in self.measures.items()}
+            weights = (_by_region(row, result, closed) for row in own["attention"])
+            own["attention"] = dict(zip(self.branches, weights, strict=True))
+            if self.draft:
+                del own["draft_attention"][len(draft) :]
+            result["words"].append({"word": detokenize([word]), **own})
+        return result
+
+
 @torch.no_grad()
 def replay(
-    network: CaptionModel,
-    vocabulary: Vocabulary,
-    search: SearchConfig,
-    graphs: Sequence[HeteroData],
-    tokens: Tensor,
-) -> list[Explanation]:
-    """Explain each graph's caption, which is its row of the padded ``tokens``."""
-    scenes = network.collate(graphs).to(tokens.device)
+    network: CaptionModel, search: SearchConfig, scenes: SceneBatch, tokens: Tensor
+) -> list[Replayed]:
+    """Measure each scene's sentence, which is its row of the padded ``tokens``."""
     tokens = tokens[:, : int((tokens > UNK).sum(-1).max())]
     trace = FullTrace()
     stepper = stepper_for(network, scenes, search, trace)
@@ -44,20 +75,32 @@ def replay(
         raise InputError(f"the decoder {network.config.decoder} reports no attention to explain")
     steps = _measures(trace, log_probs, read)
     gates = [] if trace.edge_gates is None else _split_gates(trace.edge_gates, scenes)
-    results = [graph_to_dict(graph) for graph in graphs]
-    for image, (graph, result) in enumerate(zip(graphs, results, strict=True)):
-        result["cells"] = decimals(graph["cell"].xyxy) if network.config.cells else []
-        result["caption"] = vocabulary.decode(tokens[image].tolist())
-        if gates:
-            _add_gates(result, graph, gates[image])
-        if trace.draft is not None:
-            result["draft"] = _words(trace.draft[image], vocabulary)
-        own = {name: decimals(values[image]) for name, values in steps.items()}
-        result["words"] = [
-            _word(word, {name: own[name][step] for name in own}, result, network.encoder.branches)
-            for step, word in enumerate(_words(tokens[image], vocabulary))
-        ]
-    return results
+    return [
+        Replayed(
+            {name: decimals(values[image]) for name, values in steps.items()},
+            gates[image] if gates else [],
+            [] if trace.draft is None else trace.draft[image].tolist(),
+            network.encoder.branches,
+            network.config.cells,
+        )
+        for image in range(len(scenes))
+    ]
+
+
+def joined(sentences: Sequence[Explanation], caption: str) -> Explanation:
+    """A ``caption``'s explanation from those of its sentences, with DUPLEX's drafts in a row."""
+    result = sentences[0] | {
+        "caption": caption,
+        "words": [w for s in sentences for w in s["words"]],
+    }
+    if "draft" in result:
+        result["draft"], before = [word for own in sentences for word in own["draft"]], 0
+        for own in sentences:
+            after = len(result["draft"]) - before - len(own["draft"])
+            for word in own["words"]:
+                word["draft_attention"] = [0.0] * before + word["draft_attention"] + [0.0] * after
+            before += len(own["draft"])
+    return result
 
 
 def _measures(trace: FullTrace, log_probs: Sequence[Tensor], tokens: Tensor) -> dict[str, Tensor]:
@@ -85,22 +128,13 @@ def _measures(trace: FullTrace, log_probs: Sequence[Tensor], tokens: Tensor) -> 
     return measures
 
 
-def _words(tokens: Tensor, vocabulary: Vocabulary) -> list[str]:
-    return [vocabulary.decode([token]) for token in tokens[tokens > UNK].tolist()]
-
-
-def _word(
-    word: str, measures: dict[str, Any], result: Explanation, branches: Sequence[str]
-) -> dict[str, Any]:
-    """Cut the padding off a step's measures, and name the parts of its attention."""
-    boxes, cells = len(result["boxes"]), len(result["cells"])
-    measures["attention"] = {
-        branch: {"image": image, "boxes": rest[:boxes], "cells": rest[boxes : boxes + cells]}
-        for branch, (image, *rest) in zip(branches, measures["attention"], strict=True)
-    }
-    if "draft" in result:
-        del measures["draft_attention"][len(result["draft"]) :]
-    return {"word": word, **measures}
+def _by_region(row: list[float], result: Explanation, closed: Outline | None) -> dict[str, Any]:
+    """Cut the padding off a branch's attention, and name its parts."""
+    (image, *rest), boxes, cells = row, len(result["boxes"]), len(result["cells"])
+    if closed:
+        weights = {thing.box: weight for thing, weight in zip(closed.things, rest, strict=False)}
+        rest = [weights.get(box, 0.0) for box in range(boxes)] + [0.0] * cells
+    return {"image": image, "boxes": rest[:boxes], "cells": rest[boxes : boxes + cells]}
 
 
 def _split_gates(gates: Tensor, scenes: SceneBatch) -> list[list[Tensor]]:

@@ -10,13 +10,17 @@ from torch_geometric.data import HeteroData
 
 from captioning.config.model import DECODERS, ENCODERS, LOSSES, ModelConfig
 from captioning.data.batch import CaptionBatch, Captions, SceneBatch, collate_scenes
+from captioning.data.outline import Outline, collate_outlines
+from captioning.data.vocabulary import Vocabulary
 from captioning.nn.decoders import Decoder
 from captioning.nn.decoders.duplex import Refiner
 from captioning.nn.encoders import Encoder
 from captioning.nn.encoders.region_bert import task_head
+from captioning.nn.encoders.steerable import SteerableEncoder
 from captioning.nn.layers.attention import DynamicMixtureAttention, RegionAttention
 from captioning.nn.layers.grounding import MatchTrust, WordMatcher
 from captioning.nn.layers.memory import FullTrace, Memory, Trace
+from captioning.nn.layers.pointer import Pointer
 from relgraph.errors import InputError
 from relgraph.graph import Names
 from relgraph.plugins import Builder
@@ -48,6 +52,7 @@ class CaptionModel(nn.Module):
         words: The size of the vocabulary, with its four special tokens.
         region_tasks: The self-supervised tasks that need a head.
         names: The classes and attributes that a plug-in encoder's batches are numbered by.
+        vocabulary: With ``config.steering``, what a graph's words are numbered by.
     """
 
     def __init__(
@@ -58,9 +63,10 @@ class CaptionModel(nn.Module):
         words: int,
         region_tasks: Collection[str] = (),
         names: Names | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         super().__init__()
-        self.config, self.names = config, names
+        self.config, self.names, self._vocabulary = config, names, vocabulary
         sizes = _supplied(config) | {"channels": channels, "predicates": predicates, "words": words}
         if names:
             sizes |= {"classes": len(names.classes), "attributes": len(names.attributes)}
@@ -72,6 +78,9 @@ class CaptionModel(nn.Module):
         self.decoder: Decoder = DECODERS.build(
             config.decoder, for_decoder, config.decoders, Decoder
         )
+        if config.steering:  # only now is the size of the decoder's words known
+            self.encoder = SteerableEncoder(config, channels, self.decoder.embedding.embedding_dim)
+            self.decoder.pointer = Pointer(self.decoder.width)
         self.refiner = _refiner(config, self.decoder) if config.duplex.enabled else None
         self.heads = nn.ModuleDict({t: task_head(t, config.width, channels) for t in region_tasks})
         if config.grounding:
@@ -86,10 +95,24 @@ class CaptionModel(nn.Module):
 
     def collate(self, graphs: Sequence[HeteroData]) -> SceneBatch:
         """Batch scene graphs as this model reads them, on the CPU."""
-        return collate_scenes(graphs, self.config.cells, self.names)
+        return self._collate(graphs)
+
+    def _collate(
+        self, graphs: Sequence[HeteroData], outlines: Sequence[Outline] | None = None
+    ) -> SceneBatch:
+        """A steerable model reads the graphs through ``outlines``, by default their own."""
+        if not self.config.steering:
+            return collate_scenes(graphs, self.config.cells, self.names)
+        if self._vocabulary is None:
+            raise InputError("a steerable model needs its vocabulary to read a graph's words")
+        outlines = outlines or list(map(Outline.of_graph, graphs))
+        channels = len(self.encoder.standardize.mean)
+        return collate_outlines(outlines, graphs, self._vocabulary, channels, self.config.cells)
 
     def encode(self, scenes: SceneBatch, trace: FullTrace | None = None) -> Memory:
         """Encode each image once, for all its captions and beams."""
+        if isinstance(self.encoder, SteerableEncoder) and scenes._words:
+            return self.encoder.read(scenes, self.decoder.embedding(scenes._words.token), trace)
         return self.encoder(scenes, trace)
 
     def forward(

@@ -1,4 +1,4 @@
-"""The terms that are added to either captioning loss: those of eq. 29, and plug-ins'."""
+"""The terms that are added to either captioning loss: eq. 29's, steering's and plug-ins'."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from captioning.data.batch import CaptionBatch
 from captioning.nn.layers.memory import Trace
 from captioning.nn.model import CaptionModel, Output
 from captioning.objectives.regions import RegionTasks
+from captioning.objectives.words import cross_entropy
 from relgraph.errors import InputError
 from relgraph.training.stage import Term
 
@@ -23,6 +24,7 @@ class ExtraTerms(nn.Module):
     def __init__(self, model: CaptionModel, config: CaptionStageConfig) -> None:
         super().__init__()
         self.model, self.weights = model, config.extra_losses
+        self.steered, self.smoothing = config.weights.steered, config.label_smoothing
         wanted = config.weights.region_tasks and pretrains(model.config)
         self.tasks = RegionTasks(model, config.weights) if wanted else None
 
@@ -32,6 +34,10 @@ class ExtraTerms(nn.Module):
 
     def forward(self, batch: CaptionBatch, output: Output) -> dict[str, Term]:
         terms = {}
+        for name, own in (("steered", batch._steered), ("texts", batch._text)):
+            if own and self.steered:
+                losses = cross_entropy(self.model(own).logits, own.captions.targets, self.smoothing)
+                terms[name] = Term(losses.sum(), len(losses), self.steered)
         for name, weight in self.weights.items():
             found = self.model.losses[name](self.model, batch, output)
             if found is None:

@@ -7,7 +7,7 @@ from torch_geometric.data import Batch, HeteroData
 
 from relgraph.errors import InputError
 from relgraph.geometry import as_boxes, position_code, sides
-from relgraph.graph import EDGE, Direction, moved_boxes, set_edges
+from relgraph.graph import EDGE, Direction, moved_boxes, set_edges, without_features
 from relgraph.io.photos import Photo, open_photo
 from relgraph.io.relations import plain_name
 from relgraph.recipe import Recipe
@@ -26,32 +26,48 @@ class GraphAdapter:
         recipe: How the model's training regions were made.
         extractor: Describes boxes in that way, if the regions came from photos.
         predicates: The model's edge labels; ``None`` if it reads no edges.
+        steerable: Whether it reads any predicate, as words.
     """
 
     def __init__(
-        self, recipe: Recipe, extractor: RegionExtractor, predicates: tuple[str, ...] | None
+        self,
+        recipe: Recipe,
+        extractor: RegionExtractor,
+        predicates: tuple[str, ...] | None,
+        steerable: bool = False,
     ) -> None:
+        self.steerable = steerable
         self.recipe, self.extractor, self.predicates = recipe, extractor, predicates
         self._warned = False
 
-    def __call__(self, graph: HeteroData, photo: Photo | None = None) -> HeteroData:
-        """``photo`` stands for ``graph.photo``, if the caller has opened that already."""
+    def __call__(
+        self, graph: HeteroData, photo: Photo | None = None, follow: bool = False
+    ) -> HeteroData:
+        """``photo`` stands for ``graph.photo``, if the caller has opened that already.
+
+        A graph to ``follow`` needs neither features nor a photo.
+        """
         _require_whole(graph)
-        described = self._described(graph, photo or getattr(graph, "photo", ""))
+        photo = photo or getattr(graph, "photo", "")
+        if follow and not (self._fits(graph) or (photo and self.recipe.backbone)):
+            return without_features(copy.copy(graph))
+        described = self._described(graph, photo)
         if self.predicates is None or graph.names.predicates == self.predicates:
             return described
-        if not graph.names.predicates and graph["image"].x.numel():  # as a store has it, unlabelled
+        if not graph.names.predicates and graph["image"].x.numel() and not follow:  # unlabelled
             raise InputError(
                 f"{graph.image_id}: lacks this model's edges; use Captioner.graph, a store with "
                 "the edges of its labeller, or a graph file that lists its `predicates`"
             )
-        return self._renumbered(described, self.predicates)
+        return described if self.steerable else self._renumbered(described, self.predicates)
+
+    def _fits(self, graph: HeteroData) -> bool:
+        return _has_features(graph) and self.recipe.same_features(Recipe(graph.recipe))
 
     def _described(self, graph: HeteroData, photo: Photo) -> HeteroData:
         """Features that are missing, stale or another backbone's are computed from the photo."""
         boxes, recipe = graph["box"], Recipe(graph.recipe)
-        missing = not graph["image"].x.numel() or len(boxes.x) != len(boxes.xyxy)
-        fitting = not missing and self.recipe.same_features(recipe)
+        fitting = self._fits(graph)
         moved = moved_boxes(graph) | recipe.stale
         if fitting and not moved.any():
             return graph
@@ -60,8 +76,9 @@ class GraphAdapter:
             if not fitting:
                 return fresh
             x = fresh["box"].x.to(boxes.x).where(moved[:, None], boxes.x)
-        elif missing:
+        elif not _has_features(graph):
             cause = GIVE_PHOTO if self.recipe.backbone else "this model's do not come from photos"
+            cause += ". To say only its words, use --follow" * self.steerable
             raise InputError(f"{graph.image_id}: lacks features for its boxes; {cause}")
         else:
             self.recipe.check_features(graph.image_id, recipe)
@@ -99,6 +116,10 @@ class GraphAdapter:
         keep = predicate >= 0
         pairs, score = edges.edge_index[:, forward][:, keep], edges.score[forward][keep]
         return set_edges(copy.copy(graph), pairs, predicate[keep], predicates, score)
+
+
+def _has_features(graph: HeteroData) -> bool:
+    return bool(graph["image"].x.numel()) and len(graph["box"].x) == len(graph["box"].xyxy)
 
 
 def _require_whole(graph: HeteroData) -> None:

@@ -19,7 +19,8 @@ from captioning.data.sets import (
 )
 from captioning.data.synthetic import shuffle_edge_labels, verb_accuracy
 from captioning.runs.inputs import RunInputs
-from captioning.runs.trained import SEARCH_BATCH, TrainedModel
+from captioning.runs.trained import TrainedModel
+from captioning.runs.writer import SEARCH_BATCH
 from relgraph.files import atomic
 from relgraph.runtime import chunks, progress
 from relgraph.training.cluster import spread

@@ -25,11 +25,17 @@ def needs_relation_model(config: TaskConfig, recipe: Recipe) -> bool:
 
 
 def run_labeller(run: Run, config: TaskConfig, recipe: Recipe) -> Labeller | None:
-    """What gives a run's graphs their edges. Of a relation model, the run has its own copy."""
+    """What gives a run's graphs their edges. Of a relation model, the run has its own copy.
+
+    Only the starter, whose config names the shipped model beside it, does without one.
+    """
     if recipe.own_edges:
         return StoredEdges(recipe.own_edges)
     if needs_relation_model(config, recipe):
-        return load_labeller(run.path / "labeller")
+        own = run.path / "labeller"
+        return load_labeller(
+            None if config.graph.labeller == "starter" and not own.exists() else own
+        )
     return load_labeller(config.graph.labeller) if config.reads_edges else None
 
 

@@ -1,46 +1,32 @@
 """A run's model, with all that it needs to go from a photo to a sentence."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
 from PIL import Image
 from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionConfig
 from captioning.config.model import reads_names
-from captioning.data.tokenizer import tokenize
-from captioning.data.vocabulary import Vocabulary
-from captioning.explain.replay import Explanation, replay
+from captioning.explain.replay import Explanation
 from captioning.nn.model import CaptionModel
 from captioning.runs.adapter import GraphAdapter
 from captioning.runs.inputs import RunInputs
-from captioning.search.decode import decode
-from captioning.search.required import Required
-from captioning.search.rules import Found
+from captioning.runs.steering import Request
+from captioning.runs.writer import SEARCH_BATCH, Candidate, Writer
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import Names
+from relgraph.labelling.build import shared_extractor
 from relgraph.labelling.labellers import StoredEdges
 from relgraph.regions.extraction import BATCH_SIZE
-from relgraph.regions.extractor import RegionExtractor
-from relgraph.runtime import autocast, chunks, default_device
+from relgraph.runtime import chunks, default_device
 from relgraph.settings import load_config
-from relgraph.splits import fingerprint
 from relgraph.training.run import Run
 
 STARTER = Path(__file__).parent.parent / "starter"
-SEARCH_BATCH = 50
-
-Phrases = str | Sequence[str]  # one string has commas between them
-
-
-class Candidate(NamedTuple):
-    caption: str
-    score: float  # its log-probability, normalised for length by eq. 31
+FREE = Request()
 
 
 class TrainedModel(RunInputs):
@@ -53,9 +39,11 @@ class TrainedModel(RunInputs):
         super().__init__(run, config)
         sizes = self.channels, len(self.predicates), len(self.vocabulary)
         names = self._names() if reads_names(config.model) else None
-        self.network = CaptionModel(config.model, *sizes, config.region_tasks, names)
+        self.network = CaptionModel(
+            config.model, *sizes, config.region_tasks, names, self.vocabulary
+        )
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
-        self.extractor = RegionExtractor(self.regions)
+        self.extractor = shared_extractor(self.regions.recipe())
 
     def _names(self) -> Names:
         with expecting(self.run.path / "names.json", "a run's record"):
@@ -115,68 +103,27 @@ class TrainedModel(RunInputs):
     def adapted(self) -> GraphAdapter:
         """Turns a user's graph into the one that this model, or its ensemble, reads."""
         reader = self._edge_reader
-        return GraphAdapter(self.recipe, self.extractor, reader.predicates if reader else None)
+        predicates = reader.predicates if reader else None
+        return GraphAdapter(self.recipe, self.extractor, predicates, self.config.model.steering)
+
+    def writer(self, request: Request = FREE) -> Writer:
+        networks = [model.network for model in (self, *self.partners)]
+        return Writer(networks, self.vocabulary, self.config, request)
 
     def captions(
-        self, graphs: Iterable[HeteroData], require: Phrases = ()
+        self, graphs: Iterable[HeteroData], request: Request = FREE
     ) -> Iterator[tuple[str | int, list[Candidate]]]:
         """Yield each graph's image id and its ``search.n_best`` captions, the best first."""
-        vocabulary, phrases = self._required(require)
+        writer = self.writer(request)
         for batch in chunks(graphs, SEARCH_BATCH):
-            found = _candidates(self._search(batch, phrases), vocabulary)
-            yield from zip((graph.image_id for graph in batch), found, strict=True)
+            yield from zip((graph.image_id for graph in batch), writer.captions(batch), strict=True)
 
     def explained(
-        self, graphs: Iterable[HeteroData], require: Phrases = ()
+        self, graphs: Iterable[HeteroData], request: Request = FREE
     ) -> Iterator[tuple[Explanation, list[Candidate]]]:
         """As :meth:`captions`, but with an explanation of the best caption in place of the id."""
         if self.partners:
             raise InputError("an ensemble has no one attention to show; explain one run at a time")
-        vocabulary, phrases = self._required(require)
+        writer = self.writer(request)
         for batch in chunks(graphs, SEARCH_BATCH):
-            found = self._search(batch, phrases)
-            best = found.tokens[:, 0]
-            with autocast(best.device, self.config.runtime.precision):
-                explanations = replay(self.network, vocabulary, self.config.search, batch, best)
-            yield from zip(explanations, _candidates(found, vocabulary), strict=True)
-
-    def _required(self, require: Phrases) -> tuple[Vocabulary, list[list[int]]]:
-        """The vocabulary with any new words that are required, and each phrase's tokens in it."""
-        texts = require.split(",") if isinstance(require, str) else require or ()
-        search = self.config.search
-        phrases = list(dict.fromkeys(tuple(tokenize(text)) for text in texts if text.strip()))
-        if () in phrases:
-            raise InputError(f"each required phrase needs a word: {require!r:.200}")
-        if phrases and search.method != "beam":
-            raise InputError(f"required words need --search.method beam, not {search.method}")
-        words = [word for phrase in phrases for word in phrase]
-        if len(words) > search.max_words:
-            raise InputError(
-                f"{len(words)} words are required, but search.max_words is {search.max_words}"
-            )
-        vocabulary = self.vocabulary.including(words)
-        return vocabulary, [[vocabulary.numbers[word] for word in phrase] for phrase in phrases]
-
-    def _search(self, graphs: Sequence[HeteroData], phrases: list[list[int]]) -> Found:
-        search, device = self.config.search, self.network.decoder.embedding.weight.device
-        seed = fingerprint([search.seed, [graph.image_id for graph in graphs]])
-        members = [
-            (model.network, model.network.collate(graphs).to(device))
-            for model in (self, *self.partners)
-        ]
-        generator = torch.Generator(device).manual_seed(int(seed, 16))
-        known = len(self.vocabulary)
-        required = Required([phrases] * len(graphs), known, device) if phrases else None
-        with autocast(device, self.config.runtime.precision):
-            return decode(members, search, generator, required)
-
-
-def _candidates(found: Found, vocabulary: Vocabulary) -> list[list[Candidate]]:
-    return [
-        [
-            Candidate(vocabulary.decode(tokens), score)
-            for tokens, score in zip(rows, scores, strict=True)
-            if score != -math.inf
-        ]
-        for rows, scores in zip(found.tokens.tolist(), found.scores.tolist(), strict=True)
-    ]
+            yield from writer.explained(batch)

@@ -10,9 +10,12 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from captioning.config.data import CaptionSet, TaskConfig
+from captioning.config import CaptionConfig
+from captioning.config.data import CaptionSet, SteeringConfig, TaskConfig
 from captioning.data import tokenizer
 from captioning.data.batch import collate_scenes
+from captioning.data.lessons import read_lines
+from captioning.data.outline import plain_words
 from captioning.data.sets import (
     Example,
     graphs_of,
@@ -21,13 +24,15 @@ from captioning.data.sets import (
     resolved,
     with_stores,
 )
-from captioning.data.vocabulary import Vocabulary
+from captioning.data.vocabulary import SLOTS, Vocabulary
 from captioning.runs.inputs import needs_relation_model, run_labeller
 from relgraph.errors import InputError
 from relgraph.files import expecting
+from relgraph.io.relations.phrases import singular
 from relgraph.io.store import row_checksums, stored_recipe
 from relgraph.recipe import SYNTHETIC, Recipe
-from relgraph.regions.config import RegionConfig, RegionSettings
+from relgraph.regions.config import PRESETS, RegionConfig, RegionSettings
+from relgraph.regions.words import default_names
 from relgraph.relations.model import RelationModel
 from relgraph.settings import load_config
 from relgraph.splits import fingerprint
@@ -50,6 +55,10 @@ def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Con
             "no captions: give --captions with --photos or --store, or list `data` in the config"
         )
     config = replace(config, data=[resolved(source) for source in config.data])
+    if isinstance(config, CaptionConfig):
+        text = [str(Path(path).resolve()) for path in config.steering.text]
+        read_lines(text)  # refuse a bad file now, not after the photos are extracted
+        config.steering = replace(config.steering, text=text)
     synthetic = [bool(source.synthetic) for source in config.data]
     if any(synthetic) and not all(synthetic):
         raise InputError("synthetic scenes and photos cannot be mixed in one run")
@@ -74,13 +83,16 @@ def _begun_with(out: Path, config: TaskConfig) -> RegionSettings | None:
 def _recipe(source: CaptionSet, settings: RegionSettings, opened: Recipe) -> Recipe:
     """Unset ``regions`` settings come from the first store, or else from the run being resumed.
 
-    DETR's own settings give way to a store's too: a config that is based on a run has them all.
+    A starter's settings give way to a store's too: a config that is based on a run has them all.
     """
     store = Path(str(source.store))
     if source.synthetic or not (stored := stored_recipe(store)):
         return RegionConfig.chosen(settings, "fast", opened).recipe()
     unset = not settings.given()
-    gives_way = not settings.preset and RegionConfig.chosen(settings, "fast") == RegionConfig()
+    chosen = RegionConfig.chosen(settings, "fast")
+    recorded = settings.given().keys() >= {"detector", "backbone", "grid"}
+    starters = [RegionConfig(), *[RegionConfig(**PRESETS["open"])] * recorded]
+    gives_way = not settings.preset and chosen in starters
     if stored.imported:
         if not (unset or gives_way):
             raise InputError(f"{source.store}: holds imported features, so `regions` cannot be set")
@@ -89,7 +101,7 @@ def _recipe(source: CaptionSet, settings: RegionSettings, opened: Recipe) -> Rec
         regions = RegionConfig.from_recipe(stored)
     if not gives_way:
         RegionConfig.chosen(settings, "fast", stored).recipe().check_same(store, stored)
-    if regions != RegionConfig.chosen(settings, "fast"):
+    if regions != chosen:
         message = "using the `regions` settings that %s was made with: %s"
         log.log(logging.INFO if unset else logging.WARNING, message, source.store, regions)
     return regions.recipe()
@@ -110,6 +122,9 @@ def prepare(
     if not any(e.image.captions or not needs_captions for e in training):
         raise InputError("the data has no training images")
     vocabulary = _vocabulary(training, config, needs_captions)
+    if isinstance(config, CaptionConfig) and config.model.steering:
+        vocabulary = _steering_vocabulary(vocabulary, config.steering)
+        run.record("steering", {"unseen": _unseen_names(training)})
 
     graph = training[0].graph()
     channels, predicates = graph["box"].x.size(1), graph.names.predicates
@@ -162,6 +177,18 @@ def _vocabulary(training: Sequence[Example], config: TaskConfig, needed: bool) -
             " and --search.max_words" * (config.task == "captioning"),
         )
     return vocabulary
+
+
+def _steering_vocabulary(own: Vocabulary, config: SteeringConfig) -> Vocabulary:
+    """The slots, the captions' words, and the common ones of the captions without photos."""
+    from_text = Vocabulary.build(map(plain_words, read_lines(config.text)), config.min_count)
+    return Vocabulary(SLOTS).including([*own.words, *from_text.words])
+
+
+def _unseen_names(training: Sequence[Example]) -> list[str]:
+    """The default names of one word that no photo's caption has, for measuring steering."""
+    used = {singular(word) for example in training for words in example.words() for word in words}
+    return [name for name in default_names().names if name.isalpha() and singular(name) not in used]
 
 
 def _examples(run: Run, config: TaskConfig, recipe: Recipe) -> list[Example]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from captioning.config import CaptionConfig
 from captioning.data.corpus import Corpus
+from captioning.data.lessons import SteeringCorpus, read_lines
 from captioning.data.sets import Example
 from captioning.metrics.scores import describe_captions, score_captions
 from captioning.nn.model import CaptionModel
@@ -34,13 +35,14 @@ def build_stages(
     reward: RewardFunction | None = None,
 ) -> list[Stage]:
     config, network = model.config, model.network
-    corpus = partial(
-        Corpus,
-        vocabulary=model.vocabulary,
-        max_words=config.text.max_words,
-        cells=config.model.cells,
-        names=network.names,
-    )
+    lines = read_lines(config.steering.text)
+
+    def corpus(examples: Sequence[Example]) -> Corpus:
+        common = examples, model.vocabulary, config.text.max_words, config.model.cells
+        if config.model.steering:
+            return SteeringCorpus(*common, model.channels, config.steering, lines)
+        return Corpus(*common, network.names)
+
     by_name = {example.fingerprint(): example for example in validation}
     mixed = [by_name[name] for name in shuffled(by_name)]  # neighbours in a file can look alike
     captioned, scored = (corpus([e for e in s if e.image.captions]) for s in (training, mixed))
@@ -59,6 +61,8 @@ def build_stages(
                 scorer = Reward(captioned, config.scst.reward, reward)
                 objective = SelfCritical(network, config.scst, config.text.max_words, scorer)
             load, count, monitor = captioned.batch, len(captioned), "CIDEr"  # type: ignore[assignment]
+            if isinstance(captioned, SteeringCorpus):  # a reward knows only the true references
+                load = partial(captioned.lessons, rename=name == "xe")  # type: ignore[assignment]
             validate = partial(_validate_captions, model, scored)
         stage = Stage(name, settings, network, objective, count, load, validate, monitor)
         stage.frozen = _unused(network, config, name)

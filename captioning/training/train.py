@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from captioning.config import CaptionConfig
-from captioning.config.model import reads_names
+from captioning.config.model import has_gcn, reads_names
 from captioning.data.sets import Example
 from captioning.objectives.reward import RewardFunction
 from captioning.runs.trained import TrainedModel
@@ -53,6 +53,8 @@ def train_captioner(
 
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
     needs_captions = bool(config.xe.epochs or config.scst.epochs)
+    if config.model.steering and not has_gcn(config.model):  # as in a config based on the starter's
+        log.warning("training without steering: the %s encoder has no GCN", config.model.encoder)
     config, recipe = resolve(config.settled(), out, needs_captions)
     config = grounded_if_possible(config, recipe)
     if reward and not config.scst.epochs:

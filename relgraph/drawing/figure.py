@@ -3,8 +3,9 @@
 import logging
 import math
 import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
@@ -41,6 +42,7 @@ NODE = Look(13, (0.12, 0.06), 0.13, weight="bold")
 TAG = Look(10.5, (0.045, 0.012), 0.02, weight="bold")
 PREDICATE = Look(12, (0.03, 0.01), 0.04, style="italic")
 CAPTION = Look(15, style="italic")
+PHRASE = CAPTION._replace(padding=(0.04, 0.01), rounding=0.05)
 
 
 def draw_graph(
@@ -52,6 +54,7 @@ def draw_graph(
     min_score: float | None = None,
     caption: str | None = None,
     figure: Figure | SubFigure | None = None,
+    mentions: Sequence[Mapping[str, Any]] = (),
 ) -> Figure:
     """Draw a photo with its boxes beside its scene graph.
 
@@ -66,8 +69,14 @@ def draw_graph(
         caption: A line of text to put underneath.
         figure: A Matplotlib figure or subfigure to draw in, instead of a new one. The picture is
             scaled to fit, and the whole figure is saved and returned.
+        mentions: The caption's noun phrases, as a captioner's ``mentions`` gives them. Each gets
+            the colour of its box, which is then always shown.
     """
-    summary = summarise(graph, top, min_score)
+    boxed = [mention for mention in mentions if mention["box"] is not None]
+    mentioned = [box for mention in boxed for box in (mention["box"], *mention.get("others", ()))]
+    if strays := [box for box in mentioned if not 0 <= box < len(graph["box"].xyxy)]:
+        raise InputError(f"a mention names box {strays[0]}, which this graph lacks")
+    summary = summarise(graph, top, min_score, mentioned)
     if not summary.complete and (top is None or len(summary.triplets) == MAX_SHOWN < top):
         log.warning("%s: too large to draw in full; its exports have everything", graph.image_id)
     image = Image.new("RGB", (1, 1), "#eceef1") if photo is None else open_photo(photo)
@@ -82,8 +91,11 @@ def draw_graph(
         if figure is None:  # the pictures of a panel keep their spare room, so that they line up
             canvas = diagram.plan.size
         size, corners = _join(np.array([frame, canvas]), stacked)
-        words = _caption(printable(caption or ""), size[0] - 2 * MARGIN)
-        foot = words.size[1] + MARGIN if words.text else 0
+        spans = [
+            (m["span"][0], m["span"][1], _colour(summary.numbers.index(m["box"]))) for m in boxed
+        ]
+        words, height = _caption(caption or "", spans, size[0] - 2 * MARGIN)
+        foot = height + MARGIN if words else 0
         sheet = size + np.array([0, foot])
         if figure is None:
             figure = Figure(figsize=tuple(sheet), dpi=DPI, facecolor="white")
@@ -94,8 +106,8 @@ def draw_graph(
         second = Half(figure, cell, sheet, corners[1], canvas)
         _draw_photo(first, image, summary, pixels)
         diagram.draw(second)
-        if words.text:
-            second.write(words, (size[0] / 2, size[1] + words.size[1] / 2) - corners[1])
+        for label, centre, colour in words:
+            second.write(label, centre + size * (0.5, 1) - corners[1], colour=colour)
         first.apply_aspect()
         second.apply_aspect()
         root = figure.canvas.figure
@@ -232,9 +244,41 @@ def _attributes(words: list[str]) -> str:
     return ""
 
 
-def _caption(text: str, width: float) -> Label:
-    """Wrap a caption to fit ``width`` inches."""
-    letters = int(width * 9)
-    while (label := Label(textwrap.fill(text, letters), CAPTION)).size[0] > width and letters > 1:
+def _caption(
+    text: str, spans: Sequence[tuple[int, int, str]], width: float
+) -> tuple[list[tuple[Label, Array, str]], float]:
+    """Wrap a caption to fit ``width`` inches, with each of its ``spans`` on a colour.
+
+    Returns the labels, each with its centre from the middle of the top, and their whole height.
+    """
+    if not spans:
+        label = _wrapped(text, CAPTION, width)
+        return [(label, label.size * (0, 0.5), "none")] * bool(label.text), label.size[1]
+    pieces, end = list[tuple[str, str]](), 0
+    for start, stop, colour in [*sorted(spans), (len(text), len(text), "none")]:
+        pieces += [
+            *((word, "none") for word in text[end:start].split()),
+            (text[start:stop], colour),
+        ]
+        end = stop
+    lines: list[list[tuple[Label, str]]] = [[]]
+    for words, colour in (piece for piece in pieces if piece[0].strip()):
+        label = _wrapped(words, PHRASE, width)
+        if lines[-1] and sum(other.size[0] for other, _ in lines[-1]) + label.size[0] > width:
+            lines.append([])
+        lines[-1].append((label, colour))
+    placed, top = [], 0.0
+    for line in lines:
+        sizes = np.array([label.size for label, _ in line])
+        centres = sizes[:, 0].cumsum() - sizes[:, 0] / 2 - sizes[:, 0].sum() / 2
+        middle, top = top + sizes[:, 1].max() / 2, top + sizes[:, 1].max() + 0.04
+        for x, (label, colour) in zip(centres, line, strict=True):
+            placed.append((label, np.array([x, middle]), colour))
+    return placed, top
+
+
+def _wrapped(text: str, look: Look, width: float) -> Label:
+    text, letters = printable(text), int(width * 9)
+    while (label := Label(textwrap.fill(text, letters), look)).size[0] > width and letters > 1:
         letters = int(0.9 * letters)
     return label

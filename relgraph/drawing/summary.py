@@ -1,6 +1,7 @@
 """The part of a scene graph that is worth showing."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch_geometric.data import HeteroData
@@ -35,6 +36,8 @@ class Summary:
     boxes: list[list[float]]
     triplets: list[Triplet]
     complete: bool
+    numbers: list[int] = field(default_factory=list)
+    """Each object's box in the graph."""
 
     def lines(self) -> list[str]:
         """A line for each triplet, then one for the objects that are in none."""
@@ -53,7 +56,9 @@ class Summary:
         return lines + [f"also: {', '.join(others)}"] * bool(others)
 
 
-def summarise(graph: HeteroData, top: int | None, min_score: float | None = None) -> Summary:
+def summarise(
+    graph: HeteroData, top: int | None, min_score: float | None = None, also: Sequence[int] = ()
+) -> Summary:
     """Keep the ``top`` strongest relations, at most one for any two boxes.
 
     Strength is a relation's score times its boxes' weights, which grow with their score and size.
@@ -66,6 +71,7 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
     ("sink in kitchen") and, if it is unset, those under ``DOUBTFUL``. Where the last two rules
     would leave none, the strongest is kept. They do not apply with ``top=None``. A relation
     that scores 1 was stated by someone, and is never too obvious or one subject too many.
+    The boxes in ``also`` are kept in any case.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
@@ -124,7 +130,7 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
         order = [*shown, *likely[: max(MIN_OBJECTS - len(shown), 0)]] or others[:1]
     doubtful = min((boxes[box]["score"] for box in order), default=0)
     large = [box for box in others if areas[box] >= LARGE and boxes[box]["score"] > doubtful]
-    order = list(dict.fromkeys(order + large[:MAX_SHOWN]))
+    order = list(dict.fromkeys([*order, *large[:MAX_SHOWN], *also]))
     order.sort(key=lambda box: sum(boxes[box]["xyxy"][::2]))
     labels = [printable(boxes[box]["label"]) for box in order]
     return Summary(
@@ -139,6 +145,7 @@ def summarise(graph: HeteroData, top: int | None, min_score: float | None = None
             for t in chosen
         ],
         len(chosen) == relations and len(order) == len(boxes),
+        order,
     )
 
 

@@ -47,7 +47,7 @@ def graph_from_photo(
         names = names.split(",")
     settings = DetectorSettings(preset, names=None if names is None else list(names))
     config = kind.chosen(labeller.model.detector_settings(settings, default), default)
-    extractor = _extractor(labeller.model.regions(config).recipe())
+    extractor = shared_extractor(labeller.model.regions(config).recipe())
     [graph] = extractor({photo_name(photo): image})
     graph.photo = photo_path(photo)
     warn_of_unfound(names and config.names, box_names(graph))
@@ -86,11 +86,11 @@ def graph_from_boxes(
     recipe = labeller.model.regions(RegionConfig(OWN_BOXES)).recipe()
     graph = make_graph(photo_name(photo), size, boxes, numbers, classes, recipe=recipe.settings)
     graph.photo = photo_path(photo)
-    return labeller(_extractor(recipe).with_features(graph, open_photo(photo)))
+    return labeller(shared_extractor(recipe).with_features(graph, open_photo(photo)))
 
 
 @lru_cache(maxsize=3)
-def _extractor(recipe: Recipe) -> RegionExtractor:
-    """Keeps the models loaded from one call to the next."""
+def shared_extractor(recipe: Recipe) -> RegionExtractor:
+    """Keeps the models loaded from one call to the next, and shares them with a captioner."""
     kind = RegionConfig if recipe.backbone else DetectorConfig
     return RegionExtractor(kind.from_recipe(recipe))

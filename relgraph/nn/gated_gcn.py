@@ -27,7 +27,7 @@ class GatedGCN(nn.Module):
         dropout: The dropout rate.
         edge_dim: As for :class:`GatedGCNConv`.
         condition_dim: As for :class:`GatedGCNConv`.
-        **kwargs: For each :class:`GatedGCNConv`.
+        **kwargs: For each :class:`GatedGCNConv`, such as ``label_dim``.
 
     Shapes:
         - input: as for :class:`GatedGCNConv`, but ``x`` is one tensor
@@ -77,15 +77,19 @@ class GatedGCN(nn.Module):
         condition: Tensor | None = None,
         batch: Tensor | None = None,
         return_attention_weights: bool | None = None,
+        label_attr: Tensor | None = None,
     ) -> Tensor | WithGates:
         if isinstance(x, Proxy):  # to_hetero is tracing
             _mark_per_edge_type(predicate=predicate, direction=direction, condition=condition)
+            _mark_per_edge_type(label_attr=label_attr)
             return_attention_weights = None
         edges = (edge_index, predicate, direction, edge_attr, condition, batch)
         x = self.project(x)
         gates = [x.new_empty(edge_index.size(1), 0)] if return_attention_weights else []
         for conv, norm in zip(self.convs, self.norms, strict=True):
-            out = conv(x, *edges, return_attention_weights=return_attention_weights)
+            out = conv(
+                x, *edges, return_attention_weights=return_attention_weights, label_attr=label_attr
+            )
             if return_attention_weights:
                 out, (_, gate) = out
                 gates.append(gate)

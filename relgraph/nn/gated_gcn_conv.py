@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.nn.inits import reset
+from torch_geometric.typing import OptTensor
 from torch_geometric.utils import softmax
 
 from relgraph.errors import InputError
@@ -50,6 +52,9 @@ class GatedGCNConv(MessagePassing):
         num_predicates: The number of edge labels, without the self-loops' own.
         edge_dim: The size of ``edge_attr``'s rows, or -1, if the gate is to see them.
         condition_dim: The size of ``condition``'s rows, or -1, if the gate is to see them.
+        label_dim: The size of ``label_attr``'s rows, or -1, if labels come as vectors, such as
+            their words' embeddings. ``predicate`` then numbers those rows, and ``num_predicates``
+            must be 0.
         **kwargs: For :class:`torch_geometric.nn.conv.MessagePassing`, such as ``aggr`` and
             ``flow``. Any aggregation but the sum passes plain messages.
 
@@ -58,7 +63,8 @@ class GatedGCNConv(MessagePassing):
           ``edge_index`` [2, E] (source, target); ``predicate`` [E] (default 0); ``direction`` [E]
           (0 forward, the default; 1 backward; 2 self); ``edge_attr`` [E, edge_dim]; ``condition``
           [graphs, condition_dim]; ``batch`` [N], each target's graph, if there are several;
-          ``size`` (N_source, N), if the targets have no features
+          ``size`` (N_source, N), if the targets have no features;
+          ``label_attr`` [labels, label_dim]
         - output: [N, out_channels]; with ``return_attention_weights``,
           ``(output, (edge_index, gates [E, 1]))``
     """
@@ -71,6 +77,7 @@ class GatedGCNConv(MessagePassing):
         *,
         edge_dim: int | None = None,
         condition_dim: int | None = None,
+        label_dim: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"aggr": "add"} | kwargs)
@@ -78,6 +85,8 @@ class GatedGCNConv(MessagePassing):
             raise InputError(
                 "GatedGCNConv takes no decomposed_layers; it works in chunks by itself"
             )
+        if label_dim is not None and num_predicates:
+            raise InputError("with label_dim the layer has no table, so num_predicates must be 0")
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.num_predicates = num_predicates
@@ -100,6 +109,8 @@ class GatedGCNConv(MessagePassing):
         self.lin_target_object = optional(target)
         self.lin_edge = optional(edge_dim)  # U_e
         self.lin_condition = optional(condition_dim)  # U_c
+        self.lin_label_bias = optional(label_dim)  # b_lab and E_rel, for labels that are vectors
+        self.lin_label_embedding = optional(label_dim)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -118,6 +129,7 @@ class GatedGCNConv(MessagePassing):
         batch: Tensor | tuple[Tensor | None, Tensor] | None = None,
         size: tuple[int, int] | None = None,
         return_attention_weights: bool | None = None,
+        label_attr: Tensor | None = None,
     ) -> Tensor | WithGates:
         source, target = edge_index[0], edge_index[1]
         if reverse := self.flow == "target_to_source":  # then a pair holds the targets first
@@ -126,7 +138,8 @@ class GatedGCNConv(MessagePassing):
         predicate = torch.zeros_like(source) if predicate is None else predicate
         direction = torch.zeros_like(source) if direction is None else direction
         self._check(source.size(0), predicate, direction, edge_attr, condition)
-        label = predicate.masked_fill(direction == SELF, self.num_predicates)
+        biases, labels = self._label_tables(label_attr)
+        label = predicate.masked_fill(direction == SELF, labels.size(0) - 1)
         x_source, x_target = (x, x) if isinstance(x, Tensor) else x
         if x_target is None:
             nodes = x_source.size(0) if size is None else size[1]
@@ -135,7 +148,7 @@ class GatedGCNConv(MessagePassing):
 
         # Project once per node and per table row, and only then gather per edge.
         lookups = self._ends(x_source, x_target, nodes, source, target, direction == BACKWARD)
-        lookups.append(self._kinds(label, direction))
+        lookups.append(self._kinds(labels, label, direction))
         if condition is not None:
             lookups.append(self._conditions(condition, batch, target))
         values = self.lin_message(x_source).view(-1, self.out_channels)  # per node and direction
@@ -144,18 +157,35 @@ class GatedGCNConv(MessagePassing):
         alpha = softmax(self._scores(lookups, edge_attr, fuse), target, num_nodes=nodes)  # [E, 1]
 
         if fuse:
-            messages = [(values, route), (self.label_bias.weight, label)]
+            messages = [(values, route), (biases, label)]
             out = weighted_sums(messages, alpha[:, 0], target, nodes)
         else:
             routes, shape = torch.stack([route, target]), (values.size(0), nodes)
             if reverse:
                 routes, shape = routes.flip(0), shape[::-1]
-            out = self.propagate(routes, value=values, label=label, alpha=alpha, size=shape)
+            out = self.propagate(
+                routes, value=values, label=label, biases=biases, alpha=alpha, size=shape
+            )
         out = out.relu().to(self.label_bias.weight.dtype)
         return (out, (edge_index, alpha)) if return_attention_weights else out
 
-    def message(self, value_j: Tensor, label: Tensor, alpha: Tensor) -> Tensor:
-        return alpha * (value_j + self.label_bias(label))  # AttentionExplainer looks for `alpha`
+    def message(
+        self, value_j: Tensor, label: Tensor, alpha: Tensor, biases: OptTensor = None
+    ) -> Tensor:
+        bias = self.label_bias(label) if biases is None else F.embedding(label, biases)
+        return alpha * (value_j + bias)  # AttentionExplainer looks for `alpha`
+
+    def _label_tables(self, label_attr: Tensor | None) -> tuple[Tensor, Tensor]:
+        """``b_lab`` and ``E_rel`` for each label, with the self-loops' last."""
+        biases, labels = self.label_bias.weight, self.label_embedding.weight
+        if (label_attr is None) != (self.lin_label_bias is None):
+            raise InputError("pass label_attr if, and only if, the layer was built with label_dim")
+        if self.lin_label_bias is None or self.lin_label_embedding is None:
+            return biases, labels
+        return (
+            torch.cat([self.lin_label_bias(label_attr).to(biases.dtype), biases]),
+            torch.cat([self.lin_label_embedding(label_attr).to(labels.dtype), labels]),
+        )
 
     def _check(
         self,
@@ -202,9 +232,9 @@ class GatedGCNConv(MessagePassing):
             lookups.append((table, torch.where(is_target, start + target, source)))
         return lookups
 
-    def _kinds(self, label: Tensor, direction: Tensor) -> Lookup:
+    def _kinds(self, table: Tensor, label: Tensor, direction: Tensor) -> Lookup:
         """The gate's term for the label and the direction together."""
-        labels = self.lin_label(self.label_embedding.weight)
+        labels = self.lin_label(table)
         directions = self.lin_direction(self.direction_embedding.weight)
         starts = torch.arange(DIRECTIONS, device=label.device) * labels.size(0)
         table = (directions[:, None] + labels).flatten(0, 1)

@@ -34,6 +34,7 @@ class Backbone:
         self.model.to(dtype)
         self.size = (self.processor.crop_size or self.processor.size)["height"]
         self.patches = grid_cells(self.size // self.model.config.patch_size, 1, 1).to(device)
+        self._last: tuple[list[Image.Image], Tensor] = [], torch.empty(0)
 
     def __call__(self, photos: Sequence[Image.Image], boxes: Sequence[Tensor]) -> list[Tensor]:
         """Return, for each photo, one row of features for each of its pixel ``boxes``."""
@@ -49,12 +50,18 @@ class Backbone:
         squares = [
             photo.resize((self.size, self.size), Image.Resampling.BICUBIC) for photo in photos
         ]
+        if (
+            squares == (last := self._last)[0]
+        ):  # as when a photo's graph is made, and then captioned
+            return last[1]
         inputs = self.processor(
             images=squares, do_resize=False, do_center_crop=False, return_tensors="pt"
         )
         pixels = inputs["pixel_values"].to(self.patches.device, self.model.dtype)
         tokens = self.model(pixels).last_hidden_state.float()
-        return tokens[:, -len(self.patches) :]  # class and register tokens come first
+        tokens = tokens[:, -len(self.patches) :]  # class and register tokens come first
+        self._last = squares, tokens
+        return tokens
 
     @torch.no_grad()
     def _pool(self, tokens: Tensor, size: tuple[int, int], xyxy: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from captioning.data.packing import Packing, Sequences
 from captioning.nn.layers.grounding import MatchTrust
 from captioning.nn.layers.memory import Memory, Trace
+from captioning.nn.layers.pointer import Pointer
 
 
 class Decoder(nn.Module, ABC):
@@ -28,6 +29,7 @@ class Decoder(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.grounding: MatchTrust | None = None
+        self.pointer: Pointer | None = None
 
     @abstractmethod
     def forward(
@@ -52,8 +54,8 @@ class Decoder(nn.Module, ABC):
         """The output layer alone."""
 
     def scores(self, hidden: Tensor, packing: Packing, memory: Memory) -> Tensor:
-        """Packed states to the logits of the next word, with grounding if the model has it."""
+        """Packed states to the logits of the next word, with any grounding and copying."""
         logits = self.logits(hidden)
-        if self.grounding is None:
-            return logits
-        return self.grounding(logits, hidden, memory.matches, packing.owners(hidden.device))
+        if self.grounding and memory.matches is not None:
+            logits = self.grounding(logits, hidden, memory.matches, packing.owners(hidden.device))
+        return self.pointer(logits, hidden, memory.words, packing) if self.pointer else logits

@@ -1,5 +1,7 @@
 """VisRelNet's encoder, and its ablations with one branch."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +16,6 @@ from relgraph.nn import GatedGCN
 POSITION_CHANNELS = 32
 
 
-@ENCODERS.register("visrelnet")
 class VisRelEncoder(Encoder):
     """Reads the same nodes twice: along the labelled edges, and all against all.
 
@@ -33,6 +34,8 @@ class VisRelEncoder(Encoder):
         bert_layers: int,
         dropout: float,
         feature_dropout: float,
+        *,
+        label_dim: int | None = None,
     ) -> None:
         super().__init__(
             channels, ("explicit",) * bool(gcn_layers) + ("implicit",) * bool(bert_layers)
@@ -40,7 +43,12 @@ class VisRelEncoder(Encoder):
         explicit = implicit = None
         if gcn_layers:
             explicit = GatedGCN(
-                channels + POSITION_CHANNELS, width, predicates, gcn_layers, dropout
+                channels + POSITION_CHANNELS,
+                width,
+                predicates,
+                gcn_layers,
+                dropout,
+                label_dim=label_dim,
             )
         if bert_layers:
             implicit = RegionBERT(channels, width, bert_layers, heads, feedforward, dropout)
@@ -52,10 +60,17 @@ class VisRelEncoder(Encoder):
         self.explicit, self.implicit = explicit, implicit
 
     def encode(self, scenes: SceneBatch, trace: FullTrace | None = None) -> list[Tensor]:
-        x, rows = self.dropout(scenes.x), []
+        return self._branches(replace(scenes, x=self.dropout(scenes.x)), trace)
+
+    def _branches(
+        self, scenes: SceneBatch, trace: FullTrace | None, labels: Tensor | None = None
+    ) -> list[Tensor]:
+        x, rows = scenes.x, []
         if self.explicit:
             placed = torch.cat([x, self.position(scenes.pos)], dim=-1)
-            nodes = self.explicit(placed, *scenes.edges(), return_attention_weights=bool(trace))
+            nodes = self.explicit(
+                placed, *scenes.edges(), return_attention_weights=bool(trace), label_attr=labels
+            )
             if trace:
                 nodes, (_, trace.edge_gates) = nodes
             rows.append(nodes)
@@ -69,6 +84,22 @@ class VisRelEncoder(Encoder):
 
     def _idle_in_pretraining(self) -> list[nn.Module]:
         return [part for part in self.children() if part is not self.implicit]
+
+
+@ENCODERS.register("visrelnet")
+def visrelnet_encoder(
+    channels: int,
+    predicates: int,
+    width: int,
+    heads: int,
+    feedforward: int,
+    gcn_layers: int,
+    bert_layers: int,
+    dropout: float,
+    feature_dropout: float,
+) -> Encoder:
+    layers, rates = (gcn_layers, bert_layers), (dropout, feature_dropout)
+    return VisRelEncoder(channels, predicates, width, heads, feedforward, *layers, *rates)
 
 
 @ENCODERS.register("explicit")

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 
+class Pointable(NamedTuple):
+    """The words of each image's graph, which a steerable model's decoder can copy."""
+
+    tokens: Tensor  # [B, W]
+    leaders: Tensor  # [B, W]; the first place of the same token
+    keys: Tensor  # [B, W, d]
+
+
 class Memory(NamedTuple):
     """An encoder's output: each branch's regions, ``[B, N, d]``.
 
@@ -16,6 +24,7 @@ class Memory(NamedTuple):
     branches: dict[str, Tensor]
     mask: Tensor | None
     matches: Tensor | None = None  # with grounding, of each word: [B, cues, words]
+    words: Pointable | None = None  # with steering
 
     def mean(self) -> Tensor:
         """Each image's mean over regions and branches: ``[B, d]``."""

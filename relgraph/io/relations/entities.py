@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from relgraph.errors import InputError
-from relgraph.files import read_text
+from relgraph.files import expecting, read_text
 from relgraph.io.ids import FLICKR_NUMBER, ByImage
 from relgraph.io.reading import Faults
 from relgraph.io.relations.phrases import Phrase, parse
@@ -44,6 +44,27 @@ class Scene:
     """By chain."""
     triples: list[tuple[str, str, str]]
     """Between chains, once for each caption that says it."""
+    sentences: list[str] = field(default_factory=list)
+    """The captions, with their markup."""
+
+
+class SceneFiles:
+    """An Entities folder, from which one photo's scene is read at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        if not is_entities(folder):
+            raise InputError(f"{folder}: is not an Entities folder, with Sentences and Annotations")
+        self.sentences, self.annotations = _files(folder)
+
+    def id_of(self, photo: str) -> str | None:
+        ids = (Path(photo).stem, *(key(photo) for key, _ in FLICKR_NUMBER))
+        return next((i for i in ids if i in self.sentences and i in self.annotations), None)
+
+    def of_photo(self, photo: str) -> Scene | None:
+        if (image_id := self.id_of(photo)) is None:
+            return None
+        with expecting(self.annotations[image_id], "an Entities annotation"):
+            return _scene(image_id, self.sentences[image_id], self.annotations[image_id])
 
 
 def is_entities(folder: Path) -> bool:
@@ -68,15 +89,19 @@ def read(folder: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedI
 
 def read_scenes(folder: Path, split: str | None, faults: Faults) -> Iterator[Scene]:
     """The images of ``split``, if the folder has lists of its splits; else all of them."""
-    sentences, annotations = (
-        {file.stem: file for file in sorted((_entry(folder, name) or folder).glob(pattern))}
-        for name, pattern in (("sentences", "[!.]*.[tT]*"), ("annotations", "[!.]*.[xX]*"))
-    )
+    sentences, annotations = _files(folder)
     for image_id in _ids(folder, split, list(sentences)):
         with faults.at(f"image {image_id}"):
             if image_id not in annotations:
                 raise ValueError("it has sentences, but no file in Annotations")
             yield _scene(image_id, sentences[image_id], annotations[image_id])
+
+
+def _files(folder: Path) -> list[dict[str, Path]]:
+    return [
+        {file.stem: file for file in sorted((_entry(folder, name) or folder).glob(pattern))}
+        for name, pattern in (("sentences", "[!.]*.[tT]*"), ("annotations", "[!.]*.[xX]*"))
+    ]
 
 
 def _ids(folder: Path, split: str | None, present: list[str]) -> list[str]:
@@ -104,13 +129,14 @@ def _scene(image_id: str, sentences: Path, annotation: Path) -> Scene:
         for chain in item.iterfind("name"):  # pixels count from 1
             entity = entities.setdefault((chain.text or "").strip(), Entity())
             entity.boxes.append((x1 - 1, y1 - 1, x2, y2))
-    triples = []
-    for phrases, said in map(parse, read_text(sentences).splitlines()):
+    triples, lines = [], [line for line in read_text(sentences).splitlines() if line.strip()]
+    for phrases, said in map(parse, lines):
         for phrase in (phrase for phrase in phrases if phrase.chain in entities):
             entities[phrase.chain].phrases.append(phrase)
         triples += [(s.chain, p, o.chain) for s, p, o in said if {s.chain, o.chain} <= {*entities}]
     size = stated_size({side.tag: side.text for side in root.iterfind("size/*")})
-    return Scene(image_id, size, {key: e for key, e in entities.items() if e.phrases}, triples)
+    mentioned = {key: entity for key, entity in entities.items() if entity.phrases}
+    return Scene(image_id, size, mentioned, triples, lines)
 
 
 def _entry(folder: Path, *names: str) -> Path | None:

@@ -12,23 +12,24 @@ ACTORS, WORN = ("people", "animals"), ("clothing", "bodyparts")
 LONGEST = 4  # words in a predicate
 
 
-def _words(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-PREPOSITIONS = _words(
+PREPOSITIONS = word_set(
     "about above across after against along alongside among around at atop behind below beneath "
     "beside between by down for from in inside into near next of off on onto out outside over past "
     "through to toward towards under underneath up with"
 )
-BE = _words("is are was were be being 's")
-IDLE = _words("who that which there also all both just very together high fast he she it they")
-NEW_CLAUSE = _words("and , while whilst as where but then ; .")
+BE = word_set("is are was were be being 's")
+IDLE = word_set("who that which there also all both just very together high fast he she it they")
+NEW_CLAUSE = word_set("and , while whilst as where but then ; .")
 ING = {"has": "with", "have": "with", "having": "with", "held": "held", "skis": "skiing"}
 ING |= dict.fromkeys(("lie", "lies", "lay", "lays", "laying"), "lying")
 ING |= dict.fromkeys(("sat", "seated"), "sitting")
 SINGULAR = {"men": "man", "women": "woman", "children": "child", "people": "person"}
-PLURAL_ONLY = _words("glasses sunglasses goggles pants jeans shorts trunks clothes stairs skis")
+SINGULAR |= {"buses": "bus", "knives": "knife"}
+PLURAL_ONLY = word_set("glasses sunglasses goggles pants jeans shorts trunks clothes stairs skis")
 
 
 class Phrase(NamedTuple):
@@ -51,8 +52,13 @@ def singular(noun: str) -> str:
     return SINGULAR.get(noun) or re.sub("(?<=..)ies$", "y", noun).removesuffix("s") or noun
 
 
-def parse(caption: str) -> tuple[list[Phrase], list[tuple[Phrase, str, Phrase]]]:
-    """Return a caption's phrases, and the (subject, predicate, object) triples between them."""
+def parse(
+    caption: str, literal: bool = False
+) -> tuple[list[Phrase], list[tuple[Phrase, str, Phrase]]]:
+    """Return a caption's phrases, and the (subject, predicate, object) triples between them.
+
+    A ``literal`` predicate keeps the caption's own words: "rides" for "riding", "in" for "wearing".
+    """
     phrases: list[Phrase] = []
     triples: list[tuple[Phrase, str, Phrase]] = []
     actors: list[Phrase] = []  # the subjects of the clause
@@ -77,7 +83,8 @@ def parse(caption: str) -> tuple[list[Phrase], list[tuple[Phrase, str, Phrase]]]
                 subjects = actors if before in actors else [before]
             if phrase.kind in WORN:
                 subjects = subjects[-1:]
-            triples += [(subject, predicate, phrase) for subject in subjects]
+            said = " ".join(_last_clause(between)) if literal else predicate
+            triples += [(subject, said, phrase) for subject in subjects]
         elif set(between) <= {"and", ","} and triples and triples[-1][2] == phrases[-1]:
             if phrase.kind in ACTORS and phrases[-1].kind not in ACTORS:
                 actors = [phrase] if phrases[-1].kind not in WORN else [*actors, phrase]
@@ -96,12 +103,17 @@ def _is_finite(between: list[str]) -> bool:
     return first not in PREPOSITIONS | IDLE and not first.endswith(("ing", "ed"))
 
 
-def _predicate(between: list[str], kind: str) -> str | None:
-    """The last clause of the words before a phrase of this ``kind``, with its verb in "-ing"."""
+def _last_clause(between: list[str]) -> list[str]:
     start = max((i + 1 for i, word in enumerate(between) if word in NEW_CLAUSE), default=0)
     words = [w for w in between[start:] if w not in BE | IDLE and not re.fullmatch("...+ly", w)]
     if "to" in words[:-1] and words[-1] not in PREPOSITIONS:  # "jumps to catch"
         words = words[len(words) - words[::-1].index("to") :]
+    return words
+
+
+def _predicate(between: list[str], kind: str) -> str | None:
+    """The last clause of the words before a phrase of this ``kind``, with its verb in "-ing"."""
+    words = _last_clause(between)
     if not 0 < len(words) <= LONGEST or not all(word.isalpha() for word in words):
         return None
     text = " ".join([_participle(words[0]), *words[1:]])

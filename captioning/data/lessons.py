@@ -1,0 +1,266 @@
+"""What a steerable model learns from, beside free captions: captions with their own outlines.
+
+Pixels never disagree with a caption's words, so a model that only saw true outlines would let them
+overrule an edit. Some words are therefore changed in both the outline and the caption.
+"""
+
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch_geometric.data import HeteroData
+
+from captioning.config.data import SteeringConfig
+from captioning.data.batch import CaptionBatch, SceneBatch, collate_captions
+from captioning.data.corpus import Corpus
+from captioning.data.english import (
+    DETERMINERS,
+    LINKING,
+    Words,
+    is_plural,
+    listed_number,
+    plural,
+    singular_name,
+    with_right_articles,
+)
+from captioning.data.outline import (
+    ATTRIBUTE,
+    NAME,
+    PREDICATE,
+    Link,
+    Outline,
+    Sentence,
+    collate_outlines,
+    reword,
+)
+from captioning.data.references import References
+from captioning.data.sets import Example, graphs_of
+from captioning.data.vocabulary import SLOTS, Vocabulary
+from relgraph.errors import InputError
+from relgraph.files import read_text
+
+# The share of examples that...
+ABOUT = 0.3  # keep the photo's whole graph, and want one or two of its boxes
+BARE = 0.4  # lose their attributes, which the photo then has to supply
+BLIND = 0.1  # lose their photo
+UNLINKED = 0.1  # lose their relations
+FREE_TEXT = 0.2  # have no photo, and become a free caption of their names
+RENAMED = 0.1  # are free captions, and have one name changed
+HIDDEN = {NAME: 0.08, ATTRIBUTE: 0.04, PREDICATE: 0.03}  # of words: these go in a slot
+TRIES = 8  # to draw a sentence that suits
+
+Lesson = tuple[Outline, HeteroData | None, Words]
+
+
+def read_lines(paths: Sequence[str]) -> list[str]:
+    """Captions without photos, one a line."""
+    lines = []
+    for path in paths:
+        if not (own := [line for line in read_text(Path(path)).splitlines() if line.strip()]):
+            raise InputError(f"{path}: has no captions; steering.text takes one a line")
+        lines += own
+    return lines
+
+
+class SteeringCorpus(Corpus):
+    """Its batches also have ``steered`` captions of the same photos, and ``text`` without any."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        vocabulary: Vocabulary,
+        max_words: int,
+        cells: bool,
+        channels: int,
+        config: SteeringConfig,
+        lines: Sequence[str] = (),
+    ) -> None:
+        super().__init__(examples, vocabulary, max_words, cells)
+        self.max_words, self.channels, self.config, self.lines = max_words, channels, config, lines
+        self.references = References()
+
+    def scenes(self, images: Sequence[int]) -> SceneBatch:
+        graphs = graphs_of([self.examples[image] for image in images])
+        return self._collate(list(map(Outline.of_graph, graphs)), graphs)
+
+    def lessons(self, images: Sequence[int], rename: bool) -> CaptionBatch:
+        """A training batch. With ``rename``, a free caption may differ from its reference."""
+        rng = random.Random(int(torch.randint(2**62, ())))
+        examples = [self.examples[image] for image in images]
+        graphs = graphs_of(examples)
+        outlines, captions = list(map(Outline.of_graph, graphs)), list(map(self.captions, images))
+        steered = []
+        for number, (example, graph) in enumerate(zip(examples, graphs, strict=True)):
+            sentences = self.references.of(example, graph)
+            for sentence in rng.choices(sentences, k=self.config.captions):
+                steered.append(self._steered(sentence, outlines[number], graph, rng))
+            if rename and rng.random() < RENAMED:
+                outlines[number], texts = self._renamed(outlines[number], example.words(), rng)
+                captions[number] = [self.vocabulary.encode(t, self.max_words) for t in texts]
+        scenes = self._collate(outlines, graphs)
+        batch = CaptionBatch(scenes, collate_captions(captions), torch.tensor(images))
+        batch._steered = self._batch(steered)
+        if self.lines:
+            count = self.config.texts * len(images)
+            batch._text = self._batch([self._text(rng) for _ in range(count)])
+        return batch
+
+    def _collate(
+        self, outlines: Sequence[Outline], graphs: Sequence[HeteroData | None]
+    ) -> SceneBatch:
+        return collate_outlines(outlines, graphs, self.vocabulary, self.channels, self.cells)
+
+    def _batch(self, lessons: Sequence[Lesson]) -> CaptionBatch:
+        outlines, graphs, texts = zip(*lessons, strict=True)
+        captions = collate_captions([[self.vocabulary.encode(t, self.max_words)] for t in texts])
+        return CaptionBatch(self._collate(outlines, graphs), captions, torch.arange(len(texts)))
+
+    def _steered(
+        self, sentence: Sentence, whole: Outline, graph: HeteroData, rng: random.Random
+    ) -> Lesson:
+        outline, blind = sentence.outline, False
+        if rng.random() < BARE:
+            outline = outline._replace(
+                things=tuple(t._replace(attributes=()) for t in outline.things)
+            )
+        else:
+            blind = rng.random() < BLIND / (1 - BARE)
+        if not blind and rng.random() < ABOUT and any(t.box is not None for t in outline.things):
+            outline = _about(outline, whole, rng)
+        elif rng.random() < UNLINKED:
+            outline = outline._replace(links=())
+        outline, words = self._disguised(outline, sentence.words, self.config.edits, rng)
+        return outline, None if blind else graph, words
+
+    def _text(self, rng: random.Random) -> Lesson:
+        """Without a photo, a word that the outline lacks could only be invented."""
+        for _ in range(TRIES):
+            words, outline, _ = Sentence.of_text(rng.choice(self.lines))
+            given = {word for _, phrase in outline.phrases() for word in phrase}
+            if len(words) <= self.max_words and set(words) <= given | LINKING | DETERMINERS:
+                break
+        if rng.random() < FREE_TEXT:
+            things = tuple(
+                thing._replace(
+                    name=tuple(singular_name(" ".join(thing.name)).split()),
+                    attributes=(),
+                    score=rng.uniform(0.2, 0.9),
+                    wanted=False,
+                )
+                for thing in outline.things
+            )
+            return Outline(things, ()), None, words
+        if rng.random() < UNLINKED:
+            outline = outline._replace(links=())
+        outline, words = self._disguised(outline, words, self.config.edits / 2, rng)
+        return outline, None, words
+
+    def _disguised(
+        self, outline: Outline, words: Words, edits: float, rng: random.Random
+    ) -> tuple[Outline, Words]:
+        """Perhaps make an edit; then put unknown words, and a few others, in slots."""
+        if rng.random() < edits and (changes := self._edit(outline, rng)):
+            outline, words = outline.reworded(changes), self._articles(reword(words, changes))
+        hidden = dict.fromkeys(
+            word
+            for role, phrase in outline.phrases()
+            for word in phrase
+            if word not in self.vocabulary.numbers
+            or (word not in LINKING and rng.random() < HIDDEN[role])
+        )
+        slots = rng.sample(SLOTS, len(SLOTS))
+        changes = {word: (slot,) for word, slot in zip(hidden, slots, strict=False)}
+        return outline.reworded(changes), reword(words, changes)
+
+    def _edit(self, outline: Outline, rng: random.Random) -> dict[str, Words]:
+        """Replace a word with another of its role and form, or let two names change places."""
+        singles = [(role, words[0]) for role, words in outline.phrases() if _editable(role, words)]
+        if not singles:
+            return {}
+        role, word = rng.choice(singles)
+        others = [w for r, w in singles if r == role and w != word and _form(w) == _form(word)]
+        if role == NAME and others and rng.random() < 0.25:
+            other = rng.choice(others)
+            return {word: (other,), other: (word,)}
+        return {word: rng.choice(self._pools.get((role, _form(word)), [(word,)]))}
+
+    def _renamed(
+        self, outline: Outline, captions: Sequence[Sequence[str]], rng: random.Random
+    ) -> tuple[Outline, Sequence[Sequence[str]]]:
+        """Give the boxes of one name another, and likewise every word for it in the captions."""
+        meanings = {word: _meaning(word) for words in captions for word in words}
+        names = [t.name for t in outline.things if _meaning(" ".join(t.name)) in meanings.values()]
+        if not (names and (pool := self._pools.get((NAME, "")))):
+            return outline, captions
+        old, new = rng.choice(names), rng.choice(pool)
+        changes = {
+            word: (*new[:-1], plural(new[-1])) if is_plural(word) else new
+            for word, meaning in meanings.items()
+            if meaning == _meaning(" ".join(old))
+        }
+        things = tuple(t._replace(name=new) if t.name == old else t for t in outline.things)
+        return outline._replace(things=things), [
+            self._articles(reword(c, changes)) for c in captions
+        ]
+
+    def _articles(self, words: Words) -> Words:
+        return tuple(with_right_articles(words)) if self.vocabulary.english else words
+
+    @cached_property
+    def _pools(self) -> dict[tuple[int, str], list[Words]]:
+        """Words for edits, by role and form. Each is there about as the root of its frequency."""
+        rng = random.Random(0)
+        examples = rng.sample(self.examples, min(len(self.examples), 1000))
+        texts = [text for example in examples for text in example.image.captions]
+        texts += rng.sample(self.lines, min(len(self.lines), 5000))
+        counts: dict[tuple[int, Words], int] = {}
+        for text in texts:
+            for role, words in Sentence.of_text(text).outline.phrases():
+                if words and (role == NAME or _editable(role, words)):
+                    key = role, words if role == NAME else words[:1]
+                    counts[key] = counts.get(key, 0) + 1
+        pools: dict[tuple[int, str], list[Words]] = {}
+        for (role, words), count in counts.items():
+            pools.setdefault((role, _form(words[-1])), []).extend([words] * round(count**0.5))
+        return pools
+
+
+def _about(said: Outline, whole: Outline, rng: random.Random) -> Outline:
+    """The photo's graph, in which one or two boxes are wanted, and called what the caption says."""
+    boxed = {thing.box: n for n, thing in reversed(list(enumerate(said.things)))}
+    numbers = sorted(n for box, n in boxed.items() if box is not None)
+    chosen = {numbers[0] if rng.random() < 0.5 else rng.choice(numbers)}
+    if rng.random() < 0.4:
+        chosen.add(rng.choice(numbers))
+    boxes = {n: box for box, n in boxed.items() if n in chosen and box is not None}
+    things = list(whole.things)
+    for number, box in boxes.items():
+        things[box] = said.things[number]
+    links = [
+        Link(boxes[link.subject], link.predicate, boxes[link.object])
+        for link in said.links
+        if {link.subject, link.object} <= chosen
+    ]
+    taken = {(link.subject, link.object) for link in links}
+    links += [link for link in whole.links if (link.subject, link.object) not in taken]
+    return Outline(tuple(things), tuple(links))
+
+
+def _editable(role: int, words: Words) -> bool:
+    return (
+        bool(words)
+        and (role == PREDICATE or len(words) == 1)
+        and words[0] not in LINKING
+        and words[0] not in DETERMINERS
+    )
+
+
+def _form(word: str) -> str:
+    return "s" if is_plural(word) else next((e for e in ("ing", "ed") if word.endswith(e)), "")
+
+
+def _meaning(name: str) -> int | str:
+    number = listed_number(name)
+    return singular_name(name) if number is None else number

@@ -1,0 +1,224 @@
+"""A scene graph in words: what a steerable model reads, and how it is batched."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import torch
+from torch_geometric.data import HeteroData
+
+from captioning.data.batch import PLACES, WHOLE_IMAGE, GraphWords, SceneBatch
+from captioning.data.english import Words, name_and_attributes, noun_phrases
+from captioning.data.packing import Packing, length_mask
+from captioning.data.tokenizer import tokenize
+from captioning.data.vocabulary import PAD, SLOTS, UNK, Vocabulary
+from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words
+from relgraph.io.relations import plain_name
+from relgraph.io.relations.phrases import MARKED, Phrase, parse
+
+NAME, ATTRIBUTE, PREDICATE = range(3)
+
+
+class Thing(NamedTuple):
+    name: Words
+    attributes: tuple[Words, ...] = ()
+    box: int | None = None
+    """Its number in the graph; ``None`` if it has no pixels."""
+    score: float = 1.0
+    wanted: bool = True
+    """Whether the caption is to say it."""
+    known: bool = False
+    """Whether an earlier sentence has."""
+
+
+class Link(NamedTuple):
+    subject: int
+    predicate: Words
+    object: int
+    score: float = 1.0
+    wanted: bool = True
+
+
+class Outline(NamedTuple):
+    """Things, and links between them, from which one sentence is written."""
+
+    things: tuple[Thing, ...]
+    links: tuple[Link, ...]
+    closed: bool = False
+    """Whether the sentence is to say just these. The grid cells are then left out."""
+    blind: bool = False
+    """Whether to do without the photo's features."""
+
+    @classmethod
+    def of_graph(cls, graph: HeteroData) -> Self:
+        """A thing for each box and a link for each forward edge, none of them wanted."""
+        boxes, edges, names = graph["box"], graph[EDGE], graph.names
+        rows = zip(boxes.label.tolist(), attribute_words(graph), boxes.score.tolist(), strict=True)
+        things = tuple(
+            Thing(
+                () if label == UNKNOWN else words_of(names.classes[label]),
+                tuple(filter(None, map(words_of, attributes))),
+                *(box, min(max(score, 0), 1), False),
+            )
+            for box, (label, attributes, score) in enumerate(rows)
+        )
+        columns = (*edges.edge_index, edges.predicate, edges.score, edges.direction)
+        links = tuple(
+            Link(a, words_of(names.predicates[label]), b, min(max(score, 0), 1), False)
+            for a, b, label, score, way in zip(*(c.tolist() for c in columns), strict=True)
+            if way == Direction.FORWARD
+        )
+        return cls(things, links)
+
+    def phrases(self) -> Iterator[tuple[int, Words]]:
+        """Each name, attribute and predicate that is wanted, after its role."""
+        for thing in (thing for thing in self.things if thing.wanted):
+            yield NAME, thing.name
+            yield from ((ATTRIBUTE, words) for words in thing.attributes)
+        yield from ((PREDICATE, link.predicate) for link in self.links if link.wanted)
+
+    def reworded(self, changes: Mapping[str, Words]) -> Self:
+        """This outline with the words in ``changes`` replaced, in whatever is wanted."""
+        things, links = list(self.things), list(self.links)
+        for number, thing in enumerate(things):
+            if changes and thing.wanted:
+                name, *attributes = (reword(w, changes) for w in (thing.name, *thing.attributes))
+                things[number] = thing._replace(name=name, attributes=tuple(attributes))
+        for number, link in enumerate(links):
+            if changes and link.wanted:
+                links[number] = link._replace(predicate=reword(link.predicate, changes))
+        return self._replace(things=tuple(things), links=tuple(links))
+
+    def slots(self, vocabulary: Vocabulary) -> dict[str, Words]:
+        """A stand-in for each wanted word that ``vocabulary`` lacks, as far as they last."""
+        words = dict.fromkeys(word for _, phrase in self.phrases() for word in phrase)
+        lacking = (word for word in words if word not in vocabulary.numbers)
+        return {word: (slot,) for word, slot in zip(lacking, SLOTS, strict=False)}
+
+
+class Sentence(NamedTuple):
+    """A caption, and the closed outline that it says. Predicates are its very words."""
+
+    words: Words
+    outline: Outline
+    chains: tuple[str, ...]
+    """Each thing's number in Entities' markup."""
+
+    @classmethod
+    def of_text(cls, text: str, names: Collection[str] = ()) -> Self:
+        """Read a caption with Entities' markup, or find the phrases of one without.
+
+        ``names`` are nouns to know beside the default names.
+        """
+        found, triples = parse(text if MARKED.search(text) else _marked(text, names), literal=True)
+        things: dict[Phrase, Thing] = {}
+        for phrase in found:
+            if words := tokenize(" ".join(phrase.words)):
+                name, attributes = name_and_attributes(words, names)
+                things[phrase] = Thing(name, tuple((word,) for word in attributes))
+        number = {phrase: place for place, phrase in enumerate(things)}
+        links = (
+            Link(number[a], tuple(predicate.split()), number[b])
+            for a, predicate, b in triples
+            if a in number and b in number
+        )
+        outline = Outline(tuple(things.values()), tuple(dict.fromkeys(links)), closed=True)
+        return cls(tuple(plain_words(text)), outline, tuple(phrase.chain for phrase in things))
+
+
+def plain_words(text: str) -> list[str]:
+    """A caption's words, without any of Entities' markup."""
+    return tokenize(MARKED.sub(r"\3", text))
+
+
+def _marked(text: str, names: Collection[str]) -> str:
+    words = [word for part in text.split(",") for word in (*tokenize(part), ",")][:-1]
+    for chain, (start, stop, kind) in enumerate(noun_phrases(words, names), start=1):
+        words[start] = f"[/EN#{chain}/{kind} {words[start]}"
+        words[stop - 1] += "]"
+    return " ".join(words)
+
+
+@lru_cache(maxsize=2**14)
+def words_of(name: str) -> Words:
+    return tuple(tokenize(plain_name(name))) if name.strip() else ()
+
+
+def reword(words: Sequence[str], changes: Mapping[str, Words]) -> Words:
+    return tuple(new for word in words for new in changes.get(word, (word,)))
+
+
+@torch.autocast("cpu", enabled=False)  # as for collate_scenes
+def collate_outlines(
+    outlines: Sequence[Outline],
+    graphs: Sequence[HeteroData | None],
+    vocabulary: Vocabulary,
+    channels: int,
+    cells: bool,
+) -> SceneBatch:
+    """Batch outlines, with the features of their ``graphs``, which may be ``None`` or have none."""
+    x, pos, counts, lengths, strengths = [], [], [], [], []
+    marks, pairs, words = (list[tuple[float, ...]]() for _ in range(3))
+    for outline, graph in zip(outlines, graphs, strict=True):
+        first, things = len(marks), outline.things
+        own_x, own_pos, seen = _regions(outline, graph, channels, cells)
+        x.append(own_x)
+        pos.append(own_pos)
+        counts.append(len(seen))
+        states = [(1.0, any(t.wanted for t in things)), *((t.score, t.wanted) for t in things)]
+        states += [(1.0, False)] * (len(seen) - len(states))
+        marks += [(shown, outline.closed, *own) for shown, own in zip(seen, states, strict=True)]
+
+        # Each word's role, place in its phrase, node or relation, and two ends
+        own = [("", NAME, 0, first, first, first)]  # so that no image is without a word
+        for node, thing in enumerate(things, start=first + 1):
+            for role, phrase in ((NAME, thing.name), *((ATTRIBUTE, a) for a in thing.attributes)):
+                own += [(w, role, n, node, node, node) for n, w in enumerate(reversed(phrase))]
+        for link in outline.links:
+            ends = first + 1 + link.subject, first + 1 + link.object
+            own += [(w, PREDICATE, n, len(pairs), *ends) for n, w in enumerate(link.predicate)]
+            pairs.append(ends)
+            strengths.append((link.score, link.wanted))
+        leaders: dict[int, int] = {}
+        for number, (word, role, place, *rest) in enumerate(own):
+            token = vocabulary.numbers.get(word, UNK) if word else PAD
+            leader = leaders.setdefault(token, number)
+            words.append((token, leader, role, role * PLACES + min(place, PLACES - 1), *rest))
+        lengths.append(len(own))
+
+    sizes = torch.tensor(counts)
+    token, leader, role, place, owner, *ends_of = torch.tensor(words).t().contiguous()
+    return SceneBatch(
+        torch.cat(x),
+        torch.cat(pos),
+        torch.repeat_interleave(sizes),
+        sizes.cumsum(0) - sizes,
+        torch.tensor([len(outline.things) for outline in outlines]),
+        torch.tensor(pairs, dtype=torch.long).view(-1, 2).t().contiguous(),
+        torch.arange(len(pairs)),
+        Packing.from_mask(length_mask(sizes)),
+        _words=GraphWords(
+            *(token, leader, place, role * len(marks) + owner, torch.stack(ends_of)),
+            Packing.from_mask(length_mask(torch.tensor(lengths))),
+            torch.tensor(marks, dtype=torch.float32),
+            torch.tensor(strengths, dtype=torch.float32).view(-1, 2),
+            any(mark[0] for mark in marks),
+        ),
+    )
+
+
+def _regions(
+    outline: Outline, graph: HeteroData | None, channels: int, cells: bool
+) -> tuple[torch.Tensor, torch.Tensor, list[bool]]:
+    """Features and positions for the whole image, the things and any cells; and which are real."""
+    if graph is None or outline.blind or not graph["image"].x.numel():
+        count = 1 + len(outline.things)
+        return torch.zeros(count, channels).half(), torch.zeros(count, 6), [False] * count
+    boxes, grid = graph["box"], graph["cell"]
+    rows = [0, *(0 if thing.box is None else 1 + thing.box for thing in outline.things)]
+    if cells and not outline.closed:
+        rows += range(1 + len(boxes.pos), 1 + len(boxes.pos) + len(grid.pos))
+    seen = [True, *(row > 0 for row in rows[1:])]
+    x = torch.cat([graph["image"].x, boxes.x, grid.x])[rows].cpu()
+    pos = torch.cat([WHOLE_IMAGE, boxes.pos.cpu(), grid.pos.cpu()])[rows]
+    return x, pos * torch.tensor(seen)[:, None], seen

@@ -1,0 +1,72 @@
+"""VisRelNet's encoder with ``model.steering``, which reads the graph's words."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captioning.config.model import ModelConfig, has_gcn
+from captioning.data.batch import PLACES, SceneBatch
+from captioning.nn.encoders.visrelnet import VisRelEncoder
+from captioning.nn.layers.fast import Linear
+from captioning.nn.layers.memory import FullTrace, Memory, Pointable
+from captioning.nn.layers.pointer import KEY_CHANNELS
+from relgraph.errors import InputError
+
+NODE_MARKS, EDGE_MARKS = 4, 2
+
+
+class SteerableEncoder(VisRelEncoder):
+    """Names and attributes are added to a node's features, and a predicate is its edge's label.
+
+    The words come embedded by the decoder's own table. Each also gets a key, by which the decoder
+    can copy it.
+    """
+
+    def __init__(self, config: ModelConfig, channels: int, word_width: int) -> None:
+        if not has_gcn(config):
+            raise InputError(f"steering needs a Gated GCN, which {config.encoder} does not have")
+        width, implicit = config.width, config.encoder == "visrelnet"
+        super().__init__(
+            *(channels, 0, width, config.heads, config.feedforward, config.gcn_layers),
+            *(config.bert_layers * implicit, config.dropout, config.feature_dropout),
+            label_dim=width,
+        )
+        self.word = nn.Sequential(nn.LayerNorm(word_width), Linear(word_width, width))
+        self.place = nn.Embedding(3 * PLACES, width)
+        self.node_words = Linear(2 * width, channels)
+        self.node_marks = nn.Linear(NODE_MARKS, channels, bias=False)
+        self.edge_marks = nn.Linear(EDGE_MARKS, width, bias=False)
+        self.word_key = Linear(width, KEY_CHANNELS)
+        self.end_keys = Linear(width, 2 * KEY_CHANNELS)
+        nn.init.normal_(self.place.weight, std=0.3)
+        assert self.explicit
+        for table in self.explicit.modules():  # at their usual size, chance would decide the gates
+            if isinstance(table, nn.Embedding):
+                nn.init.normal_(table.weight, std=0.02)
+
+    def read(self, scenes: SceneBatch, embedded: Tensor, trace: FullTrace | None = None) -> Memory:
+        """Encode ``scenes``, whose words are ``embedded``."""
+        words, nodes, packing = scenes._words, len(scenes.x), scenes.packing
+        assert words
+        rows = self.word(embedded).float() + self.place(words.place)
+        sums = rows.new_zeros(2 * nodes + len(scenes.predicate), rows.size(1))
+        names, attributes, predicates = sums.index_add_(0, words.owner, rows).tensor_split(
+            [nodes, 2 * nodes]
+        )
+        seen = words.node_marks[:, :1]
+        x = self.dropout(self.standardize(scenes.x) * seen) + self.node_marks(words.node_marks)
+        x = x + self.node_words(torch.cat([names, attributes], dim=-1))
+        labels = predicates + self.edge_marks(words.edge_marks)
+        branches = self._branches(replace(scenes, x=x), trace, labels)
+
+        subjects, objects = self.end_keys(branches[0]).chunk(2, -1)
+        keys = self.word_key(rows) + subjects[words.ends[0]] + objects[words.ends[1]]
+        token, leader = (words.packing.pad(t[:, None])[..., 0] for t in (words.token, words.leader))
+        pointable = Pointable(token, leader, words.packing.pad(F.layer_norm(keys, keys.shape[1:])))
+        matches = None
+        if self.matcher and words.any_seen:
+            matches = self.matcher((scenes.x - self.standardize.mean) * seen, scenes.first, packing)
+        padded = dict(zip(self.branches, map(packing.pad, branches), strict=True))
+        return Memory(padded, packing.mask, matches, pointable)

@@ -1,0 +1,214 @@
+"""Writing a batch's sentences: the search, and a second one for those that left a word out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+from captioning.config import CaptionConfig
+from captioning.data.batch import SceneBatch
+from captioning.data.english import Words, name_and_attributes, noun_phrases, with_right_articles
+from captioning.data.outline import Outline, reword
+from captioning.data.tokenizer import detokenize, tokenize
+from captioning.data.vocabulary import SPECIAL, UNK, Vocabulary
+from captioning.explain.replay import Explanation, joined, replay
+from captioning.nn.model import CaptionModel
+from captioning.runs.steering import Phrases, Request, further, plan
+from captioning.search.decode import decode
+from captioning.search.required import Required
+from relgraph.errors import InputError
+from relgraph.io.relations.phrases import singular
+from relgraph.runtime import autocast, chunks
+from relgraph.splits import fingerprint
+
+SEARCH_BATCH, INSIST_BATCH = 50, 10
+
+
+class Candidate(NamedTuple):
+    caption: str
+    score: float  # its log-probability, normalised for length by eq. 31
+
+
+@dataclass
+class Draft:
+    """One sentence about a graph: what it is to say and, once searched, how it might."""
+
+    graph: HeteroData
+    outline: Outline | None
+    required: list[Words]
+    slots: dict[str, Words] = field(default_factory=dict)
+    tokens: Tensor = field(default_factory=lambda: torch.empty(0))  # of the best
+    found: list[tuple[list[str], float]] = field(default_factory=list)  # words and scores
+
+    @property
+    def phrases(self) -> list[Words]:
+        wanted = (words for _, words in self.outline.phrases()) if self.outline else ()
+        return list(dict.fromkeys(filter(None, (*self.required, *wanted))))
+
+
+class Writer:
+    """Captions graphs with one network, or an ensemble's, as one ``request`` asks."""
+
+    def __init__(
+        self,
+        networks: Sequence[CaptionModel],
+        vocabulary: Vocabulary,
+        config: CaptionConfig,
+        request: Request,
+    ) -> None:
+        self.networks, self.vocabulary, self.request = networks, vocabulary, request
+        self.search, self.precision = config.search, config.runtime.precision
+        self.steerable = config.model.steering
+        self.device = networks[0].decoder.embedding.weight.device
+        self.required = self._required(request.require)
+        if not self.steerable and (request.follow or (request.sentences or 1) > 1):
+            raise InputError(
+                "this model does not read a graph's words; to follow a graph, or to write several "
+                "sentences, use the starter or train with --model.steering true"
+            )
+        if not self.steerable and request.objects and self.search.method != "beam":
+            raise InputError("with this model, a caption about objects needs --search.method beam")
+
+    def planned(self, graph: HeteroData) -> list[Draft]:
+        """The sentences to begin with. A request that does not suit the graph is refused here."""
+        if not (self.steerable or self.request.objects):
+            return [Draft(graph, None, self.required)]
+        outlines = plan(graph, self.request, self.search.max_words)
+        drafts = [self.draft(graph, own, first=n == 0) for n, own in enumerate(outlines)]
+        self._require_room(drafts[0].phrases)
+        return drafts
+
+    def draft(self, graph: HeteroData, outline: Outline, first: bool = False) -> Draft:
+        slots = outline.slots(self.vocabulary) if self.steerable else {}
+        return Draft(graph, outline, self.required * first, slots)
+
+    def captions(self, graphs: Sequence[HeteroData]) -> list[list[Candidate]]:
+        """Each graph's ``search.n_best`` captions, the best first."""
+        return list(map(_candidates, self._written(graphs)))
+
+    def explained(self, graphs: Sequence[HeteroData]) -> list[tuple[Explanation, list[Candidate]]]:
+        written, network = self._written(graphs), self.networks[0]
+        drafts = [draft for own in written for draft in own]
+        tokens = torch.stack([draft.tokens for draft in drafts])
+        outlines = [draft.outline if self.steerable else None for draft in drafts]
+        with autocast(self.device, self.precision):
+            replayed = replay(network, self.search, self._scenes(network, drafts), tokens)
+        parts = iter(
+            step.explanation(
+                draft.graph, outline, draft.found[0][0], self._spelt(step.draft, draft)
+            )
+            for step, draft, outline in zip(replayed, drafts, outlines, strict=True)
+        )
+        found = list(map(_candidates, written))
+        return [
+            (joined([next(parts) for _ in own], best[0].caption), best)
+            for own, best in zip(written, found, strict=True)
+        ]
+
+    def _written(self, graphs: Sequence[HeteroData]) -> list[list[Draft]]:
+        written = list(map(self.planned, graphs))
+        self._write([draft for own in written for draft in own])
+        if not self.request.follow and (more := (self.request.sentences or 1) - 1):
+            for graph, own in zip(graphs, written, strict=True):
+                said = detokenize(own[0].found[0][0])
+                outlines = further(graph, said, more, self.search.max_words)
+                own += [self.draft(graph, outline) for outline in outlines]
+            self._write([draft for own in written for draft in own[1:]])
+        return written
+
+    def _write(self, drafts: Sequence[Draft]) -> None:
+        """Requiring words is slower and strains the grammar, so a steerable model tries first."""
+        self.attempt([d for d in drafts if not (d.required if self.steerable else d.phrases)])
+        self.insist(drafts)
+
+    def attempt(self, drafts: Sequence[Draft]) -> None:
+        for batch in chunks(drafts, SEARCH_BATCH):
+            self._search(batch, require=False)
+
+    def insist(self, drafts: Sequence[Draft]) -> None:
+        """Search with their phrases required, for those that have not said them all."""
+        if self.search.method != "beam":
+            return
+        owing = [d for d in drafts if not (d.found and all(says(w, d.phrases) for w, _ in d.found))]
+        owing.sort(key=lambda draft: sum(map(len, draft.phrases)))  # the most sets a batch's cost
+        for batch in chunks(owing, INSIST_BATCH):
+            self._search(batch, require=True)
+
+    def _search(self, drafts: Sequence[Draft], require: bool) -> None:
+        vocabulary, required = self.vocabulary, None
+        if require:
+            phrases = [[reword(words, d.slots) for words in d.phrases] for d in drafts]
+            vocabulary = vocabulary.including(w for own in phrases for words in own for w in words)
+            tokens = [[[vocabulary.numbers[w] for w in words] for words in own] for own in phrases]
+            required = Required(tokens, len(self.vocabulary), self.device)
+        seed = fingerprint([self.search.seed, [draft.graph.image_id for draft in drafts]])
+        generator = torch.Generator(self.device).manual_seed(int(seed, 16))
+        members = [(network, self._scenes(network, drafts)) for network in self.networks]
+        with autocast(self.device, self.precision):
+            found = decode(members, self.search, generator, required)
+        results = zip(found.tokens, found.tokens.tolist(), found.scores.tolist(), strict=True)
+        for draft, (tokens_found, rows, scores) in zip(drafts, results, strict=True):
+            draft.tokens = tokens_found[0]
+            draft.found = [
+                (self._spelt(row, draft, vocabulary), score)
+                for row, score in zip(rows, scores, strict=True)
+                if score != -math.inf
+            ]
+
+    def _scenes(self, network: CaptionModel, drafts: Sequence[Draft]) -> SceneBatch:
+        outlines = [d.outline.reworded(d.slots) for d in drafts if d.outline]
+        return network._collate([draft.graph for draft in drafts], outlines).to(self.device)
+
+    def _spelt(
+        self, tokens: Sequence[int], draft: Draft, vocabulary: Vocabulary | None = None
+    ) -> list[str]:
+        """Tokens as words. A steerable model cannot tell how a slot's word begins."""
+        known, meant = (
+            (vocabulary or self.vocabulary).words,
+            {s: w for w, (s,) in draft.slots.items()},
+        )
+        words = [known[token - len(SPECIAL)] for token in tokens if token > UNK]
+        words = [meant.get(word, word) for word in words]
+        if not (draft.outline and self.steerable and self.vocabulary.english):
+            return words
+        told = {thing.name for thing in draft.outline.things if thing.known}
+        for start, stop, _ in noun_phrases(words) if told else ():
+            if words[start] in ("a", "an") and name_and_attributes(words[start:stop])[0] in told:
+                words[start] = "the"
+        righted = with_right_articles(words)
+        return righted if says(righted, draft.required) else words
+
+    def _required(self, require: Phrases) -> list[Words]:
+        texts = require.split(",") if isinstance(require, str) else require or ()
+        phrases = list(dict.fromkeys(tuple(tokenize(text)) for text in texts if text.strip()))
+        if () in phrases:
+            raise InputError(f"each required phrase needs a word: {require!r:.200}")
+        if phrases and self.search.method != "beam":
+            raise InputError(f"required words need --search.method beam, not {self.search.method}")
+        self._require_room(phrases)
+        return phrases
+
+    def _require_room(self, phrases: Sequence[Words]) -> None:
+        if (count := sum(map(len, phrases))) > (most := self.search.max_words):
+            raise InputError(f"{count} words are required, but search.max_words is {most}")
+
+
+def says(words: Sequence[str], phrases: Sequence[Words]) -> bool:
+    """Whether ``words`` have every phrase, in the singular or the plural."""
+    text = f" {' '.join(map(singular, words))} "
+    return all(f" {' '.join(map(singular, phrase))} " in text for phrase in phrases)
+
+
+def _candidates(drafts: Sequence[Draft]) -> list[Candidate]:
+    """Several sentences are joined rank by rank, and get the mean of their scores."""
+    return [
+        Candidate(
+            ". ".join(detokenize(words) for words, _ in rank),
+            sum(score for _, score in rank) / len(rank),
+        )
+        for rank in zip(*(draft.found for draft in drafts), strict=False)
+    ]

@@ -1,0 +1,188 @@
+"""Captions and graphs as outlines, and the boxes that a caption's phrases mean."""
+
+import random
+
+import pytest
+
+from captioning.data.english import noun_phrases, plural, with_right_articles
+from captioning.data.mentions import find_mentions
+from captioning.data.outline import Outline, Sentence
+from captioning.runs.following import template
+from captioning.runs.steering import Request, chosen_boxes, further, plan
+from relgraph import AddDirections, InputError
+from relgraph.io.graph_files import graph_from_dict
+from relgraph.io.relations.phrases import singular
+
+
+def graph_of(boxes, relations=()):
+    """A box is "attributes name", or that and a score. They stand side by side."""
+    rows = []
+    for number, box in enumerate(boxes):
+        words, score = (box, 1) if isinstance(box, str) else box
+        *attributes, name = (word.replace("_", " ") for word in words.split())
+        xyxy = [10 * number, 0, 10 * number + 9, 50]
+        rows.append({"label": name, "attributes": attributes, "score": score, "xyxy": xyxy})
+    keys = ("subject", "predicate", "object", "score")
+    links = [dict(zip(keys, relation, strict=False)) for relation in relations]
+    size = {"width": 10 * len(boxes) + 1, "height": 50}
+    return graph_from_dict({"image_id": "x", **size, "boxes": rows, "relations": links})
+
+
+def triples(outline):
+    names = [" ".join(thing.name) for thing in outline.things]
+    links = (link for link in outline.links if link.wanted)
+    return [(names[k.subject], " ".join(k.predicate), names[k.object]) for k in links]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "[a black and white dog] runs through [the snow]",
+        "[two dogs] play with [a tennis ball] in [tall grass]",
+        "[a dog] drinks [water]",
+        "[a man] skateboards in front of [a brick building]",
+        "[a group of people] standing on top of [a snow covered hill]",
+        "[a woman] is painting [a wall] and watches [the birds]",
+        "[man] wearing [blue jeans] next to [a gizmo]",
+        "[an orange cat] sleeping",
+        "it is raining",
+        "",
+    ],
+)
+def test_noun_phrases(marked):
+    words = marked.replace("[", "").replace("]", "").split()
+    for start, stop, _ in noun_phrases(list(words)):
+        words[start] = "[" + words[start]
+        words[stop - 1] += "]"
+    assert " ".join(words) == marked
+
+
+def test_plain_and_marked_captions_give_one_outline():
+    plain = Sentence.of_text("A young man in a red shirt rides a dirt bike.")
+    marked = Sentence.of_text(
+        "[/EN#7/people A young man] in [/EN#8/clothing a red shirt] rides "
+        "[/EN#9/vehicles a dirt bike] ."
+    )
+    assert plain[:2] == marked[:2] and marked.chains == ("7", "8", "9")
+    assert triples(plain.outline) == [("man", "in", "shirt"), ("man", "rides", "dirt bike")]
+    assert [t.attributes for t in plain.outline.things] == [(("young",),), (("red",),), ()]
+    assert " ".join(template(plain.outline)) == "a man in a shirt rides a dirt bike"
+
+
+def test_a_graphs_own_names_are_nouns():
+    assert not Sentence.of_text("rusty gizmos leak").outline.things
+    [thing] = Sentence.of_text("rusty gizmos leak", {"gizmo"}).outline.things
+    assert thing[:2] == (("gizmos",), (("rusty",),))
+
+
+def test_articles():
+    wrong = "a airport , an dog , a hour , an uniform , an suv , an atv , an one-way , a 8"
+    right = "an airport , a dog , an hour , a uniform , an suv , an atv , a one-way , a 8"
+    assert with_right_articles(wrong.split()) == right.split()
+
+
+@pytest.mark.parametrize("noun", ["dog", "man", "person", "bus", "box", "puppy", "boy", "jeans"])
+def test_a_plural_has_its_singular(noun):
+    assert singular(plural(noun)) == noun and (plural(noun) != noun or noun == "jeans")
+
+
+def test_mentions_go_by_name_attribute_relation_and_number():
+    boxes = ["black dog", "white dog", "bicycle", ("man", 0.6), ("man", 0.5), "tree", "tree"]
+    graph = graph_of(boxes, [(4, "riding", 2, 0.8)])
+    caption = "A white dog, a Man riding a bike and two trees under a zzz."
+    found = find_mentions(graph, caption)
+    assert [(m["words"], m["box"], m["others"]) for m in found] == [
+        ("A white dog", 1, []),
+        ("a Man", 4, []),
+        ("a bike", 2, []),
+        ("two trees", 5, [6]),
+        ("a zzz", None, []),
+    ]
+    assert all(caption[slice(*m["span"])] == m["words"] for m in found)
+    assert [m["xyxy"] for m in found[-2:]] == [[50, 0, 69, 50], None]
+    assert [find_mentions(graph, "a man", chosen)[0]["box"] for chosen in ([], [4])] == [3, 4]
+
+
+def test_any_text_has_mentions_within_it():
+    rng, graph = random.Random(0), graph_of(["dog", "ball"], [(0, "with", 1)])
+    text = "a an the dog's İ dogs ( ) ball , . of group and red 犬 cannot [/EN#1/x ] U.S."
+    words = text.split()
+    for _ in range(300):
+        caption = " ".join(rng.choices(words, k=rng.randrange(9)))
+        spans = [m["span"] for m in find_mentions(graph, caption)]
+        ends = [end for span in spans for end in span]
+        assert ends == sorted(ends) and all(0 <= end <= len(caption) for end in ends)
+
+
+def test_objects_are_chosen_by_name_or_number():
+    graph = graph_of([("man", 0.5), ("man", 0.9), "bicycle", "tennis_ball"])
+    for about, chosen in [
+        ("MAN", {1: "man"}),
+        ("man,man", {1: "man", 0: "man"}),
+        ("man 1", {0: "man"}),
+        (["bike", "ball"], {2: "bike", 3: "ball"}),
+        ("person", {1: "person"}),
+        (0, {0: "man"}),
+        (["3"], {3: "tennis ball"}),
+    ]:
+        found = chosen_boxes(graph, Request(about=about).objects)
+        assert {box: " ".join(name) for box, name in found.items()} == chosen
+    for about in ("woman", "4", "-1", "soccer ball", "?"):
+        with pytest.raises(InputError, match=r"has no object .* it has: 0 man, 1 man, 2 bicycle"):
+            chosen_boxes(graph, [about])
+
+
+def test_about_wants_the_chosen_boxes_and_their_best_relation():
+    relations = [(0, "near", 1, 0.3), (0, "riding", 1, 0.7), (0, "in", 2, 0.9)]
+    [outline] = plan(graph_of(["man", "horse", "field"], relations), Request(about=[0, 1]), 20)
+    assert [thing.wanted for thing in outline.things] == [True, True, False]
+    assert triples(outline) == [("man", "riding", "horse")] and len(outline.links) == 3
+
+
+def test_like_boxes_become_a_plural():
+    graph = graph_of(["dog", "dog", "red ball"], [(0, "chasing", 2), (1, "chasing", 2)])
+    [outline] = plan(graph, Request(follow=True), 20)
+    assert triples(outline) == [("dogs", "chasing", "ball")]
+    assert outline.things[0].attributes == (("two",),)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_following_says_every_box_and_stated_relation_once(seed):
+    rng = random.Random(seed)
+    count = rng.randint(1, 14)
+    boxes = [(f"colour{n} name{n}", rng.random()) for n in range(count)]
+    pairs = {(rng.randrange(count), rng.randrange(count)) for _ in range(rng.randrange(25))}
+    relations = [(a, "on", b, rng.choice([1, rng.random()])) for a, b in sorted(pairs)]
+    outlines = plan(graph_of(boxes, relations), Request(follow=True), 20)
+    said = [triple for outline in outlines for triple in triples(outline)]
+    assert len(set(said)) == len(said)
+    assert {(f"name{a}", p, f"name{b}") for a, p, b, score in relations if score == 1} <= set(said)
+    attributes = [a for outline in outlines for t in outline.things for (a,) in t.attributes]
+    assert sorted(attributes) == sorted(f"colour{n}" for n in range(count))
+
+
+def test_further_sentences_bring_something_new():
+    relations = [(0, "riding", 1, 0.9), (0, "wearing", 2, 0.8), (3, "behind", 1, 0.5)]
+    graph = graph_of(["man", "horse", "red hat", "fence"], relations)
+    outlines = further(graph, "a man on a horse by a fence", 5, 20)
+    assert [triples(outline) for outline in outlines] == [[("man", "wearing", "hat")]]
+    assert [thing.known for thing in outlines[0].things] == [True, False]
+    assert not further(graph, "a man in a hat on a horse by a fence", 5, 20)
+
+
+def test_graphs_that_cannot_be_followed():
+    for graph, message in [
+        (graph_of([]), "has 0 named boxes"),
+        (graph_of(["unknown"]), "has 0 named boxes"),
+        (graph_of(["dog"] * 101), "has 101 named boxes"),
+        (graph_of(["very_" * 30 + "long"]), "31 words of the graph, but search.max_words is 20"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            plan(graph, Request(follow=True), 20)
+
+
+def test_an_outline_leaves_out_backward_edges_and_keeps_scores_in_range():
+    graph = graph_of([("Dog", 7), "ball"], [(0, "Looking At", 1, -2)])
+    outline = Outline.of_graph(AddDirections()(graph))
+    assert [(t.name, t.score) for t in outline.things] == [(("dog",), 1), (("ball",), 1)]
+    assert [link[:4] for link in outline.links] == [(0, ("looking", "at"), 1, 0)]
