@@ -53,6 +53,9 @@ def _names(name: str, thing: Any) -> Iterator[str]:
             where = "" if argument.kind is argument.KEYWORD_ONLY else f"{place}: "
             if not argument.name.startswith("_"):
                 yield f"{name}({where}{argument.name}{default})"
+            if argument.kind is argument.VAR_KEYWORD:  # a new keyword before it only adds a line
+                keywords = sum(a.kind is a.KEYWORD_ONLY for a in arguments)
+                yield from (f"{name}({place - n}: {argument.name})" for n in range(keywords + 1))
 
 
 def _commands(program: str) -> Iterator[str]:

@@ -31,16 +31,17 @@ TITLES = {
     "steered_CIDEr": "steered CIDEr-D",
     "steered_CIDEr_attributes": "  with attributes too",
     "steered_CIDEr_template": "  of a template",
-    "edit_name": "edit followed: a common name, %",
-    "edit_unseen_name": "  a name never seen with a photo",
-    "edit_verb": "  a verb",
-    "edit_attribute": "  an attribute",
-    "edit_unforced": "  any, before words are required",
-    "edit_old_word_stays": "  the old word stays",
-    "edit_swap": "  subject and object swapped",
+    "edit_name": "edit said: a common name, %",
+    "edit_unseen_name": "edit said: a name unseen with photos, %",
+    "edit_verb": "edit said: a verb, %",
+    "edit_attribute": "edit said: an attribute, %",
     "about": "about an object: it is named, %",
-    "about_unforced": "  before words are required",
+    "edit_old_word_stays": "the old word stays, %",
+    "edit_swap": "subject and object swapped, %",
+    "edit_about": "a renamed box wins: about it, %",
+    "edit_free": "  in a free caption",
 } | {f"Bleu_{n}": f"BLEU-{n}" for n in range(1, 5)}
+TITLES |= {f"{key}_unforced": "  before words are required" for key in TITLES}
 
 
 def run_score(

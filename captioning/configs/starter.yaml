@@ -1,4 +1,5 @@
-# The starter captioner. Run it from a folder that holds flickr8k/, entities/, coco/, coco_more/ and text/.
+# The starter captioner's data and model; its card has the commands that trained it.
+# Run it from a folder that holds flickr8k/, entities/, coco/ and coco_more/.
 task: captioning
 data:
   - {captions: flickr8k/Flickr8k.token.txt, photos: flickr8k/images, store: stores/flickr8k, entities: entities}

@@ -37,8 +37,12 @@ AMOUNTS = word_set(
     "group couple pair bunch herd flock crowd pile stack row piece slice lot lots number variety "
     "set body line team assortment collection"
 )
+UNCOUNTED = word_set(
+    "water grass snow ice sand dirt mud gravel hay smoke fog sky ground hair food meat bread rice "
+    "broccoli lettuce cheese pasta soup fruit luggage graffiti clothing"
+)
 _KINDS = {"parts": "bodyparts", "scenery": "scene", "things": "other"}  # as Entities calls them
-_TAKES_A = re.compile("uni(?!nt|mp|d)|us[eu]|ut[ei]|uri|uk|eu|ewe|one$|one-|once")
+_TAKES_A = re.compile("uni(?!nt|mp|d)|us[beu]|ut[ei]|uri|uk|eu|ewe|one$|one-|once")
 _TAKES_AN = re.compile("hour|hon[eo][sr]|heir")
 
 
@@ -69,8 +73,12 @@ def is_plural(noun: str) -> bool:
     return singular(noun) != noun
 
 
+def countable(noun: str) -> bool:
+    return noun.isascii() and not (noun in PLURAL_ONLY or noun in UNCOUNTED or is_plural(noun))
+
+
 def plural(noun: str) -> str:
-    if noun in PLURAL_ONLY or noun in ("sheep", "fish", "deer") or is_plural(noun):
+    if not countable(noun) or noun in ("sheep", "fish", "deer"):
         return noun
     irregular = {one: many for many, one in SINGULAR.items()}
     regular = re.sub("(?<=[^aeiou])y$", "ie", re.sub("(s|sh|ch|x)$", r"\1e", noun)) + "s"
@@ -81,7 +89,7 @@ def with_right_articles(words: Sequence[str]) -> list[str]:
     """Choose between "a" and "an" by the next word, unless that may be spelt out, as "suv" is."""
     result = list(words)
     for place, (word, after) in enumerate(pairwise(words)):
-        if word in ("a", "an") and after not in LINKING and re.match("[a-z]{3}", after):
+        if word in ("a", "an") and after not in LINKING and re.match("[a-z]{3}|ox$", after):
             vowel = (after[0] in "aeiou" and not _TAKES_A.match(after)) or _TAKES_AN.match(after)
             if vowel or len(after) > 3 or (after[1] in "aeiouy" and after != "suv"):
                 result[place] = "an" if vowel else "a"

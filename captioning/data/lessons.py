@@ -5,9 +5,11 @@ overrule an edit. Some words are therefore changed in both the outline and the c
 """
 
 import random
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch_geometric.data import HeteroData
@@ -18,9 +20,12 @@ from captioning.data.corpus import Corpus
 from captioning.data.english import (
     DETERMINERS,
     LINKING,
+    ONE,
     Words,
     is_plural,
     listed_number,
+    name_and_attributes,
+    noun_phrases,
     plural,
     singular_name,
     with_right_articles,
@@ -33,6 +38,7 @@ from captioning.data.outline import (
     Outline,
     Sentence,
     collate_outlines,
+    into_slots,
     reword,
 )
 from captioning.data.references import References
@@ -42,7 +48,7 @@ from relgraph.errors import InputError
 from relgraph.files import read_text
 
 # The share of examples that...
-ABOUT = 0.3  # keep the photo's whole graph, and want one or two of its boxes
+ABOUT = 0.35  # keep the photo's whole graph, and want one or two of its boxes
 BARE = 0.4  # lose their attributes, which the photo then has to supply
 BLIND = 0.1  # lose their photo
 UNLINKED = 0.1  # lose their relations
@@ -52,6 +58,14 @@ HIDDEN = {NAME: 0.08, ATTRIBUTE: 0.04, PREDICATE: 0.03}  # of words: these go in
 TRIES = 8  # to draw a sentence that suits
 
 Lesson = tuple[Outline, HeteroData | None, Words]
+
+
+class Form(NamedTuple):
+    """Words of one form can replace each other without harm to the grammar."""
+
+    role: int
+    ending: str
+    article: str
 
 
 def read_lines(paths: Sequence[str]) -> list[str]:
@@ -161,69 +175,69 @@ class SteeringCorpus(Corpus):
         self, outline: Outline, words: Words, edits: float, rng: random.Random
     ) -> tuple[Outline, Words]:
         """Perhaps make an edit; then put unknown words, and a few others, in slots."""
-        if rng.random() < edits and (changes := self._edit(outline, rng)):
+        if rng.random() < edits and (changes := self._edit(outline, words, rng)):
             outline, words = outline.reworded(changes), self._articles(reword(words, changes))
-        hidden = dict.fromkeys(
+        hidden = [
             word
             for role, phrase in outline.phrases()
             for word in phrase
             if word not in self.vocabulary.numbers
             or (word not in LINKING and rng.random() < HIDDEN[role])
-        )
-        slots = rng.sample(SLOTS, len(SLOTS))
-        changes = {word: (slot,) for word, slot in zip(hidden, slots, strict=False)}
+        ]
+        changes = into_slots(hidden, rng.sample(SLOTS, len(SLOTS)))
         return outline.reworded(changes), reword(words, changes)
 
-    def _edit(self, outline: Outline, rng: random.Random) -> dict[str, Words]:
-        """Replace a word with another of its role and form, or let two names change places."""
-        singles = [(role, words[0]) for role, words in outline.phrases() if _editable(role, words)]
-        if not singles:
+    def _edit(self, outline: Outline, caption: Words, rng: random.Random) -> dict[str, Words]:
+        """Replace a word with another of its form, or let two names change places."""
+        forms = {
+            words[0]: _form(role, words[0], caption)
+            for role, words in outline.phrases()
+            if _editable(role, words)
+        }
+        if not forms:
             return {}
-        role, word = rng.choice(singles)
-        others = [w for r, w in singles if r == role and w != word and _form(w) == _form(word)]
-        if role == NAME and others and rng.random() < 0.25:
+        word, form = rng.choice(list(forms.items()))
+        others = [other for other in forms if other != word and forms[other] == form]
+        if form.role == NAME and others and rng.random() < 0.3:
             other = rng.choice(others)
             return {word: (other,), other: (word,)}
-        return {word: rng.choice(self._pools.get((role, _form(word)), [(word,)]))}
+        return {word: rng.choice(self._pools.get(form, [(word,)]))}
 
     def _renamed(
         self, outline: Outline, captions: Sequence[Sequence[str]], rng: random.Random
     ) -> tuple[Outline, Sequence[Sequence[str]]]:
         """Give the boxes of one name another, and likewise every word for it in the captions."""
-        meanings = {word: _meaning(word) for words in captions for word in words}
-        names = [t.name for t in outline.things if _meaning(" ".join(t.name)) in meanings.values()]
-        if not (names and (pool := self._pools.get((NAME, "")))):
+        spans = [list(_name_spans(words)) for words in captions]
+        said = {meaning for own in spans for meaning, _ in own}
+        names = [t.name for t in outline.things if _meaning(t.name) in said]
+        if not (names and (pool := self._pools.get(Form(NAME, "", "a")))):
             return outline, captions
-        old, new = rng.choice(names), rng.choice(pool)
-        changes = {
-            word: (*new[:-1], plural(new[-1])) if is_plural(word) else new
-            for word, meaning in meanings.items()
-            if meaning == _meaning(" ".join(old))
-        }
+        old, new, texts = rng.choice(names), rng.choice(pool), []
+        for words, own in zip(map(list, captions), spans, strict=True):
+            for span in (span for meaning, span in reversed(own) if meaning == _meaning(old)):
+                words[span] = (*new[:-1], plural(new[-1])) if is_plural(words[span][-1]) else new
+            texts.append(self._articles(tuple(words)))
         things = tuple(t._replace(name=new) if t.name == old else t for t in outline.things)
-        return outline._replace(things=things), [
-            self._articles(reword(c, changes)) for c in captions
-        ]
+        return outline._replace(things=things), texts
 
     def _articles(self, words: Words) -> Words:
         return tuple(with_right_articles(words)) if self.vocabulary.english else words
 
     @cached_property
-    def _pools(self) -> dict[tuple[int, str], list[Words]]:
-        """Words for edits, by role and form. Each is there about as the root of its frequency."""
-        rng = random.Random(0)
+    def _pools(self) -> dict[Form, list[Words]]:
+        """Words for edits, each about as often as the square root of its frequency."""
+        rng, counts = random.Random(0), Counter[tuple[Form, Words]]()
         examples = rng.sample(self.examples, min(len(self.examples), 1000))
         texts = [text for example in examples for text in example.image.captions]
         texts += rng.sample(self.lines, min(len(self.lines), 5000))
-        counts: dict[tuple[int, Words], int] = {}
-        for text in texts:
-            for role, words in Sentence.of_text(text).outline.phrases():
-                if words and (role == NAME or _editable(role, words)):
-                    key = role, words if role == NAME else words[:1]
-                    counts[key] = counts.get(key, 0) + 1
-        pools: dict[tuple[int, str], list[Words]] = {}
-        for (role, words), count in counts.items():
-            pools.setdefault((role, _form(words[-1])), []).extend([words] * round(count**0.5))
+        for caption, outline, _ in map(Sentence.of_text, texts):
+            for role, words in outline.phrases():
+                if role == NAME or _editable(role, words):
+                    words = words if role == NAME else words[:1]
+                    counts[_form(role, words[-1], caption), words] += 1
+        pools: dict[Form, list[Words]] = {}
+        for (form, words), count in counts.items():
+            pools.setdefault(form, []).extend([words] * round(count**0.5))
         return pools
 
 
@@ -257,10 +271,20 @@ def _editable(role: int, words: Words) -> bool:
     )
 
 
-def _form(word: str) -> str:
-    return "s" if is_plural(word) else next((e for e in ("ing", "ed") if word.endswith(e)), "")
+def _form(role: int, word: str, caption: Words) -> Form:
+    ending = "s" if is_plural(word) else next((e for e in ("ing", "ed") if word.endswith(e)), "")
+    before = caption[: caption.index(word)] if role == NAME and word in caption else ()
+    opener = next((w for w in reversed(before[-3:]) if w in DETERMINERS or w in LINKING), "")
+    return Form(role, ending, "a" if opener in ONE else "the" if opener in DETERMINERS else "")
 
 
-def _meaning(name: str) -> int | str:
-    number = listed_number(name)
-    return singular_name(name) if number is None else number
+def _name_spans(words: Sequence[str]) -> Iterator[tuple[int | str, slice]]:
+    for start, stop, _ in noun_phrases(words):
+        name, _attributes = name_and_attributes(words[start:stop])
+        yield _meaning(name), slice(stop - len(name), stop)
+
+
+def _meaning(name: Words) -> int | str:
+    """The same for a name, its plural and other words for it."""
+    number = listed_number(" ".join(name))
+    return singular_name(" ".join(name)) if number is None else number

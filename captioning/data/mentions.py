@@ -74,7 +74,7 @@ def find_mentions(graph: HeteroData, caption: str, chosen: Collection[int] = ())
                     xyxy=hull or None,
                 )
             )
-    return mentions
+    return [mention for mention in mentions if mention["words"]]
 
 
 def boxes_named(

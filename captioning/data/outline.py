@@ -8,15 +8,16 @@ import torch
 from torch_geometric.data import HeteroData
 
 from captioning.data.batch import PLACES, WHOLE_IMAGE, GraphWords, SceneBatch
-from captioning.data.english import Words, name_and_attributes, noun_phrases
+from captioning.data.english import Words, is_plural, name_and_attributes, noun_phrases
 from captioning.data.packing import Packing, length_mask
 from captioning.data.tokenizer import tokenize
 from captioning.data.vocabulary import PAD, SLOTS, UNK, Vocabulary
 from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words
 from relgraph.io.relations import plain_name
-from relgraph.io.relations.phrases import MARKED, Phrase, parse
+from relgraph.io.relations.phrases import MARKED, PLURAL_ONLY, Phrase, parse
 
 NAME, ATTRIBUTE, PREDICATE = range(3)
+PLURAL_SLOTS = SLOTS[-2:]
 
 
 class Thing(NamedTuple):
@@ -91,9 +92,8 @@ class Outline(NamedTuple):
 
     def slots(self, vocabulary: Vocabulary) -> dict[str, Words]:
         """A stand-in for each wanted word that ``vocabulary`` lacks, as far as they last."""
-        words = dict.fromkeys(word for _, phrase in self.phrases() for word in phrase)
-        lacking = (word for word in words if word not in vocabulary.numbers)
-        return {word: (slot,) for word, slot in zip(lacking, SLOTS, strict=False)}
+        words = (word for _, phrase in self.phrases() for word in phrase)
+        return into_slots([word for word in words if word not in vocabulary.numbers])
 
 
 class Sentence(NamedTuple):
@@ -124,6 +124,16 @@ class Sentence(NamedTuple):
         )
         outline = Outline(tuple(things.values()), tuple(dict.fromkeys(links)), closed=True)
         return cls(tuple(plain_words(text)), outline, tuple(phrase.chain for phrase in things))
+
+
+def into_slots(words: Sequence[str], slots: Sequence[str] = SLOTS) -> dict[str, Words]:
+    """Give ``words`` the ``slots`` in turn. Plurals have their own, since they take no "a"."""
+    found: dict[str, Words] = {}
+    for many in (False, True):
+        own = [w for w in dict.fromkeys(words) if (is_plural(w) or w in PLURAL_ONLY) == many]
+        free = [(slot,) for slot in slots if (slot in PLURAL_SLOTS) == many]
+        found |= zip(own, free, strict=False)
+    return found
 
 
 def plain_words(text: str) -> list[str]:

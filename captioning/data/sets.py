@@ -140,13 +140,11 @@ def load_examples(
 def _add_entities(examples: Sequence[Example], folder: str) -> None:
     files = SceneFiles(Path(folder))
     known = [example for example in examples if files.id_of(example.image.file_name)]
-    if not known:
-        name = examples[0].image.file_name
-        raise InputError(f"{folder}: has none of the captioned images, such as {name}")
-    if len(known) < len(examples):
-        log.warning("%s: lacks %d of %d images", folder, len(examples) - len(known), len(examples))
     for example in known:
         example.entities = folder
+    if lacking := [example.image.file_name for example in examples if not example.entities]:
+        message = "%s: has no phrases for %d of %d images, such as %s"
+        log.warning(message, folder, len(lacking), len(examples), lacking[0])
 
 
 def _extract(

@@ -31,7 +31,7 @@ class Vocabulary:
 
     @property
     def english(self) -> bool:
-        return all(word in self.numbers for word in ("a", "an", "the"))
+        return "a" in self.numbers and "the" in self.numbers
 
     def __len__(self) -> int:
         return len(SPECIAL) + len(self.words)

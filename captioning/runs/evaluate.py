@@ -29,8 +29,9 @@ log = logging.getLogger(__name__)
 
 
 def own_sets(model: RunInputs) -> list[CaptionSet]:
-    """The captioned data sets that a run was trained with."""
-    return [s for s in with_stores(model.config.data, model.home) if has_captions(s)]
+    """The captioned data sets that a run was trained with. They can do without a lost Entities."""
+    sets = [s for s in with_stores(model.config.data, model.home) if has_captions(s)]
+    return [s if Path(s.entities or "").exists() else replace(s, entities=None) for s in sets]
 
 
 def whole_unless_split(source: CaptionSet, split: Split) -> CaptionSet:

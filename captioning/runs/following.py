@@ -5,8 +5,8 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, cycle
 from statistics import mean
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from captioning.runs.trained import TrainedModel
 from captioning.runs.writer import Draft, Writer, says
 from relgraph.files import expecting
 from relgraph.io.relations.phrases import singular
+from relgraph.regions.attributes import ATTRIBUTES
 from relgraph.runtime import chunks, progress
 
 COMMON = 50  # an edit's new word is one of this many commonest of its kind
@@ -106,14 +107,17 @@ def steering_scores(model: TrainedModel, examples: Sequence[Example]) -> dict[st
             written = _written(writer, drafts)
             for (_, (old, new)), (first, words) in zip(changes, written, strict=True):
                 marks[key].append(says(words, [(new,)]))
-                marks["edit_unforced"].append(says(first, [(new,)]))
+                marks[f"{key}_unforced"].append(says(first, [(new,)]))
                 marks["edit_old_word_stays"].append(says(words, [(old,)]))
+        for key, followed in _renames(writer, batch, pools[NAME], rng):
+            marks[key].append(followed)
         marks["edit_swap"] += _swaps(writer, cases)
         for first, words, name in _about(writer, batch, rng):
             marks["about"].append(says(words, [name]))
             marks["about_unforced"].append(says(first, [name]))
     scores = {key: mean(cider_d(*zip(*own, strict=True))) for key, own in texts.items() if own}
-    order = [*edits, "edit_unforced", "edit_old_word_stays", "edit_swap", "about", "about_unforced"]
+    order = [name for key in (*edits, "about") for name in (key, f"{key}_unforced")]
+    order += ["edit_old_word_stays", "edit_swap", "edit_about", "edit_free"]
     return scores | {key: float(mean(marks[key])) for key in order if marks[key]}
 
 
@@ -170,8 +174,10 @@ def _written(writer: Writer, drafts: Sequence[Draft]) -> list[tuple[list[str], l
 
 
 def _replaceable(role: int, words: Words) -> str | None:
-    """A singular name of one word, a verb in "-ing", or an attribute that is no number."""
+    """A singular name of one word, a verb in "-ing", or an attribute of the kinds that graphs have."""
     word = words[0]
+    if role == ATTRIBUTE:
+        return word if word in COLOURS or word in ATTRIBUTES else None
     if word in LINKING or word in DETERMINERS or is_plural(word):
         return None
     return word if (word.endswith("ing") if role == PREDICATE else len(words) == 1) else None
@@ -189,10 +195,14 @@ def _pools(texts: Iterable[str]) -> dict[int, list[str]]:
 def _edit(
     reference: Sentence, role: int, pool: Sequence[str], rng: random.Random
 ) -> tuple[str, str] | None:
-    """A word that the outline has once, and one to replace it that the reference lacks."""
-    phrases = list(reference.outline.phrases())
-    uses = Counter(singular(word) for _, words in phrases for word in words)
-    old = [word for r, words in phrases if r == role and (word := _replaceable(r, words))]
+    """A word that the outline has once, and one to replace it that the reference lacks.
+
+    A name or an attribute is one of a thing that has pixels, so that they can disagree.
+    """
+    outline = reference.outline
+    uses = Counter(singular(word) for _, words in outline.phrases() for word in words)
+    seen = outline._replace(things=tuple(t for t in outline.things if t.box is not None))
+    old = [word for r, words in seen.phrases() if r == role and (word := _replaceable(r, words))]
     old = [word for word in old if uses[word] == 1]
     new = [word for word in pool if not says(reference.words, [(word,)])]
     return (rng.choice(old), rng.choice(new)) if old and new else None
@@ -213,6 +223,31 @@ def _swaps(writer: Writer, cases: Sequence[Case]) -> list[bool]:
         all(singular(word) in rest for word in order)  # `in` uses up the words before it
         for order, rest in zip(orders, written, strict=True)
     ]
+
+
+def _renames(
+    writer: Writer, examples: Sequence[Example], pool: Sequence[str], rng: random.Random
+) -> Iterator[tuple[str, bool]]:
+    """In each image's own graph, rename the boxes that have the surest one's name.
+
+    A caption follows if it has the new name and not the old: one about that box, and a free one.
+    """
+    drafts, names = [], []
+    for graph in (example.graph() for example in examples):
+        whole = Outline.of_graph(graph)
+        others = [(word,) for word in pool if all(t.name != (word,) for t in whole.things)]
+        if others and (named := [thing for thing in whole.things if thing.name]):
+            surest, new = max(named, key=lambda thing: thing.score), rng.choice(others)
+            [about] = plan(graph, Request(about=[str(surest.box)]), writer.search.max_words)
+            for outline in (about, whole):
+                things = (
+                    t._replace(name=new) if t.name == surest.name else t for t in outline.things
+                )
+                drafts.append(writer.draft(graph, outline._replace(things=tuple(things))))
+                names.append((old, new))
+    written = zip(cycle(("edit_about", "edit_free")), _written(writer, drafts), names, strict=False)
+    for key, (_, words), (old, new) in written:
+        yield key, says(words, [new]) and not says(words, [old])
 
 
 def _about(

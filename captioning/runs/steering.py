@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_geometric.data import HeteroData
 
-from captioning.data.english import ACTORS, NUMBERS, Words, kind_of, listed_number, plural
+from captioning.data.english import NUMBERS, Words, countable, kind_of, listed_number, plural
 from captioning.data.mentions import RELATED, SYNONYM, boxes_named, name_fit
 from captioning.data.outline import Link, Outline, Sentence, Thing, words_of
 from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, summarise
@@ -42,6 +42,8 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
     """An outline for each sentence that can be planned before any is written."""
     whole = Outline.of_graph(graph)
     chosen = chosen_boxes(graph, request.objects)
+    if unnamed := [box for box, name in chosen.items() if not name and request.follow]:
+        raise InputError(f"{graph.image_id}: box {unnamed[0]} has no name to say")
     things = (t._replace(name=chosen.get(box, t.name)) for box, t in enumerate(whole.things))
     whole = whole._replace(things=tuple(things))
     if request.follow:
@@ -68,7 +70,7 @@ def chosen_boxes(graph: HeteroData, objects: Sequence[str]) -> dict[int, Words]:
         elif fitting:
             chosen[max(fitting, key=lambda box: (box not in chosen, fits[box]))] = name
         else:
-            shown = summarise(graph, TOP)  # whose picture has "person 1" and "person 2"
+            shown = summarise(graph, TOP, also=range(len(things)))  # as in "person 2"
             numbered = dict(zip(map(words_of, shown.names), shown.numbers, strict=True))
             if name not in numbered:
                 known = ", ".join(f"{n} {' '.join(t.name)}" for n, t in enumerate(things[:30]))
@@ -82,10 +84,8 @@ def chosen_boxes(graph: HeteroData, objects: Sequence[str]) -> dict[int, Words]:
 def _choice_fit(said: Words, name: Words) -> float:
     """The user may say "bike" of a bicycle, "ball" of a tennis ball, and "person" of a man."""
     fit = name_fit(said, name)
-    wider = said == name[-len(said) :] or (
-        listed_number(" ".join(said)) == listed_number("person")
-        and kind_of(" ".join(name)) == ACTORS[0]
-    )
+    wider = said == name[-len(said) :] or listed_number(" ".join(said)) == listed_number("person")
+    wider &= kind_of(" ".join(said)) == kind_of(" ".join(name))  # but no hot dog is a dog
     return fit if fit >= SYNONYM or (wider and fit >= RELATED) else 0
 
 
@@ -111,13 +111,13 @@ def _follow(
         )
     links = [k for k in whole.links if whole.things[k.subject].name and whole.things[k.object].name]
     links.sort(key=lambda link: -link.score)
-    drawn = _drawn(graph, whole)
-    said = [link for link in links if link.score >= 1 or link in drawn or len(links) < MOST_THINGS]
-    for link in links:
-        if not {link.subject, link.object} <= _ends(said):
+    few, drawn = len(links) < MOST_THINGS, _drawn(graph, whole)
+    links = [k for k in links if not chosen or k.subject in chosen or k.object in chosen]
+    said = [link for link in links if link.score >= 1 or link in drawn or few]
+    for link in (k for k in links if not (chosen and {*chosen} <= _ends(said))):
+        known = {whole.things[end][:2] for end in _ends(said)}
+        if not {whole.things[end][:2] for end in (link.subject, link.object)} <= known:
             said.append(link)
-    if chosen:
-        said = [link for link in said if link.subject in chosen or link.object in chosen]
     return _parts(whole, said, list(chosen) or named, max_words)
 
 
@@ -135,7 +135,8 @@ def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list
             names |= ends
     others = {whole.things[box].name: box for box in summarise(graph, TOP).numbers}
     alone = [box for name, box in others.items() if name not in names]
-    return _parts(whole, links, alone, max_words, told)[:count]
+    parts = _parts(whole, links, alone, max_words, told)
+    return [part for part in parts if _length(part) <= max_words][:count]
 
 
 def _drawn(graph: HeteroData, whole: Outline) -> list[Link]:
@@ -172,7 +173,7 @@ def _parts(
     A box has its attributes only where it is first ``told``. Once the photo has had its say, linked
     boxes go without it, or every sentence would add the same details.
     """
-    things, links, alone = _merged(whole, links, boxes)
+    things, links, alone = _without_repeats(whole, *_merged(whole, links, boxes))
     told, parts = set(told), list[Outline]()
 
     def outline(own: Sequence[Link], others: Sequence[int]) -> Outline:
@@ -189,7 +190,9 @@ def _parts(
 
     def fits(own: Sequence[Link], others: Sequence[int]) -> bool:
         part = outline(own, others)
-        return len(part.things) <= MOST_THINGS and _length(part) <= FROM_GRAPH * max_words
+        kinds = {(k.predicate, frozenset(things[end].name for end in _ends([k]))) for k in own}
+        room = len(part.things) <= MOST_THINGS and _length(part) <= FROM_GRAPH * max_words
+        return room and len(kinds) == len(own)  # a model would say like relations only once
 
     if (links or alone) and fits(links, alone):
         return [outline(links, alone)]
@@ -221,13 +224,37 @@ def _merged(
     things = {}
     for first, *others in groups.values():
         name, attributes = whole.things[first][:2]
-        if others and name:
+        if others and name and countable(name[-1]):
             count = NUMBERS[len(others) - 1] if len(others) <= len(NUMBERS) else "many"
             name, attributes = (*name[:-1], plural(name[-1])), ((count,), *attributes)
         things[first] = Thing(name, attributes, first)
     kept = {k[:3]: k for k in links if k.subject in things and k.object in things}
     alone = [box for box in things if box not in _ends(links)]
     return things, list(kept.values()), sorted(alone, key=lambda box: -whole.things[box].score)
+
+
+def _without_repeats(
+    whole: Outline, things: dict[int, Thing], links: Sequence[Link], alone: Sequence[int]
+) -> tuple[dict[int, Thing], list[Link], list[int]]:
+    """Leave out the guessed relations and boxes whose words have all been said."""
+    said, kept_links, kept_boxes = set[object](), [], []
+
+    def words(box: int) -> set[object]:
+        name, attributes = whole.things[box][:2]
+        return {name, *((name, attribute) for attribute in attributes)}
+
+    for link in links:
+        ends = link.subject, link.object
+        own = words(link.subject) | words(link.object)
+        own.add((link.predicate, *(whole.things[end].name for end in ends)))
+        if link.score >= 1 or not own <= said:
+            kept_links.append(link)
+            said |= own
+    for box in dict.fromkeys([*alone, *sorted(_ends(links) - _ends(kept_links))]):
+        if whole.things[box].score >= 1 or not words(box) <= said:
+            kept_boxes.append(box)
+            said |= words(box)
+    return things, kept_links, kept_boxes
 
 
 def _length(outline: Outline) -> int:

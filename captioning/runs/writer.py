@@ -78,13 +78,15 @@ class Writer:
         if not (self.steerable or self.request.objects):
             return [Draft(graph, None, self.required)]
         outlines = plan(graph, self.request, self.search.max_words)
-        drafts = [self.draft(graph, own, first=n == 0) for n, own in enumerate(outlines)]
+        drafts = [self.draft(graph, outline) for outline in outlines]
+        for phrase in self.required:  # into the sentence that has it anyway, or else the first
+            owner = next((d for d in drafts if phrase in d.phrases), drafts[0])
+            owner.required.append(phrase)
         self._require_room(drafts[0].phrases)
         return drafts
 
-    def draft(self, graph: HeteroData, outline: Outline, first: bool = False) -> Draft:
-        slots = outline.slots(self.vocabulary) if self.steerable else {}
-        return Draft(graph, outline, self.required * first, slots)
+    def draft(self, graph: HeteroData, outline: Outline) -> Draft:
+        return Draft(graph, outline, [], outline.slots(self.vocabulary) if self.steerable else {})
 
     def captions(self, graphs: Sequence[HeteroData]) -> list[list[Candidate]]:
         """Each graph's ``search.n_best`` captions, the best first."""

@@ -13,7 +13,7 @@ from torch_geometric.data import HeteroData
 from captioning.config import CaptionConfig, CrossEntropyConfig, SearchConfig, SelfCriticalConfig
 from captioning.config.model import ModelConfig, reads_names
 from captioning.data.batch import CaptionBatch, collate_captions
-from captioning.data.vocabulary import END, START
+from captioning.data.vocabulary import END, SLOTS, START, Vocabulary
 from captioning.nn.model import CaptionModel
 from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.self_critical import SelfCritical
@@ -73,7 +73,9 @@ def run_check(config: str | Path | None, flags: Sequence[str]) -> None:
 def tiny_data_model(config: ModelConfig, region_tasks: Sequence[str] = ()) -> CaptionModel:
     """The model for the made-up scenes and words, in evaluation mode."""
     names = NAMES if reads_names(config) else None
-    model = CaptionModel(config, CHANNELS, len(NAMES.predicates), WORDS, region_tasks, names)
+    words = Vocabulary([*SLOTS, "brown", *NAMES.classes[1:], *NAMES.predicates])
+    sizes = CHANNELS, len(NAMES.predicates), len(words) if config.steering else WORDS
+    model = CaptionModel(config, *sizes, region_tasks, names, words)
     if matcher := model.encoder.matcher:
         matcher.fill(rows := matcher.missing(), torch.randn(len(rows), CHANNELS))
     return model.eval()

@@ -1,5 +1,6 @@
 """The part of a scene graph that is worth showing."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -130,14 +131,16 @@ def summarise(
         order = [*shown, *likely[: max(MIN_OBJECTS - len(shown), 0)]] or others[:1]
     doubtful = min((boxes[box]["score"] for box in order), default=0)
     large = [box for box in others if areas[box] >= LARGE and boxes[box]["score"] > doubtful]
-    order = list(dict.fromkeys([*order, *large[:MAX_SHOWN], *also]))
+    order = list(dict.fromkeys(order + large[:MAX_SHOWN]))
     order.sort(key=lambda box: sum(boxes[box]["xyxy"][::2]))
-    labels = [printable(boxes[box]["label"]) for box in order]
+    labels, counts, ranks = [printable(box["label"]) for box in boxes], Counter[str](), {}
+    for box in dict.fromkeys([*order, *range(len(boxes))]):  # so that `also` changes no number
+        counts[labels[box]] += 1
+        ranks[box] = counts[labels[box]]
+    order = list(dict.fromkeys([*order, *also]))
+    several = {labels[box] for box in order if ranks[box] > 1}
     return Summary(
-        [
-            f"{label} {labels[: i + 1].count(label)}" if labels.count(label) > 1 else label
-            for i, label in enumerate(labels)
-        ],
+        [f"{labels[box]} {ranks[box]}" if labels[box] in several else labels[box] for box in order],
         [list(map(printable, boxes[box].get("attributes", []))) for box in order],
         [boxes[box]["xyxy"] for box in order],
         [

@@ -7,6 +7,7 @@ import torch
 
 from captioning.config import DuplexConfig, ModelConfig
 from captioning.data.batch import CaptionBatch, collate_captions, collate_scenes
+from captioning.explain.replay import replay as replay_scenes
 from captioning.training.contract import CAPTIONS, tiny_data_model
 
 
@@ -61,6 +62,23 @@ def paths():
             )
             states.append(model.refiner(states[0], packing, draft)[0])
         return torch.stack([decoder.scores(h, packing, memory).log_softmax(-1) for h in states])
+
+    return run
+
+
+@pytest.fixture
+def replay():
+    """Explain the captions that are these ``tokens``."""
+
+    def run(model, vocabulary, search, graphs, tokens):
+        def spelt(row):
+            return [word for token in row if (word := vocabulary.decode([token]))]
+
+        found = replay_scenes(model, search, model.collate(graphs), tokens)
+        return [
+            one.explanation(graph, None, spelt(row), spelt(one.draft))
+            for one, graph, row in zip(found, graphs, tokens.tolist(), strict=True)
+        ]
 
     return run
 

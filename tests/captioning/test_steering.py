@@ -166,7 +166,8 @@ def test_a_phrase_has_the_colour_of_its_box(captioner, tmp_path):
 
 def test_eval_measures_steering_and_an_untrained_model_fails_it(cli, root, tmp_path):
     scores = json.loads(cli("captioning", "eval", root / "run", "--steering", "--json").out)
-    assert min(scores[f"edit_{kind}"] for kind in ("name", "unseen_name", "verb", "swap")) > 0.9
+    assert min(scores[f"edit_{kind}_unforced"] for kind in ("name", "unseen_name", "verb")) > 0.9
+    assert min(scores["edit_swap"], scores["edit_about"]) > 0.9
     assert scores["edit_old_word_stays"] < 0.1 and scores["about"] == 1
     assert scores["steered_CIDEr"] > 9 > scores["steered_CIDEr_template"] > 0
     flags = ["--data=[{synthetic: 200}]", "--xe.epochs=1", "--xe.lr=1e-9", "--out", tmp_path / "r"]
@@ -210,6 +211,16 @@ def test_a_model_without_steering_names_objects_but_follows_no_graph(cli, tmp_pa
         with pytest.raises(InputError, match=r"--model\.steering true"):
             captioner.caption(graph, **steered)
     assert "model.steering" in cli("captioning", "eval", tmp_path, "--steering", status=1).err
+
+
+def test_check_takes_a_steerable_model():
+    captioning.check_model("synthetic", settings={"model.steering": True})
+
+
+def test_a_required_word_goes_to_the_sentence_that_has_it(captioner, tmp_path):
+    names = ["robot", "box", "wizard", "drum", "pirate", "cart"]
+    path = write_graph(tmp_path / "g.json", names, [(n, "pushing", n + 1) for n in (0, 2, 4)])
+    assert captioner.caption(path, follow=True, require="drum").count("drum") == 1
 
 
 def test_text_files_that_cannot_be_used(cli, tmp_path):

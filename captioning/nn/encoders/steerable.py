@@ -46,6 +46,9 @@ class SteerableEncoder(VisRelEncoder):
             if isinstance(table, nn.Embedding):
                 nn.init.normal_(table.weight, std=0.02)
 
+    def encode(self, scenes: SceneBatch, trace: FullTrace | None = None) -> list[Tensor]:
+        raise InputError("a steerable encoder needs the decoder's words; call the model's `encode`")
+
     def read(self, scenes: SceneBatch, embedded: Tensor, trace: FullTrace | None = None) -> Memory:
         """Encode ``scenes``, whose words are ``embedded``."""
         words, nodes, packing = scenes._words, len(scenes.x), scenes.packing

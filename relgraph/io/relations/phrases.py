@@ -28,7 +28,11 @@ ING = {"has": "with", "have": "with", "having": "with", "held": "held", "skis": 
 ING |= dict.fromkeys(("lie", "lies", "lay", "lays", "laying"), "lying")
 ING |= dict.fromkeys(("sat", "seated"), "sitting")
 SINGULAR = {"men": "man", "women": "woman", "children": "child", "people": "person"}
-SINGULAR |= {"buses": "bus", "knives": "knife"}
+SINGULAR |= {"feet": "foot", "geese": "goose", "mice": "mouse", "teeth": "tooth", "knives": "knife"}
+SINGULAR |= {f"{noun[:-1]}ves": noun for noun in word_set("calf leaf loaf scarf shelf wolf")}
+SINGULAR |= {f"{noun}es": noun for noun in word_set("bus cactus mango potato tomato volcano")}
+SINGULAR |= {f"{noun}s": noun for noun in word_set("beanie brownie collie cookie hoodie smoothie")}
+SINGULAR |= {f"{job}men": f"{job}man" for job in word_set("fire fisher gentle police snow work")}
 PLURAL_ONLY = word_set("glasses sunglasses goggles pants jeans shorts trunks clothes stairs skis")
 
 

@@ -10,6 +10,7 @@ from captioning.data.outline import Outline, Sentence
 from captioning.runs.following import template
 from captioning.runs.steering import Request, chosen_boxes, further, plan
 from relgraph import AddDirections, InputError
+from relgraph.drawing.summary import summarise
 from relgraph.io.graph_files import graph_from_dict
 from relgraph.io.relations.phrases import singular
 
@@ -81,7 +82,9 @@ def test_articles():
     assert with_right_articles(wrong.split()) == right.split()
 
 
-@pytest.mark.parametrize("noun", ["dog", "man", "person", "bus", "box", "puppy", "boy", "jeans"])
+@pytest.mark.parametrize(
+    "noun", ["dog", "man", "person", "bus", "box", "puppy", "boy", "jeans", "shelf", "cookie"]
+)
 def test_a_plural_has_its_singular(noun):
     assert singular(plural(noun)) == noun and (plural(noun) != noun or noun == "jeans")
 
@@ -146,6 +149,32 @@ def test_like_boxes_become_a_plural():
     assert outline.things[0].attributes == (("two",),)
 
 
+def test_guesses_that_repeat_words_are_said_once():
+    boxes = [(words, 0.8) for words in ("man", "hat", "man", "hat", "man", "red hat", "man")]
+    graph = graph_of(boxes, [(n, "wearing", n + 1, 0.9 - n / 10) for n in (0, 2, 4)])
+    outlines = plan(graph, Request(follow=True), 20)
+    assert list(map(triples, outlines)) == [[("man", "wearing", "hat")]] * 2
+    assert outlines[1].things[-1].attributes == (("red",),)
+
+
+def test_a_relation_and_its_reverse_get_a_sentence_each():
+    graph = graph_of(["dog", "cat", "water", "water"], [(0, "chasing", 1), (1, "chasing", 0)])
+    *linked, alone = plan(graph, Request(follow=True), 20)
+    assert list(map(triples, linked)) == [[("dog", "chasing", "cat")], [("cat", "chasing", "dog")]]
+    assert [thing[:2] for thing in alone.things] == [(("water",), ())]
+
+
+def test_a_numbered_name_means_the_box_that_any_picture_calls_so():
+    graph = graph_of([("man", 0.01), ("man", 0.02), *[("man", 0.9)] * 4, "hot_dog"])
+    for also in ([], [1], [0, 1]):
+        shown = summarise(graph, 6, also=also)
+        assert [[*chosen_boxes(graph, [name])] for name in shown.names] == [
+            [n] for n in shown.numbers
+        ]
+    with pytest.raises(InputError, match="has no object 'dog'"):
+        chosen_boxes(graph, ["dog"])
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_following_says_every_box_and_stated_relation_once(seed):
     rng = random.Random(seed)
@@ -167,6 +196,7 @@ def test_further_sentences_bring_something_new():
     outlines = further(graph, "a man on a horse by a fence", 5, 20)
     assert [triples(outline) for outline in outlines] == [[("man", "wearing", "hat")]]
     assert [thing.known for thing in outlines[0].things] == [True, False]
+    assert not further(graph, "a man on a horse by a fence", 5, 3)  # too long to say
     assert not further(graph, "a man in a hat on a horse by a fence", 5, 20)
 
 

@@ -13,7 +13,6 @@ from captioning.cli import photos as commands
 from captioning.config import SearchConfig
 from captioning.data.vocabulary import Vocabulary
 from captioning.explain.page import write_page
-from captioning.explain.replay import replay
 from relgraph.graph import Names
 
 pytestmark = pytest.mark.slow
@@ -73,7 +72,7 @@ def visit(browser):
 
 
 @pytest.fixture
-def explain(build, random_graph, tmp_path):
+def explain(replay, build, random_graph, tmp_path):
     """Write a page, without photos, whose names and words are all markup."""
 
     def write(boxes=4, edges=5, **variant):

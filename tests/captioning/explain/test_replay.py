@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from captioning.config import SearchConfig
 from captioning.data.batch import collate_scenes
 from captioning.data.vocabulary import START, UNK, Vocabulary
-from captioning.explain.replay import replay
 from captioning.nn.layers.attention import RegionAttention
 from captioning.search import decode as decoding
 from relgraph import EDGE, AddDirections
@@ -135,7 +134,7 @@ def check_duplex(word, model, search, draft, place, seen):
 @pytest.mark.slow
 @pytest.mark.parametrize(("variant", "settings"), CASES.values(), ids=CASES)
 @torch.no_grad()
-def test_it_is_what_the_search_used(build, graphs, variant, settings, monkeypatch):
+def test_it_is_what_the_search_used(replay, build, graphs, variant, settings, monkeypatch):
     model, search = build(**variant), SearchConfig(min_words=3, max_words=5, **settings)
     for parameter in model.parameters():  # fresh weights attend almost evenly
         parameter += 0.2 * torch.randn_like(parameter)
@@ -182,7 +181,7 @@ def test_it_is_what_the_search_used(build, graphs, variant, settings, monkeypatc
                 check_duplex(word, model, search, draft, place, seen)
 
 
-def test_each_relation_gets_the_gates_of_its_own_edges(build, graphs):
+def test_each_relation_gets_the_gates_of_its_own_edges(replay, build, graphs):
     model, used = build(gcn_layers=2), []
     graphs[3] = AddDirections()(graphs[3])  # a user's graph may have backward edges already
 
