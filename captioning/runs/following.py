@@ -174,7 +174,7 @@ def _written(writer: Writer, drafts: Sequence[Draft]) -> list[tuple[list[str], l
 
 
 def _replaceable(role: int, words: Words) -> str | None:
-    """A singular name of one word, a verb in "-ing", or an attribute of the kinds that graphs have."""
+    """A singular name of one word, a verb in "-ing", or a colour, size, age or material."""
     word = words[0]
     if role == ATTRIBUTE:
         return word if word in COLOURS or word in ATTRIBUTES else None
@@ -238,11 +238,10 @@ def _renames(
         others = [(word,) for word in pool if all(t.name != (word,) for t in whole.things)]
         if others and (named := [thing for thing in whole.things if thing.name]):
             surest, new = max(named, key=lambda thing: thing.score), rng.choice(others)
+            old = surest.name
             [about] = plan(graph, Request(about=[str(surest.box)]), writer.search.max_words)
             for outline in (about, whole):
-                things = (
-                    t._replace(name=new) if t.name == surest.name else t for t in outline.things
-                )
+                things = (t._replace(name=new) if t.name == old else t for t in outline.things)
                 drafts.append(writer.draft(graph, outline._replace(things=tuple(things))))
                 names.append((old, new))
     written = zip(cycle(("edit_about", "edit_free")), _written(writer, drafts), names, strict=False)
