@@ -9,8 +9,12 @@ from PIL import Image
 from captioning import Captioner
 from captioning.cli.photos import DEMO_PHOTO
 from captioning.runs import trained
+from captioning.training import train
 from relgraph import EDGE, graph_from_boxes, graph_from_photo
+from relgraph.graph import box_names
 from relgraph.io.export import graph_to_dict
+from relgraph.io.graph_files import graph_from_dict
+from relgraph.io.store import add_shard
 from relgraph.labelling import load_labeller
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.regions import words
@@ -39,7 +43,44 @@ def test_a_default_store_serves_the_starter_captioner():
     captioner = trained.TrainedModel.load()
     default = RegionConfig.chosen(RegionSettings(), "fast").recipe()
     captioner.recipe.check_features("a store", default)
-    assert captioner.labeller.name == load_labeller("coco80").name == "motifs-97aa157ba26d"
+    assert captioner.labeller.name == load_labeller().name
+    assert captioner.predicates == load_labeller().predicates
+    assert load_labeller("coco80").name == "motifs-97aa157ba26d"
+
+
+@pytest.mark.parametrize(
+    "triplet", ["dog chasing cat", "cat chasing dog", "okapi sniffing valve", "woman riding horse"]
+)
+def test_the_starter_follows_a_graph_without_a_photo(triplet):
+    subject, predicate, obj = triplet.split()
+    boxes = [{"label": subject, "xyxy": [0, 0, 5, 5]}, {"label": obj, "xyxy": [4, 4, 9, 9]}]
+    boxes[1]["attributes"] = ["purple"]
+    relations = [{"subject": 0, "predicate": predicate, "object": 1}]
+    size = {"width": 9, "height": 9}
+    graph = graph_from_dict({"image_id": 1, **size, "boxes": boxes, "relations": relations})
+    article = "an" if subject == "okapi" else "a"
+    said = Captioner.load().caption(graph, follow=True)
+    assert re.fullmatch(f"{article} {subject} (is )?{predicate} a purple {obj}", said)
+
+
+@pytest.mark.parametrize("preset", ["detr", "fast"])
+def test_the_starter_captions_and_tunes_on_a_store_of_another_detector(
+    cli, tmp_path, random_graph, monkeypatch, preset
+):
+    monkeypatch.setattr(train, "grounded_if_possible", lambda config, _: config)  # no download
+    recipe = RegionConfig.chosen(RegionSettings(preset), "fast").recipe()
+    graphs = [random_graph(3, cells=9, channels=768, image_id=f"{n}.jpg") for n in range(9)]
+    add_shard(tmp_path / "store", graphs, [""] * 9, recipe.settings)
+    assert len(cli("captioning", "caption", "--store", tmp_path / "store").out.splitlines()) == 9
+    rows = "".join(f"{n}.jpg,a dog on the horse\n" for n in range(9))
+    (tmp_path / "captions.csv").write_text(f"image,caption\n{rows}")
+    flags = ["--captions", tmp_path / "captions.csv", "--store", tmp_path / "store"]
+    printed = cli(
+        "captioning", "train", "--config=few", *flags, "--xe.epochs=1", "--out", tmp_path / "run"
+    )
+    assert "starting from" in printed.err and "new weights" not in printed.err
+    graphs[0].recipe = recipe.text
+    assert box_names(graphs[0])[0] in Captioner.load(tmp_path / "run").caption(graphs[0], about=0)
 
 
 def test_the_32_first_predicates_keep_their_numbers():
@@ -112,11 +153,23 @@ def test_demo(cli, tmp_path, hub):
 @pytest.mark.hub
 def test_graphs_with_features_can_be_captioned_even_without_boxes(hub):
     captioner, blank = Captioner.load(), Image.new("RGB", (1, 1))
-    own = graph_from_photo(DEMO_PHOTO, features=True, preset="detr", model="coco80")
-    assert captioner.caption(own) == captioner.caption(DEMO_PHOTO)
+    old = graph_from_photo(DEMO_PHOTO, features=True, preset="detr", model="coco80")
+    assert "man" in captioner.caption(old).split()
     assert "man" in captioner.caption(graph_from_photo(DEMO_PHOTO, features=True)).split()
     assert captioner.caption(blank)
     assert captioner.caption(graph_from_photo(blank, features=True))
+
+
+@pytest.mark.hub
+def test_the_graph_that_is_shown_is_the_one_that_is_captioned_from_one_pass(hub):
+    captioner, photo, passes = Captioner.load(), Image.open(DEMO_PHOTO).rotate(1), []
+    hook = captioner._model.extractor.backbone.model.register_forward_hook
+    with hook(lambda *_: passes.append(1)):
+        graph = graph_from_photo(photo)
+        graph.photo = photo
+        caption = captioner.caption(graph)
+    assert len(passes) == 1 and caption == captioner.caption(photo)
+    assert graph_to_dict(graph) == graph_to_dict(captioner.graph(photo))
 
 
 @pytest.mark.hub

@@ -10,6 +10,7 @@ from captioning.data.mentions import RELATED, SYNONYM, boxes_named, name_fit
 from captioning.data.outline import Link, Outline, Sentence, Thing, words_of
 from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, summarise
 from relgraph.errors import InputError
+from relgraph.io.relations.phrases import ACTORS, WORN
 
 Phrases = str | Sequence[str]  # one string has commas between them
 Objects = str | int | Sequence[str | int]
@@ -90,7 +91,18 @@ def _choice_fit(said: Words, name: Words) -> float:
 
 
 def _about(whole: Outline, chosen: Collection[int]) -> Outline:
-    """The whole graph, in which the chosen boxes and their likely relations are wanted."""
+    """The whole graph, in which the chosen boxes and their likely relations are wanted.
+
+    So is whoever wears a chosen hat, or the model may have the hat ride the bike.
+    """
+    kinds = [kind_of(" ".join(thing.name)) for thing in whole.things] if chosen else []
+    worn = [k for k in whole.links if k.object in chosen and kinds[k.object] in WORN]
+    wearers = {
+        k.object: k.subject
+        for k in sorted(worn, key=lambda k: k.score)
+        if kinds[k.subject] in ACTORS
+    }
+    chosen = {*chosen, *wearers.values()}
     among = [k for k in whole.links if k.subject in chosen and k.object in chosen]
     wanted = _spanning([link for link in among if link.score >= DOUBTFUL])
     return Outline(

@@ -7,18 +7,21 @@ splits:
   val:
   - val
 regions:
-  detector: facebook/detr-resnet-50
-  size: 320
+  preset: null
+  detector: google/owlvit-base-patch32
+  size: 512
   square: true
-  min_score: 0.3
+  min_score: 0.03
   max_overlap: 0.6
-  max_boxes: 10
+  max_boxes: 12
   checkpoint: null
   classes: null
+  names: null
+  attributes: true
   backbone: google/siglip-base-patch16-224
   grid: 3
 graph:
-  labeller: null
+  labeller: starter
 text:
   min_count: 4
   max_words: 20
@@ -46,6 +49,10 @@ model:
     hard: false
     feedback: false
   grounding: true
+  encoders: {}
+  decoders: {}
+  losses: {}
+  steering: true
 search:
   method: beam
   beam_size: 5
@@ -53,7 +60,7 @@ search:
   length_penalty: 0.7
   min_words: 1
   max_words: 20
-  repeat_ngram: null
+  repeat_ngram: 2
   repeat_penalty: null
   temperature: 1.0
   top_k: null
@@ -79,9 +86,9 @@ pretrain:
     ric: 0.1
     ord: 1.0
 xe:
-  epochs: 8
+  epochs: 3
   batch_size: 32
-  lr: 0.001
+  lr: 0.0008
   warmup: 0.05
   weight_decay: 0.1
   clip: 1.0
@@ -89,7 +96,6 @@ xe:
   decay: null
   patience: null
   accumulate: 1
-  scheduled_sampling: 0.0
   weights:
     mim: 0.0
     mrm: 0.0
@@ -100,10 +106,13 @@ xe:
     gate_entropy: 0.0
     gate_l2: 0.0
     aux: 1.0
+    steered: 0.5
+  losses: {}
+  scheduled_sampling: 0.0
 scst:
-  epochs: 4
+  epochs: 3
   batch_size: 32
-  lr: 0.0001
+  lr: 0.00012
   warmup: 0.05
   weight_decay: 0.0
   clip: 1.0
@@ -111,13 +120,6 @@ scst:
   decay: null
   patience: null
   accumulate: 1
-  samples: 5
-  temperature: 0.5
-  baseline: mean
-  reward:
-    cider: 1.0
-    bleu: 0.0
-    spice: 0.0
   weights:
     mim: 0.0
     mrm: 0.0
@@ -128,11 +130,26 @@ scst:
     gate_entropy: 0.0
     gate_l2: 0.0
     aux: 1.0
+    steered: 0.05
     rl: 1.0
     xe: 0.0
+  losses: {}
+  samples: 5
+  temperature: 0.5
+  baseline: mean
+  reward:
+    cider: 1.0
+    bleu: 0.0
+    spice: 0.0
 runtime:
   precision: auto
   workers: null
   compile: false
   checkpoint_seconds: 600
   tensorboard: false
+steering:
+  captions: 2
+  edits: 0.4
+  text: []
+  texts: 4
+  min_count: 50

@@ -142,6 +142,12 @@ def test_about_wants_the_chosen_boxes_and_their_best_relation():
     assert triples(outline) == [("man", "riding", "horse")] and len(outline.links) == 3
 
 
+def test_a_caption_about_a_hat_wants_its_wearer():
+    relations = [(0, "wearing", 2, 0.3), (1, "wearing", 2, 0.7), (3, "behind", 2, 0.9)]
+    [outline] = plan(graph_of(["man", "girl", "hat", "tree"], relations), Request(about="hat"), 20)
+    assert triples(outline) == [("girl", "wearing", "hat")]
+
+
 def test_like_boxes_become_a_plural():
     graph = graph_of(["dog", "dog", "red ball"], [(0, "chasing", 2), (1, "chasing", 2)])
     [outline] = plan(graph, Request(follow=True), 20)
