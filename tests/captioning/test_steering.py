@@ -10,6 +10,7 @@ import captioning.cli
 from captioning import Captioner
 from captioning.config.data import SteeringConfig
 from captioning.data.lessons import SteeringCorpus
+from captioning.data.outline import PLURAL_SLOTS
 from captioning.data.readers import CaptionedImage
 from captioning.data.references import References
 from captioning.data.sets import Example
@@ -249,7 +250,8 @@ def test_every_lessons_caption_has_its_outlines_words(scenes):
         assert {0} < set(own) <= {0, *caption} - {UNK}
     true = [corpus.captions(image)[0] for image in range(12) for _ in range(20)]
     assert sum(a != b for a, b in zip(true, captions, strict=True)) > 180
-    assert set(range(len(SPECIAL), len(SPECIAL) + len(SLOTS))) <= {t for c in captions for t in c}
+    slots = [slot for n, slot in enumerate(SLOTS, len(SPECIAL)) if any(n in c for c in captions)]
+    assert slots == [slot for slot in SLOTS if slot not in PLURAL_SLOTS]  # these have no plurals
 
 
 @pytest.fixture

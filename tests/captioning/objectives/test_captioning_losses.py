@@ -55,7 +55,8 @@ def test_only_terms_with_a_weight_and_a_part_are_computed(build, batch):
     every = JointWeights(**dict.fromkeys(vars(JointWeights()), 0.5))
     full = build(duplex={}, tasks=every.region_tasks)
     terms = cross_entropy(full, weights=every).train()(batch)
-    assert {name: term.weight for name, term in terms.items()} == vars(every) | {"xe": 1}
+    weights = {name: weight for name, weight in vars(every).items() if name != "steered"}
+    assert {name: term.weight for name, term in terms.items()} == weights | {"xe": 1}
     assert list(cross_entropy(full, weights=JointWeights(aux=0))(batch)) == ["xe"]
     assert list(cross_entropy(build(encoder="linear"), weights=every)(batch)) == ["xe"]
 
