@@ -94,8 +94,9 @@ def run_caption(
     results = []
     for best, graph in zip(captions, again, strict=True):
         result = _result(ids.get(graph.image_id, graph.image_id), best, several)
-        chosen = chosen_boxes(graph, request.objects)
-        said = find_mentions(graph, best[0].caption, chosen) if draw or mentions else []
+        said = []
+        if draw or mentions:
+            said = find_mentions(graph, best[0].caption, chosen_boxes(graph, request.objects))
         result |= {"mentions": said} if mentions else {}
         if draw:
             _draw(graph, output_path(draw, graph.image_id, "png"), best[0].caption, said)

@@ -8,7 +8,7 @@ from torch_geometric.data import HeteroData
 from captioning.data.english import NUMBERS, Words, countable, kind_of, listed_number, plural
 from captioning.data.mentions import RELATED, SYNONYM, boxes_named, name_fit
 from captioning.data.outline import Link, Outline, Sentence, Thing, words_of
-from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, summarise
+from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, Summary, summarise
 from relgraph.errors import InputError
 from relgraph.io.relations.phrases import ACTORS, WORN
 
@@ -123,10 +123,12 @@ def _follow(
         )
     links = [k for k in whole.links if whole.things[k.subject].name and whole.things[k.object].name]
     links.sort(key=lambda link: -link.score)
-    few, drawn = len(links) < MOST_THINGS, _drawn(graph, whole)
+    few, drawn = len(links) < MOST_THINGS, _drawn(summarise(graph, TOP), whole)
     links = [k for k in links if not chosen or k.subject in chosen or k.object in chosen]
     said = [link for link in links if link.score >= 1 or link in drawn or few]
-    for link in (k for k in links if not (chosen and {*chosen} <= _ends(said))):
+    for link in links:
+        if chosen and {*chosen} <= _ends(said):
+            break
         known = {whole.things[end][:2] for end in _ends(said)}
         if not {whole.things[end][:2] for end in (link.subject, link.object)} <= known:
             said.append(link)
@@ -139,20 +141,19 @@ def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list
     found = boxes_named(Sentence.of_text(caption).outline, whole)
     told = {box for boxes in found for box in boxes}
     names = {whole.things[box].name for box in told} | {()}
-    links = []
-    for link in _drawn(graph, whole):
+    links, shown = [], summarise(graph, TOP)
+    for link in _drawn(shown, whole):
         ends = {whole.things[end].name for end in (link.subject, link.object)}
         if ends - names and () not in ends:
             links.append(link)
             names |= ends
-    others = {whole.things[box].name: box for box in summarise(graph, TOP).numbers}
+    others = {whole.things[box].name: box for box in shown.numbers}
     alone = [box for name, box in others.items() if name not in names]
     parts = _parts(whole, links, alone, max_words, told)
     return [part for part in parts if _length(part) <= max_words][:count]
 
 
-def _drawn(graph: HeteroData, whole: Outline) -> list[Link]:
-    shown = summarise(graph, TOP)
+def _drawn(shown: Summary, whole: Outline) -> list[Link]:
     triplets = {
         (shown.numbers[t.subject], words_of(t.predicate), shown.numbers[t.object])
         for t in shown.triplets
