@@ -2,22 +2,46 @@
 
 from typing import TYPE_CHECKING
 
+from relgraph import __version__ as __version__
 from relgraph.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from captioning import nn
     from captioning.captioner import Captioner
+    from captioning.evaluation import evaluate
+    from captioning.metrics.report import score
+    from captioning.retrieval.find import search_photos
+    from captioning.retrieval.retriever import Match
+    from captioning.retrieval.train import train_retriever
+    from captioning.runs.export import export
     from captioning.training.contract import check_model
     from captioning.training.train import train_captioner
 
-__all__ = ["Captioner", "check_model", "nn", "train_captioner"]
+__all__ = [
+    "Captioner",
+    "Match",
+    "check_model",
+    "evaluate",
+    "export",
+    "nn",
+    "score",
+    "search_photos",
+    "train_captioner",
+    "train_retriever",
+]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "Captioner": "captioner",
+        "Match": "retrieval.retriever",
         "check_model": "training.contract",
+        "evaluate": "evaluation",
+        "export": "runs.export",
         "nn": "nn",
+        "score": "metrics.report",
+        "search_photos": "retrieval.find",
         "train_captioner": "training.train",
+        "train_retriever": "retrieval.train",
     },
 )

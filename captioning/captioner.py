@@ -1,7 +1,6 @@
 """The public way to caption photos from Python."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from captioning.runs.writer import Candidate
 from relgraph.errors import InputError
 from relgraph.io.graph_files import load_graph, names_graph_file
 from relgraph.io.photos import Photo, open_photo, photo_name, photo_path
-from relgraph.settings import as_flags, override
 
 
 class Captioner:
@@ -42,14 +40,10 @@ class Captioner:
         """Load a run made by ``captioning train``; by default, the starter model.
 
         Args:
-            path: A run, or several, which make an ensemble.
+            path: A run or its name on the Hugging Face hub, or several, which make an ensemble.
             search: Values that replace the run's ``search`` settings, such as ``{"n_best": 3}``.
         """
-        model = TrainedModel.load_to_caption(
-            [path] if isinstance(path, str | PathLike) else path or []
-        )
-        model.config.search = override(model.config.search, as_flags(search or {}))
-        return cls(model)
+        return cls(TrainedModel.load_to_caption(path).searching(search))
 
     @property
     def network(self) -> CaptionModel:
@@ -88,6 +82,7 @@ class Captioner:
         about: Objects = (),
         follow: bool = False,
         sentences: int | None = None,
+        search: Mapping[str, object] | None = None,
     ) -> str:
         """Caption a photo or a scene graph.
 
@@ -99,8 +94,9 @@ class Captioner:
             follow: Say what the graph says, with or without its photo, in as many sentences as
                 that takes.
             sentences: Write up to this many, each about another part of the graph.
+            search: Search settings for this call alone, such as ``{"beam_size": 1}``.
         """
-        return self._best([photo], Request(require, about, follow, sentences))[0][0].caption
+        return self._best([photo], Request(require, about, follow, sentences), search)[0][0].caption
 
     def caption_many(
         self,
@@ -110,11 +106,12 @@ class Captioner:
         about: Objects = (),
         follow: bool = False,
         sentences: int | None = None,
+        search: Mapping[str, object] | None = None,
     ) -> list[str]:
         """Caption each in turn, searching in batches."""
         if isinstance(photos, str):
             raise TypeError("caption_many takes a list of photos; for one photo, use caption")
-        found = self._best(photos, Request(require, about, follow, sentences))
+        found = self._best(photos, Request(require, about, follow, sentences), search)
         return [best[0].caption for best in found]
 
     def candidates(
@@ -125,9 +122,10 @@ class Captioner:
         about: Objects = (),
         follow: bool = False,
         sentences: int | None = None,
+        search: Mapping[str, object] | None = None,
     ) -> list[tuple[str, float]]:
         """Return the ``n_best`` captions with their scores, the best first."""
-        [found] = self._best([photo], Request(require, about, follow, sentences))
+        [found] = self._best([photo], Request(require, about, follow, sentences), search)
         return [(caption, score) for caption, score in found]
 
     def explain(
@@ -138,6 +136,7 @@ class Captioner:
         about: Objects = (),
         follow: bool = False,
         sentences: int | None = None,
+        search: Mapping[str, object] | None = None,
     ) -> dict[str, Any]:
         """Caption a photo, and return what the model attended to for each word, as plain data.
 
@@ -145,7 +144,8 @@ class Captioner:
         edges' gates added; ``docs/explanations.md`` lists the keys.
         """
         request = Request(require, about, follow, sentences)
-        [(explanation, _)] = self._model.explained([self._graph(photo, follow)], request)
+        model = self._model.searching(search)
+        [(explanation, _)] = model.explained([self._graph(photo, follow)], request)
         return explanation
 
     def mentions(
@@ -162,10 +162,13 @@ class Captioner:
         return find_mentions(graph, caption, chosen_boxes(graph, Request(about=about).objects))
 
     def _best(
-        self, photos: Iterable[Photo | HeteroData], request: Request
+        self,
+        photos: Iterable[Photo | HeteroData],
+        request: Request,
+        search: Mapping[str, object] | None,
     ) -> list[list[Candidate]]:
         graphs = (self._graph(photo, request.follow) for photo in photos)
-        return [found for _, found in self._model.captions(graphs, request)]
+        return [found for _, found in self._model.searching(search).captions(graphs, request)]
 
     def _graph(self, photo: Photo | HeteroData, follow: bool = False) -> HeteroData:
         if isinstance(photo := _opened(photo), HeteroData):

@@ -9,7 +9,6 @@ pages hold no Sphinx markup: this file adds the contents and the API reference a
 import inspect
 import re
 import sys
-import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -25,7 +24,7 @@ sys.path.insert(0, str(ROOT))
 PACKAGES = ["relgraph", "relgraph.nn", "relgraph.training", "captioning", "captioning.nn"]
 
 project = "relgraph"
-release = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+release = import_module("relgraph").__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 root_doc = "README"

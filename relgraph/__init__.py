@@ -1,5 +1,6 @@
 """Scene graphs from photos, and graph layers that read them. Only ``__all__`` is public."""
 
+import warnings
 from typing import TYPE_CHECKING
 
 from relgraph.errors import InputError
@@ -15,7 +16,19 @@ if TYPE_CHECKING:
     from relgraph.io.store import RegionStore
     from relgraph.labelling.build import graph_from_boxes, graph_from_photo
     from relgraph.labelling.labellers import LabelEdges
+    from relgraph.labelling.stores import label
+    from relgraph.labelling.triplets import Triplet, find_triplets, triplets
+    from relgraph.regions.extraction import extract
+    from relgraph.regions.importing import import_features
+    from relgraph.relations.evaluate import evaluate
+    from relgraph.relations.export import export
+    from relgraph.relations.train import train_relations
     from relgraph.transforms import AddDirections
+
+__version__ = "0.1.0"
+
+# Importing PyG causes this, and no user can act on it.
+warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", module="torch")
 
 __all__ = [
     "EDGE",
@@ -23,32 +36,50 @@ __all__ = [
     "InputError",
     "LabelEdges",
     "RegionStore",
+    "Triplet",
     "draw_graph",
+    "evaluate",
+    "export",
+    "extract",
+    "find_triplets",
     "graph_from_boxes",
     "graph_from_photo",
+    "import_features",
+    "label",
     "load_graph",
     "nn",
     "prune_edges",
     "save_graph",
     "to_networkx",
+    "train_relations",
     "training",
+    "triplets",
 ]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "EDGE": "graph",
         "AddDirections": "transforms",
         "LabelEdges": "labelling.labellers",
         "RegionStore": "io.store",
+        "Triplet": "labelling.triplets",
         "draw_graph": "drawing.figure",
+        "evaluate": "relations.evaluate",
+        "export": "relations.export",
+        "extract": "regions.extraction",
+        "find_triplets": "labelling.triplets",
         "graph_from_boxes": "labelling.build",
         "graph_from_photo": "labelling.build",
+        "import_features": "regions.importing",
+        "label": "labelling.stores",
         "load_graph": "io.graph_files",
         "nn": "nn",
         "prune_edges": "geometry",
         "save_graph": "io.graph_files",
         "to_networkx": "io.export",
+        "train_relations": "relations.train",
         "training": "training",
+        "triplets": "labelling.triplets",
     },
 )

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,13 @@ from typing import Any
 from relgraph.errors import InputError
 
 TEMPORARY = f".{'[0-9a-f]' * 32}.tmp"  # matches the files of unfinished writes
+
+Paths = str | Path | Iterable[str | Path]
+
+
+def as_paths(given: Paths | None) -> list[Path]:
+    """A public call takes one path wherever it takes several."""
+    return [Path(given)] if isinstance(given, str | Path) else list(map(Path, given or ()))
 
 
 def read_text(path: Path) -> str:

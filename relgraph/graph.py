@@ -17,7 +17,9 @@ attribute that the first one lacks, and misplaces edges after one that lacks the
 """
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
@@ -25,7 +27,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Batch, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
 from relgraph.errors import InputError
@@ -56,6 +58,39 @@ class Names:
 
     def of_class(self, label: int) -> str:
         return "unknown" if label == UNKNOWN else self.classes[label]
+
+    def __repr__(self) -> str:
+        return f"Names({', '.join(f'{len(own)} {kind}' for kind, own in vars(self).items())})"
+
+
+class SceneGraph(HeteroData):
+    """A ``HeteroData`` that prints what it shows, in a few lines."""
+
+    def __repr__(self) -> str:
+        whole = {"image", "box", "cell"} <= set(self.node_types) and EDGE in self.edge_types
+        if whole and not isinstance(self, Batch):
+            with suppress(AttributeError, IndexError, ValueError):  # a user may have changed it
+                return self._in_words()
+        return super().__repr__()
+
+    def _in_words(self) -> str:
+        names, edges, x = box_names(self), self[EDGE], self["box"].x
+        forward = edges.direction == Direction.FORWARD
+        columns = (*edges.edge_index, edges.predicate, edges.score)
+        rows = zip(*(column[forward].tolist() for column in columns), strict=True)
+        relations = [
+            f"{names[a]} {self.names.predicates[predicate]} {names[b]}"
+            for a, b, predicate, _ in sorted(rows, key=lambda row: -row[-1])
+        ]
+        width, height = self["image"].wh[0].tolist()
+        features = f"x {list(x.shape)} in {x.dtype}, and {len(self['cell'].x)} grid cells"
+        lines = [
+            f"SceneGraph {self.image_id!r}, {width:g} x {height:g}",
+            f"boxes ({len(names)}): {', '.join(names)}",
+            f"relations ({len(relations)}): {', '.join(relations)}",
+            f"features: {features if x.size(1) else 'none'}",
+        ]
+        return "\n  ".join(textwrap.shorten(line, 96, placeholder=" ...") for line in lines)
 
 
 def make_graph(
@@ -99,7 +134,7 @@ def assemble(
 
 
 def _build(about: dict[str, Any], parts: Mapping[Any, dict[str, Tensor]]) -> HeteroData:
-    graph = HeteroData(**about)
+    graph = SceneGraph(**about)
     for kind, tensors in parts.items():
         graph[kind].update(tensors)
     return graph
@@ -107,7 +142,7 @@ def _build(about: dict[str, Any], parts: Mapping[Any, dict[str, Tensor]]) -> Het
 
 def _restore(about: dict[str, Any], parts: Mapping[Any, dict[str, Tensor]]) -> HeteroData:
     """Fill PyG's private storages as pickle would; ``_build`` costs as much as reading the disk."""
-    graph = HeteroData()
+    graph = SceneGraph()
     graph._global_store._mapping.update(about)
     for kind, tensors in parts.items():
         cls = EdgeStorage if kind == EDGE else NodeStorage
@@ -122,7 +157,7 @@ def _can_restore() -> bool:
     """Whether this PyG's graphs still have just the fields that ``_restore`` fills."""
 
     def fields(graph: HeteroData) -> object:
-        return repr(graph), [sorted(vars(part)) for part in (graph, *graph.stores)]
+        return HeteroData.__repr__(graph), [sorted(vars(part)) for part in (graph, *graph.stores)]
 
     sample: Any = {"image_id": 0}, {"box": {"x": torch.zeros(1)}, EDGE: {"score": torch.zeros(2)}}
     try:

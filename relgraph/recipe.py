@@ -5,11 +5,15 @@ which it does not. So a model can read a user's boxes, an edited graph, and an o
 """
 
 import json
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 from relgraph.errors import InputError
+
+log = logging.getLogger(__name__)
 
 PHOTOS, IMPORTED, SYNTHETIC = "photos", "imported", "synthetic"
 OWN_BOXES = "annotations"  # the `detector` of regions whose boxes the user gave
@@ -18,7 +22,7 @@ FASTER_RCNNS = tuple(
     f"{TORCHVISION}fasterrcnn_{name}"
     for name in ("resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_fpn")
 )
-STALE = "stale"
+STALE, REVISIONS = "stale", "revisions"
 OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they are in use
 
 
@@ -26,8 +30,9 @@ OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they ar
 class Recipe:
     """Reads a recipe's JSON, such as ``graph.recipe``. An empty recipe is false.
 
-    Regions from photos record a ``RegionConfig``'s fields, and no ``source``. Imported features
-    record ``name``, ``channels``, ``boxes`` and ``classes``, and synthetic scenes ``scenes``.
+    Regions from photos record a ``RegionConfig``'s fields and their hub models' ``revisions``,
+    and no ``source``. Imported features record ``name``, ``channels``, ``boxes`` and ``classes``,
+    and synthetic scenes ``scenes``.
     """
 
     text: str = "{}"
@@ -85,9 +90,8 @@ class Recipe:
 
     def with_features_of(self, other: "Recipe") -> Self:
         """The record of these boxes once they are described in ``other``'s way."""
-        return self.of(
-            **self._without("source", STALE).settings | other._only(*other._feature_keys).settings
-        )
+        own = self._without("source", STALE).with_revisions(other.revisions)
+        return self.of(**own.settings | other._only(*other._feature_keys).settings)
 
     def same_features(self, found: "Recipe") -> bool:
         try:
@@ -102,6 +106,9 @@ class Recipe:
             return self.check_same(where, found)
         keys = self._feature_keys
         self._only(*keys).check_same(where, found._only(*keys, "source"))
+        ours, theirs = (recipe.revisions.get(self.backbone) for recipe in (self, found))
+        if ours and theirs and ours != theirs:
+            _warn_of_revision(self.backbone, ours, theirs)
 
     @property
     def _feature_keys(self) -> list[str]:
@@ -120,6 +127,19 @@ class Recipe:
 
     # Both
 
+    @property
+    def revisions(self) -> dict[str, str]:
+        """The commit of each hub model that was used. Older recipes have none."""
+        found = self.settings.get(REVISIONS)
+        return found if isinstance(found, dict) else {}
+
+    def with_revisions(self, revisions: Mapping[str, str]) -> Self:
+        joined = {**self.revisions, **revisions}
+        return self.of(**self.settings | {REVISIONS: joined}) if joined else self
+
+    def without_revisions(self) -> Self:
+        return self._without(REVISIONS)
+
     def check_same(self, where: object, found: "Recipe") -> None:
         """Refuse ``found`` if it was made in another way, and name what differs."""
         if found.imported != self.imported:
@@ -130,7 +150,7 @@ class Recipe:
         differences = [
             f"{key} is {found.settings.get(key)!r:.200}, not {value!r:.200}"
             for key, value in (dict.fromkeys(OPTIONAL) | self.settings).items()
-            if found.settings.get(key) != value
+            if found.settings.get(key) != value and key != REVISIONS
         ]
         if differences:
             raise InputError(
@@ -157,3 +177,10 @@ class Recipe:
 
     def _only(self, *keys: str) -> Self:
         return self.of(**{key: self.settings.get(key) for key in keys})
+
+
+@cache  # once, however many graphs there are
+def _warn_of_revision(model: str, ours: str, theirs: str) -> None:
+    """It is no error: editing a model's card makes a new revision too."""
+    message = "these features are from revision %.7s of %s, and the model learnt on %.7s"
+    log.warning(message, theirs, model, ours)

@@ -14,8 +14,11 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from relgraph.errors import InputError
 from relgraph.files import read_text
+from relgraph.hub import find_run, is_hub_name
 
 T = TypeVar("T")
+
+RUN = "$RUN/"  # in an exported run's config, this stands for the folder that it is in now
 
 
 def shipped_configs(package: str) -> dict[str, Path]:
@@ -25,6 +28,8 @@ def shipped_configs(package: str) -> dict[str, Path]:
 
 def find_config(name: str, package: str) -> Path:
     """Resolve ``--config``: a file, the name of a config that ``package`` ships, or a run."""
+    if is_hub_name(name):
+        return find_run(name) / "config.yaml"
     known = shipped_configs(package)
     for path in (Path(name), known.get(name), Path(name) / "config.yaml"):
         if path and path.is_file():
@@ -67,6 +72,7 @@ def _read_with_bases(
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
         raise InputError(f"{path}: a config is made of `key: value` lines")
+    values = located_in_run(values, path.parent) if path.name == "config.yaml" else values
     bases, merged = values.pop("base", []), dict[str, Any]()
     try:
         if check:
@@ -82,6 +88,14 @@ def _read_with_bases(
     for file in files:
         merged = _merge(merged, _read_with_bases(cls, file, (*readers, path.resolve()), check))
     return _merge(merged, values)
+
+
+def located_in_run(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: located_in_run(item, folder) for key, item in value.items()}
+    if isinstance(value, str) and value.startswith(RUN):
+        return str((folder / value.removeprefix(RUN)).resolve())
+    return value
 
 
 def _find_base(name: object, folder: Path, package: str) -> Path:
@@ -110,12 +124,22 @@ def _merge(base: Any, changes: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
 
 
-def as_flags(settings: Mapping[str, object]) -> list[str]:
+def as_flags(settings: Mapping[str, object], section: str | None = None) -> list[str]:
     """Settings from Python, by dotted key or in nested mappings, as flags."""
     return [
         f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
-        for key, value in flatten(settings).items()
+        for key, value in flatten(settings, f"{section}." if section else "").items()
     ]
+
+
+def as_settings(flags: Sequence[str], section: str | None = None) -> dict[str, str]:
+    """The reverse of ``as_flags``: what a command hands to its public call."""
+    settings: dict[str, str] = {}
+    for flag in flags:
+        key, _, value = flag.removeprefix(f"--{section}." if section else "--").partition("=")
+        settings.pop(key, None)  # the order of flags counts
+        settings[key] = value
+    return settings
 
 
 def override(config: T, flags: Sequence[str], section: str | None = None) -> T:
@@ -151,14 +175,6 @@ def flag_names(cls: type, section: str | None = None) -> list[str]:
 def table_flags(cls: type) -> list[str]:
     """The flags of tables with the user's own keys: ``--xe.losses`` has ``--xe.losses.NAME``."""
     return [f"--{key}" for key, value in flatten(as_dict(cls())).items() if value == {}]
-
-
-def describe(cls: type, section: str | None = None) -> str:
-    """List a config's flags and their defaults, for ``--help``."""
-    defaults = flatten(as_dict(cls()), f"{section}." if section else "")
-    lines = [f"  --{key} {'null' if value is None else value}" for key, value in defaults.items()]
-    title = "settings, with their defaults; null is unset (see docs/configuration.md):"
-    return "\n".join([title, *lines])
 
 
 def as_dict(config: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import zlib
 from pathlib import Path
 from unittest.mock import patch
@@ -49,9 +50,9 @@ def made_up_vectors(tmp_path_factory):
     """Names outside the default list get a random vector, so that nothing is downloaded."""
     embed = words.embed_texts
 
-    def made_up(model, texts):
+    def made_up(model, texts, revision=None):
         if model != OWL_VIT:
-            return embed(model, texts)
+            return embed(model, texts, revision)
         seeds = (torch.Generator().manual_seed(zlib.crc32(text.encode())) for text in texts)
         return torch.stack([torch.randn(512, generator=seed) for seed in seeds])
 
@@ -232,3 +233,20 @@ def relation_run(tmp_path_factory, relation_file):
     small = ["--model.width", 32, "--xe.epochs", 8, "--xe.batch_size", 8, "--xe.lr", 0.01]
     assert relgraph.cli.main(list(map(str, arguments + small))) == 0
     return run
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Cuts the hub off, and returns a function that puts a folder in an empty cache as its main."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def put(folder, name, revision="c" * 40):
+        home = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        (home / "refs").mkdir(parents=True, exist_ok=True)
+        (home / "refs" / "main").write_text(revision)
+        return shutil.copytree(folder, home / "snapshots" / revision)
+
+    return put

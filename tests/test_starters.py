@@ -8,7 +8,7 @@ from PIL import Image
 
 from captioning import Captioner
 from captioning.cli.photos import DEMO_PHOTO
-from captioning.runs import trained
+from captioning.runs import location, trained
 from captioning.training import train
 from relgraph import EDGE, graph_from_boxes, graph_from_photo
 from relgraph.graph import box_names
@@ -35,7 +35,7 @@ def hub():
 
 
 def test_the_starters_fit_in_40_mb():
-    folders = [*model.SHIPPED.values(), words.STARTER, trained.STARTER]
+    folders = [*model.SHIPPED.values(), words.STARTER, location.STARTER]
     assert sum(file.stat().st_size for folder in folders for file in folder.rglob("*")) <= 40e6
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from captioning.config import CaptionConfig, GraphConfig
-from captioning.runs import trained
-from relgraph.files import read_json
+from captioning.runs import location
+from relgraph.files import read_json, write_json
 from relgraph.labelling import load_labeller
 from relgraph.relations import model
 from relgraph.relations.config import RelationConfig
@@ -28,13 +28,16 @@ def ship(path: Path, flags: list[str]) -> None:
     if task == "relations":
         target, config = model.STARTER, load_config(RelationConfig, run.config, flags)
     else:
-        target = trained.STARTER
+        target = location.STARTER
         config = load_config(CaptionConfig, run.config, flags)
         if load_labeller(path / "labeller").name != load_labeller().name:
             raise SystemExit(f"{path}: was not trained with the starter relation model")
         config = replace(config, init=None, graph=GraphConfig("starter"), runtime=RuntimeConfig())
         config.steering.text.clear()
+    terms = read_json(target / "terms.json")
     run.copy_model(target)
+    write_json(target / "terms.json", terms)
+    (target / "before.json").unlink(missing_ok=True)
     shutil.rmtree(target / "labeller", ignore_errors=True)
     starter = Run(target, task)
     config.data.clear()

@@ -12,9 +12,9 @@ from captioning.cli.retrieval import recall_table
 from captioning.config import CaptionSet
 from captioning.data.sets import load_examples
 from captioning.retrieval.retriever import recalls
+from captioning.retrieval.zero_shot import kept_sentences
 from relgraph import RegionStore
 from relgraph.recipe import Recipe
-from relgraph.regions.words import embed_texts
 
 
 def score(captions: str, store: str, split: str) -> None:
@@ -23,9 +23,9 @@ def score(captions: str, store: str, split: str) -> None:
     own = [example.image.captions for example in examples]
     images = torch.cat([example.graph()["image"].x for example in examples]).float()
     print(f"{len(images)} {split} images, {sum(map(len, own))} captions", flush=True)
-    texts = embed_texts(recipe.settings["backbone"], [text for texts in own for text in texts])
+    texts = kept_sentences(recipe, [text for texts in own for text in texts]).float()
     image = torch.repeat_interleave(torch.tensor(list(map(len, own))))
-    print(recall_table(recalls(F.normalize(images), F.normalize(texts), image)))
+    print(recall_table(recalls(F.normalize(images), texts, image)))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """The ``captioning`` command line: its commands' flags. Imports no PyTorch."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig, SearchConfig
-from relgraph.cli.console import JSON_FLAG, Command, CommandLine
+from captioning.runs.location import locate_all
+from relgraph.cli.console import JSON_FLAG, Command, CommandLine, Settings
+from relgraph.cli.help import describe_settings
+from relgraph.regions.config import SIGLIP
+from relgraph.settings import load_task_config, override
 
-MODEL_HELP = "a run made by `captioning train` (default: the starter); several make an ensemble"
+MODEL_HELP = "a run, or its name on the hub (default: the starter); several make an ensemble"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt caption row and go on without it"}
 OFFICIAL_FLAG = {
     "action": "store_true",
@@ -18,10 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     about = "Caption or find photos, and train and score the models."
     line = CommandLine("captioning", about, _find)
 
-    add = line.add("demo", "show a sample photo's scene graph and caption")
+    search = Settings([SearchConfig], "search", _search_in_use)
+
+    add = line.add("demo", "show a sample photo's scene graph and caption", "--out demo")
     add("--out", type=Path, default="demo", metavar="DIR", help="for the picture (default: demo)")
 
-    add = line.add("caption", "caption photos, graph files or a store", SearchConfig, "search")
+    example = "holiday/\nphoto.jpg --about dog --draw out/\nphoto.jpg --model runs/mine"
+    add = line.add("caption", "caption photos, graph files or a store", example, search)
     add("sources", nargs="*", metavar="PHOTO|DIR", help="photos, or graph files (.json)")
     add("--photos", nargs="+", default=[], metavar="PHOTO|DIR", help="the graph files' photos")
     add("--store", type=Path, metavar="STORE", help="caption this store instead of photos")
@@ -37,16 +45,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--explain", type=Path, metavar="DIR", help="write a page of what each word attended to")
     add("--json", **JSON_FLAG)
 
-    add = line.add("search", "find the stored photos that fit a sentence")
-    add("run", metavar="RUN", help="a retrieval run, such as `--config cedar_flickr8k` trains")
-    add("query", metavar="SENTENCE")
-    add("--store", type=Path, required=True, metavar="STORE", help="the photos' region store")
+    example = '"a dog in the snow" --photos holiday/ --sheet found.png\n'
+    example += '"person riding ?" --store stores/mine'
+    add = line.add("search", "find photos by a sentence, or graphs by a triplet", example)
+    line.parsers[
+        "search"
+    ].usage = "%(prog)s [RUN] SENTENCE (--photos DIR | --store STORE) [options]"
+    # With `nargs="?"`, no flag could stand between these two. A lone word lands in the first.
+    add("run", metavar="RUN", help="a retrieval run; none is needed").required = False
+    add("query", metavar="SENTENCE", help="or a triplet, with ? for each gap").required = False
+    add("--photos", action="append", metavar="DIR", help="extracted once, for all later queries")
+    add("--store", type=Path, metavar="STORE", help="search this instead; or graph files' folder")
+    add("--triplet", action="store_true", help="the query is a triplet, although it has no gap")
+    add("--sheet", type=Path, metavar="FILE", help="save the photos found as one picture")
+    add("--backbone", metavar="NAME", help=f"for --photos (default: {SIGLIP})")
     add("--top", type=int, default=10, metavar="N", help="how many to list (default: 10)")
     add("--json", **JSON_FLAG)
 
-    train = line.add_train("train a captioner or a retriever, or resume it", *TASKS)
+    example = "--config few --captions captions.csv --photos photos/ --out runs/mine"
+    train = line.add_train("train a captioner or a retriever, or resume it", example, *TASKS)
 
-    evaluate = line.add("eval", "score a run on a split", SearchConfig, "search")
+    example = "runs/mine\nruns/mine --captions other.json --photos other/"
+    evaluate = line.add("eval", "score a run on a split", example, search)
     evaluate("run", nargs="*", metavar="RUN", help=MODEL_HELP)
     evaluate("--split", choices=["train", "val", "test"], default="test", help="(default: test)")
     evaluate("--results", type=Path, metavar="FILE", help="also write COCO results JSON")
@@ -61,26 +81,40 @@ def main(argv: Sequence[str] | None = None) -> int:
         add("--entities", metavar="DIR", help="their phrases and boxes, as in Flickr30k Entities")
         add("--skip-corrupt", **SKIP_FLAG)
 
-    add = line.add("score", "score a COCO results file")
+    add = line.add("score", "score a COCO results file", "results.json --references captions.json")
     add("results", type=Path, metavar="RESULTS")
     add("--references", type=Path, required=True, metavar="PATH", help="a caption file")
     add("--skip-corrupt", **SKIP_FLAG)
     add("--official", **OFFICIAL_FLAG)
     add("--json", **JSON_FLAG)
 
-    add = line.add("check", "test a model of your own, before training it", CaptionConfig)
+    example = "--plugin examples/own_model.py --config examples/own_model.yaml"
+    settings = line.config_settings(CaptionConfig)
+    add = line.add("check", "test a model of your own, before training it", example, settings)
     add("--config", metavar="NAME|FILE", help="a config that names its parts")
 
-    line.allow_plugins("caption", "search", "train", "eval", "check")
+    line.add_export("a captioner's or a retriever's run")
+    line.allow_plugins("caption", "search", "train", "eval", "check", "export")
     return line.run(argv)
+
+
+def _search_in_use(given: Namespace) -> list[str]:
+    runs = getattr(given, "model", None) or getattr(given, "run", None)
+    config = load_task_config(TASKS, locate_all(runs)[0] / "config.yaml")
+    if not isinstance(config, CaptionConfig):
+        return []
+    title = f"settings, as {runs[0] if runs else 'the starter'} has them"
+    return [describe_settings(title, override(config.search, given.flags, "search"), "search")]
 
 
 def experiments_main(argv: Sequence[str]) -> int:
     """The command line of ``tools/experiments.py``."""
     line = CommandLine("captioning", "", _find)
     summary = "Train and score a file's variants, and compare them; see docs/experiments.md."
-    add = line.add("experiments", summary)
-    line.parsers["experiments"].prog = "tools/experiments.py"
+    add = line.add("experiments", summary, "tools/experiments/flickr8k.yaml --out experiments")
+    parser = line.parsers["experiments"]
+    parser.description = str(parser.description).replace(parser.prog, "tools/experiments.py")
+    parser.prog = "tools/experiments.py"
     add("file", type=Path, metavar="FILE", help="the groups and variants, in YAML")
     add("--out", type=Path, required=True, metavar="DIR", help="for runs, scores and reports")
     add("--only", nargs="+", default=[], metavar="NAME", help="run these groups or variants")
@@ -106,6 +140,7 @@ def _find(command: str) -> Command:
 
         return run_check
     from captioning.cli import photos, retrieval, training
+    from captioning.runs.export import export
 
     commands: dict[str, Command] = {
         "demo": photos.run_demo,
@@ -113,5 +148,6 @@ def _find(command: str) -> Command:
         "search": retrieval.run_search,
         "train": training.run_train,
         "eval": training.run_eval,
+        "export": export,
     }
     return commands[command]

@@ -1,39 +1,38 @@
 """``captioning search``, and what ``eval`` prints for a retrieval run."""
 
-from collections.abc import Mapping, Sequence
+import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from captioning.data.sets import Example
-from captioning.retrieval.retriever import DIRECTIONS, KS, Retriever
+from captioning.retrieval.find import search_photos
+from captioning.retrieval.retriever import DIRECTIONS, KS
 from relgraph.cli.console import print_json
 from relgraph.errors import InputError
-from relgraph.runtime import progress
-from relgraph.training.cluster import processes
+from relgraph.io.export import printable
+
+log = logging.getLogger(__name__)
 
 
-def run_search(run: str, query: str, store: Path, top: int, as_json: bool) -> None:
-    if top < 1:
-        raise InputError(f"--top must be above 0, not {top}")
-    model = Retriever.load(run)
-    matches = model.search(query, progress(model.stored_graphs(store), "searching", "image"), top)
+def run_search(
+    run: str | None, query: str | None, sheet: Path | None, as_json: bool, **options: Any
+) -> None:
+    if query is None:
+        run, query = None, run
+    if query is None or (not run and os.path.isfile(f"{query}/run.json")):  # noqa: PTH113  # any length
+        raise InputError("give a sentence to search by")
+    matches = search_photos(query, run=run, sheet=sheet, **options)
     if as_json:
         print_json([match._asdict() for match in matches])
     else:
-        for image_id, score, concepts in matches:
-            print(f"{image_id}\t{score:.3f}\t{', '.join(concepts)}".rstrip())
-
-
-def report_recall(model: Retriever, examples: Sequence[Example], split: str, as_json: bool) -> None:
-    corpus = model.corpus(examples)
-    scores = model.recall(corpus)
-    if not processes().is_main_process:
-        return
-    if as_json:
-        print_json(scores)
-    else:
-        captions = sum(len(example.image.captions) for example in examples)
-        title = f"{model.scores_title(len(corpus), split)}, {captions} captions"
-        print(title, recall_table(scores), sep="\n")
+        for match in matches:
+            cells = str(match.image_id), f"{match.score:.3f}", ", ".join(match.concepts)
+            print("\t".join(map(printable, cells)).rstrip())
+    if not matches:
+        log.info("no graph has such a relation")
+    elif sheet:
+        log.info("wrote %s", sheet)
 
 
 def recall_table(scores: Mapping[str, float]) -> str:

@@ -38,7 +38,7 @@ __all__ = [
 class CaptionConfig(TaskConfig):
     task: Literal["captioning"] = "captioning"
     init: str | None = None
-    """Start from the weights of this run, or of `starter`."""
+    """Start from the weights and words of this run, of one on the hub, or of `starter`."""
     model: ModelConfig = field(default_factory=ModelConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)

@@ -7,6 +7,7 @@ from relgraph.errors import require_positive, require_share
 from relgraph.regions.config import RegionSettings
 
 Split = Literal["train", "val", "test"]
+HELD_OUT_SHARE = 0.05
 
 
 @dataclass
@@ -37,6 +38,12 @@ class SplitConfig:
     """The splits to train on."""
     val: list[Split] = field(default_factory=lambda: ["val"])
     """The splits that pick the best weights, unless they are trained on."""
+    val_share: float = HELD_OUT_SHARE
+    """The share of a file without splits that becomes `val`; at most a third."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "val_share")
+        require_share(self, "val_share")
 
 
 @dataclass
@@ -81,8 +88,11 @@ class TaskConfig:
     """What every task's config starts with."""
 
     task: str = ""
+    """`captioning` or `retrieval`; the config's file sets it."""
     seed: int = 0
+    """Seeds the weights, the order of images and dropout."""
     data: list[CaptionSet] = field(default_factory=list)
+    """The data sets, which train together; `--captions` and the like give one."""
     splits: SplitConfig = field(default_factory=SplitConfig)
     regions: RegionSettings = field(default_factory=RegionSettings)
     graph: GraphConfig = field(default_factory=GraphConfig)

@@ -36,6 +36,18 @@ class ConsensusConfig:
 
 
 @dataclass
+class BackboneConfig:
+    enabled: bool = False
+    """Start from SigLIP's own match of photo and sentence, and learn what to add to it."""
+    share: float = 0.98
+    """That match's share of a pair's score."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.share < 1:
+            raise InputError(f"share must be above 0 and below 1, not {self.share}")
+
+
+@dataclass
 class CedarConfig:
     width: int = 256
     """The width of both encoders, and of each level's vectors."""
@@ -54,6 +66,7 @@ class CedarConfig:
     cells: bool = True
     """Give the image encoder grid cells beside the boxes."""
     consensus: ConsensusConfig = field(default_factory=ConsensusConfig)
+    backbone: BackboneConfig = field(default_factory=BackboneConfig)
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "heads", "feedforward", "gcn_layers")
@@ -68,9 +81,13 @@ class RankWeights:
     """The weight of each term. Without a consensus level, there is only the first."""
 
     fused: float = 1.0
+    """The ranking loss on a pair's whole score."""
     instance: float = 1.0
+    """The ranking loss on the two encoders alone."""
     consensus: float = 0.3
+    """The ranking loss on the concepts alone."""
     kl: float = 0.3
+    """How far a caption's concepts are from its image's."""
 
     def __post_init__(self) -> None:
         require_positive(self, "fused")
@@ -84,10 +101,12 @@ class RankConfig(StageConfig):
     temperature: float = 0.07
     """Divides the cosines in the ranking losses."""
     weights: RankWeights = field(default_factory=RankWeights)
+    backbone_temperature: float = 0.014
+    """With `model.backbone`, the same for a pair's whole score, which varies far less."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "epochs", "temperature")
+        require_positive(self, "epochs", "temperature", "backbone_temperature")
         if self.label_smoothing:
             raise InputError("the ranking losses take no label_smoothing")
         if self.batch_size < 2 * self.accumulate:

@@ -9,6 +9,7 @@ from relgraph.errors import InputError, require_positive, require_share
 @dataclass
 class SearchConfig:
     method: Literal["beam", "greedy", "sample"] = "beam"
+    """How words are chosen."""
     beam_size: int = 3
     """Captions kept at each step."""
     n_best: int = 1

@@ -66,8 +66,11 @@ class RewardConfig:
     """The weight of each metric in the reward."""
 
     cider: float = 1.0
+    """The weight of CIDEr-D in the reward."""
     bleu: float = 0.0
+    """That of BLEU-4."""
     spice: float = 0.0
+    """That of SPICE, which needs Java."""
 
     def __post_init__(self) -> None:
         require_positive(self, *vars(self), or_zero=True)
@@ -116,10 +119,15 @@ class CrossEntropyConfig(CaptionStageConfig):
     label_smoothing: float = 0.1
     scheduled_sampling: float = 0.0
     """The share of input words that are the model's own in the last epoch; it rises from 0."""
+    new_words_lr: float | None = None
+    """With `init`, a higher rate for the words that its run did not have."""
+    monitor: Literal["CIDEr", "loss"] = "CIDEr"
+    """The validation score that picks the weights. On a few images, the loss is far steadier."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_share(self, "scheduled_sampling")
+        require_positive(self, "new_words_lr")
 
 
 @dataclass

@@ -1,8 +1,17 @@
-# For tens or hundreds of photos: tunes the starter captioner, and keeps every word of their captions.
+# Tunes the starter captioner on tens or hundreds of photos: it learns their words, and keeps its own.
 base: ../starter  # its sizes, regions and search
 init: starter
-splits: {train: [train, val]}  # a handful of validation photos would pick an epoch by chance
+splits: {val_share: 0.15}
 text: {min_count: 1}
 pretrain: {epochs: 0}
-xe: {epochs: 15, batch_size: 8, lr: 0.0005}
+xe:
+  epochs: 20
+  monitor: loss
+  min_epochs: 2
+  patience: 2
+  batch_size: 4
+  lr: 0.00005  # ten times this undoes what the starter knew
+  new_words_lr: 0.005
+  warmup: 0
+  weight_decay: 0
 scst: {epochs: 0}

@@ -1,3 +1,2 @@
-# A small VisRelNet, for a few thousand photos and a CPU. It is the defaults, which
-# `captioning train --help` lists.
+# A small VisRelNet, for a few thousand photos and a CPU. It is the defaults.
 task: captioning

@@ -11,6 +11,7 @@ from typing import Any
 from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionSet
+from captioning.config.data import HELD_OUT_SHARE
 from captioning.data.readers import CaptionedImage, Catalogue, read_catalogue
 from captioning.data.synthetic import synthetic_set
 from captioning.data.tokenizer import tokenize
@@ -23,12 +24,11 @@ from relgraph.labelling.labellers import Labeller
 from relgraph.labelling.stores import label_store
 from relgraph.recipe import Recipe
 from relgraph.regions.config import RegionConfig
-from relgraph.regions.extraction import extract
+from relgraph.regions.extraction import fill_store
 from relgraph.splits import fingerprint, shuffled
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.05
 HELD_OUT_MOST = 5000
 
 
@@ -98,6 +98,39 @@ def resolved(source: CaptionSet) -> CaptionSet:
     return replace(source, captions=captions, photos=photos, store=store, entities=entities)
 
 
+def given_set(
+    captions: str | Path | None,
+    photos: str | Path | None,
+    store: str | Path | None,
+    entities: str | Path | None,
+    skip_corrupt: bool,
+) -> CaptionSet:
+    """What the flags of ``train`` and ``eval``, or their arguments in Python, say of the data."""
+    captions, photos, store, entities = (
+        str(path) if path else None for path in (captions, photos, store, entities)
+    )
+    return CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt, entities=entities)
+
+
+def skipping(data: list[CaptionSet], skip_corrupt: bool) -> list[CaptionSet]:
+    return [replace(source, skip_corrupt=True) for source in data] if skip_corrupt else data
+
+
+def with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:
+    """Complete the one data set in ``data`` with the paths given, or replace several with them."""
+    if len(data) != 1:
+        return given
+    paths: dict[str, Any] = {"captions": given.captions or data[0].captions}
+    same_photos = (
+        given.photos
+        and data[0].photos
+        and Path(given.photos).resolve() == Path(data[0].photos).resolve()
+    )
+    if given.store or (given.photos and not same_photos):  # a store goes with its own photos
+        paths |= {"photos": given.photos, "store": given.store}
+    return replace(data[0], **paths)
+
+
 def has_captions(source: CaptionSet) -> bool:
     return bool(source.captions or source.synthetic)
 
@@ -111,20 +144,22 @@ def with_stores(data: Sequence[CaptionSet], run: Path) -> list[CaptionSet]:
 
 
 def load_examples(
-    source: CaptionSet, splits: Sequence[str], recipe: Recipe, labeller: Labeller | None
+    source: CaptionSet,
+    splits: Sequence[str],
+    recipe: Recipe,
+    labeller: Labeller | None,
+    val_share: float = HELD_OUT_SHARE,
 ) -> list[Example]:
     """The images of ``splits``, after extracting and labelling those that are not stored yet."""
     if source.photos:
         recipe.require_photos_fit(source.photos)
-    images, chosen = _select(_listed(source), source.split, splits)
+    images, chosen = _select(_listed(source), source.split, splits, val_share)
     if not chosen:
         return []
     path = Path(str(source.store))
     own = stored_recipe(path) or recipe  # a store keeps the detector that it began with
     recipe.check_features(path, own)
-    keys = (
-        _extract(source, images, chosen, RegionConfig.from_recipe(own)) if source.photos else None
-    )
+    keys = _extract(source, images, chosen, own) if source.photos else None
     store = label_store(path, labeller) if labeller else RegionStore(path, edges=None)
     if keys is None:
         rows = in_store(images, store)
@@ -148,7 +183,7 @@ def _add_entities(examples: Sequence[Example], folder: str) -> None:
 
 
 def _extract(
-    source: CaptionSet, images: Catalogue, chosen: Sequence[int], regions: RegionConfig
+    source: CaptionSet, images: Catalogue, chosen: Sequence[int], recipe: Recipe
 ) -> list[str | None]:
     """Each image's id in the store, which may also hold old rows of lost or broken photos."""
     photos = find_photos([str(source.photos)])
@@ -159,7 +194,8 @@ def _extract(
             f"{source.photos}: has none of the photos in {source.captions}, "
             f"such as {images[chosen[0]].file_name}"
         )
-    broken = extract(wanted, Path(str(source.store)), regions)
+    store, regions = Path(str(source.store)), RegionConfig.from_recipe(recipe)
+    broken = fill_store(wanted, store, regions, revisions=recipe.revisions)
     for message in broken.values():
         log.warning("skipping %s", message)
     return [None if key in broken else key for key in keys]
@@ -181,7 +217,7 @@ def _listed(source: CaptionSet) -> Catalogue:
 
 
 def _select(
-    images: Catalogue, forced: str | None, splits: Sequence[str]
+    images: Catalogue, forced: str | None, splits: Sequence[str], val_share: float = HELD_OUT_SHARE
 ) -> tuple[Catalogue, list[int]]:
     """The images with their splits, and the numbers of those in ``splits``."""
     if forced:
@@ -189,8 +225,12 @@ def _select(
     elif not any(image.split for image in images):
         ids = shuffled(image.image_id for image in images)
         # CIDEr-D is 0 on one image alone, so hold out two wherever there are enough.
-        held = min(max(math.ceil(HELD_OUT_SHARE * len(ids)), 2), HELD_OUT_MOST, len(ids) // 3)
-        held_out = dict.fromkeys(ids[:held], "val") | dict.fromkeys(ids[held : 2 * held], "test")
+        test, val = (
+            min(max(math.ceil(share * len(ids)), 2), HELD_OUT_MOST, len(ids) // 3)
+            for share in (HELD_OUT_SHARE, val_share)
+        )
+        held_out = dict.fromkeys([*ids[:test], *ids[2 * test :]][:val], "val")
+        held_out |= dict.fromkeys(ids[test : 2 * test], "test")  # the same, whatever `val_share`
         images = Catalogue(replace(i, split=held_out.get(i.image_id, "train")) for i in images)
     chosen, unlisted = [], []
     for number, image in enumerate(images):

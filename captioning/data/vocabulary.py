@@ -12,8 +12,10 @@ SLOTS = tuple(f"<word{number}>" for number in range(1, 9))
 
 
 class Vocabulary:
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = list(words)
+    """``foreign`` marks one whose English words are only left from the run that it began as."""
+
+    def __init__(self, words: Sequence[str], foreign: bool = False) -> None:
+        self.words, self.foreign = list(words), foreign
         self.numbers = {word: number for number, word in enumerate(words, start=len(SPECIAL))}
 
     @classmethod
@@ -27,11 +29,11 @@ class Vocabulary:
     def including(self, words: Iterable[str]) -> "Vocabulary":
         """This vocabulary, with those of ``words`` that it lacks at its end."""
         new = [word for word in dict.fromkeys(words) if word not in self.numbers]
-        return Vocabulary([*self.words, *new]) if new else self
+        return Vocabulary([*self.words, *new], self.foreign) if new else self
 
     @property
     def english(self) -> bool:
-        return "a" in self.numbers and "the" in self.numbers
+        return "a" in self.numbers and "the" in self.numbers and not self.foreign
 
     def __len__(self) -> int:
         return len(SPECIAL) + len(self.words)

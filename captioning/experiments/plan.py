@@ -9,7 +9,7 @@ from typing import Any
 
 from captioning.config import CaptionConfig, CaptionSet, SearchConfig
 from captioning.experiments.models import Existing, Model, Training
-from captioning.runs.trained import STARTER
+from captioning.runs.location import STARTER
 from relgraph.errors import InputError, require_share
 from relgraph.settings import as_flags, find_config, flatten, load_config, override, unknown
 

@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from captioning.config import Split
-from captioning.experiments.bootstrap import RESAMPLES
 from captioning.experiments.plan import Plan
 from captioning.experiments.summary import PLATEAU_EPOCHS, PLATEAU_GAIN, summarise
+from captioning.metrics.bootstrap import RESAMPLES
 from relgraph.files import atomic, write_json
 
 COLUMNS = (

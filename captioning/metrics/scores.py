@@ -28,6 +28,10 @@ def score_captions(
     }
 
 
+def image_ciders(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    return cider_d(list(map(_words, captions)), [tuple(map(_words, own)) for own in references])
+
+
 def _words(caption: str) -> tuple[str, ...]:
     """With one copy of each word, however many captions hold it."""
     return tuple(map(sys.intern, tokenize(caption)))

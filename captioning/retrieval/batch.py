@@ -20,16 +20,28 @@ class Texts(Movable):
     owner: Tensor  # [rows]; each one's sentence
     position: Tensor  # [rows]
     packing: Packing  # rows to [sentences, longest]
+    vectors: Tensor | None = None  # [sentences, channels], by the backbone's text encoder
 
     @classmethod
-    def collate(cls, sentences: Sequence[Sequence[int]]) -> "Texts":
+    def collate(cls, sentences: Sequence[Sequence[int]], vectors: Tensor | None = None) -> "Texts":
         mask = length_mask(torch.tensor([len(tokens) for tokens in sentences]))
         tokens = torch.tensor([token for tokens in sentences for token in tokens])
         owner, position = mask.nonzero().unbind(-1)
-        return cls(tokens, owner, position, Packing.from_mask(mask))
+        return cls(tokens, owner, position, Packing.from_mask(mask), vectors)
 
     def __len__(self) -> int:
         return self.packing.shape[0]
+
+
+class PairCorpus(Corpus):
+    """It may also have each caption's vector by the backbone, in the captions' order."""
+
+    vectors: Tensor | None = None
+
+    def texts(self, images: Sequence[int]) -> Texts:
+        rows = [row for i in images for row in range(*self._caption_offsets[i : i + 2])]
+        sentences = [tokens for image in images for tokens in self.captions(image)]
+        return Texts.collate(sentences, None if self.vectors is None else self.vectors[rows])
 
 
 @dataclass
@@ -39,10 +51,6 @@ class PairBatch(Movable):
     image: Tensor  # [sentences]; the scene that each describes
 
     @classmethod
-    def load(cls, corpus: Corpus, images: Sequence[int]) -> "PairBatch":
-        captions = [corpus.captions(image) for image in images]
-        return cls(
-            corpus.scenes(images),
-            Texts.collate([tokens for own in captions for tokens in own]),
-            torch.repeat_interleave(torch.tensor([len(own) for own in captions])),
-        )
+    def load(cls, corpus: PairCorpus, images: Sequence[int]) -> "PairBatch":
+        counts = torch.tensor([len(corpus.captions(image)) for image in images])
+        return cls(corpus.scenes(images), corpus.texts(images), torch.repeat_interleave(counts))

@@ -22,6 +22,8 @@ from captioning.retrieval.concepts import ConceptGraph
 from relgraph.graph import Direction
 from relgraph.nn import GatedGCN
 
+CORRECTION = 5e-4  # so that the usual learning rate moves the backbone's unit vectors gently
+
 
 class AttentionPool(nn.Module):
     """A weighted mean of each owner's rows, with weights that the rows earn themselves."""
@@ -150,6 +152,26 @@ class Consensus(nn.Module):
         return (self.sharpness * cosines.float()).softmax(-1)
 
 
+class BackboneLevel(nn.Module):
+    """The backbone's frozen vectors of images and sentences, each with a correction from zero."""
+
+    def __init__(self, channels: int, width: int, share: float, dropout: float) -> None:
+        super().__init__()
+        self.share = share
+        self.image, self.text = (nn.Linear(channels, channels, bias=False) for _ in range(2))
+        nn.init.zeros_(self.image.weight)
+        nn.init.zeros_(self.text.weight)
+        self.dropout = nn.Dropout(dropout)
+        self.to_text = nn.Linear(channels, width)
+
+    def join(self, side: nn.Module, vectors: Tensor, own: "Embedding") -> "Embedding":
+        """Lay the corrected ``vectors`` before CEDAR's ``own``."""
+        standard = self.dropout(F.layer_norm(vectors.float(), vectors.shape[1:]))
+        corrected = _unit(_unit(vectors) + CORRECTION * side(standard))
+        parts = [self.share**0.5 * corrected, (1 - self.share) ** 0.5 * own.fused]
+        return own._replace(fused=torch.cat(parts, -1))
+
+
 class Embedding(NamedTuple):
     """Unit vectors at each level. Without a consensus level, the fused is the instance level."""
 
@@ -163,7 +185,8 @@ class Cedar(nn.Module):
     """Embeds images and sentences apart, so that one dot product scores a pair.
 
     The consensus vector is the attention-weighted sum of the concepts. Fusion lays the two levels
-    end to end, scaled so that a pair's score is a weighted mean of the two levels' cosines.
+    end to end, scaled so that a pair's score is a weighted mean of the two levels' cosines. With
+    ``config.backbone``, the backbone's vectors join them in the same way.
     """
 
     def __init__(
@@ -186,6 +209,10 @@ class Cedar(nn.Module):
         self.consensus = graph and Consensus(
             graph, vocabulary, width, settings.layers, settings.sharpness, settings.prior
         )
+        self.backbone = None
+        if config.backbone.enabled:
+            share = config.backbone.share
+            self.backbone = BackboneLevel(channels, width, share, config.feature_dropout)
 
     def concepts(self) -> Tensor | None:
         """What both ``embed`` methods take. It changes only with the weights."""
@@ -193,15 +220,20 @@ class Cedar(nn.Module):
 
     def embed_images(self, scenes: SceneBatch, concepts: Tensor | None) -> Embedding:
         instance = _unit(self.image(scenes))
-        if not self.consensus or concepts is None:
-            return Embedding(instance, instance)
-        return self._fuse(instance, self.consensus.of_images(instance, concepts), concepts)
+        own = Embedding(instance, instance)
+        if self.consensus and concepts is not None:
+            own = self._fuse(instance, self.consensus.of_images(instance, concepts), concepts)
+        level = self.backbone
+        return level.join(level.image, scenes.x[scenes.first], own) if level else own
 
     def embed_texts(self, texts: Texts, concepts: Tensor | None) -> Embedding:
-        instance = _unit(self.text(texts))
-        if not self.consensus or concepts is None:
-            return Embedding(instance, instance)
-        return self._fuse(instance, self.consensus.of_texts(instance, concepts, texts), concepts)
+        level, vectors, instance = self.backbone, texts.vectors, self.text(texts)
+        if level and vectors is not None:
+            instance = instance + level.to_text(F.layer_norm(vectors.float(), vectors.shape[1:]))
+        own = Embedding(instance := _unit(instance), instance)
+        if self.consensus and concepts is not None:
+            own = self._fuse(instance, self.consensus.of_texts(instance, concepts, texts), concepts)
+        return level.join(level.text, vectors, own) if level and vectors is not None else own
 
     def _fuse(self, instance: Tensor, attention: Tensor, concepts: Tensor) -> Embedding:
         consensus = _unit(attention @ concepts)

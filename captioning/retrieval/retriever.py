@@ -12,18 +12,19 @@ from torch_geometric.data import HeteroData
 
 from captioning.config.retrieval import RetrievalConfig
 from captioning.data.batch import collate_scenes
-from captioning.data.corpus import Corpus
 from captioning.data.sets import Example
 from captioning.data.tokenizer import tokenize
-from captioning.retrieval.batch import PairBatch, Texts
+from captioning.retrieval.batch import PairBatch, PairCorpus, Texts
 from captioning.retrieval.concepts import FUNCTION_WORDS, ConceptGraph
 from captioning.retrieval.model import Cedar
+from captioning.retrieval.zero_shot import embed_sentences, kept_sentences
 from captioning.runs.inputs import RunInputs
 from relgraph.errors import InputError
 from relgraph.files import expecting
+from relgraph.hub import find_run
 from relgraph.runtime import autocast, chunks, default_device, progress
 from relgraph.settings import load_config
-from relgraph.training.cluster import spread
+from relgraph.training.cluster import main_first, spread
 from relgraph.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,15 @@ SCORES_AT_ONCE = 2**24
 
 
 class Match(NamedTuple):
+    """A photo that a search has found."""
+
     image_id: str | int
-    score: float  # the cosine of the fused vectors
-    concepts: dict[str, float]  # the attention that the image and the query share, the most first
+    score: float
+    """The cosine of the photo and the sentence, or the relation's score."""
+    concepts: dict[str, float]
+    """What matched: the concepts that a retrieval run sees in both, or the relation."""
+    photo: str = ""
+    """Its file, if the photos were given."""
 
 
 class Retriever(RunInputs):
@@ -57,7 +64,7 @@ class Retriever(RunInputs):
 
     @classmethod
     def load(cls, path: str | Path) -> "Retriever":
-        run = Run(path, "retrieval")
+        run = Run(find_run(path), "retrieval")
         model = cls(run, load_config(RetrievalConfig, run.config))
         run.load_weights(model.network)
         model.network.to(default_device()).eval()
@@ -67,13 +74,17 @@ class Retriever(RunInputs):
     def device(self) -> torch.device:
         return self.network.text.embedding.weight.device
 
-    def corpus(self, examples: Sequence[Example]) -> Corpus:
+    def corpus(self, examples: Sequence[Example]) -> PairCorpus:
         captioned = [example for example in examples if example.image.captions]
         config = self.config
-        return Corpus(captioned, self.vocabulary, config.text.max_words, config.model.cells)
+        corpus = PairCorpus(captioned, self.vocabulary, config.text.max_words, config.model.cells)
+        if captioned and self.network.backbone:
+            sentences = [text for example in captioned for text in example.image.captions]
+            corpus.vectors = main_first(lambda: kept_sentences(self.recipe, sentences))
+        return corpus
 
     @torch.no_grad()
-    def recall(self, corpus: Corpus) -> dict[str, float]:
+    def recall(self, corpus: PairCorpus) -> dict[str, float]:
         """Rank all of the corpus's images for each of its captions, and the other way round."""
         if not len(corpus):
             return {}
@@ -90,6 +101,13 @@ class Retriever(RunInputs):
         batches = list(chunks(range(len(corpus)), BATCH))
         found = spread(work, batches, lambda own: progress(own, "embedding", "batch"))
         return recalls(*(torch.cat(parts).to(device) for parts in zip(*found, strict=True)))
+
+    def read(self, query: str) -> Texts:
+        """The backbone's text encoder knows any word, so with it no query is refused."""
+        if not self.network.backbone:
+            return Texts.collate([self.tokens(query)])
+        tokens = self.vocabulary.encode(tokenize(query), self.config.text.max_words)
+        return Texts.collate([tokens], embed_sentences(self.recipe, [query]))
 
     def tokens(self, query: str) -> list[int]:
         """Refuse a query that would give arbitrary photos, and warn of what is not read."""
@@ -108,11 +126,11 @@ class Retriever(RunInputs):
         return self.vocabulary.encode(words, most)
 
     @torch.no_grad()
-    def search(self, query: str, graphs: Iterable[HeteroData], top: int) -> list[Match]:
+    def search(self, query: Texts, graphs: Iterable[HeteroData], top: int) -> list[Match]:
         """The ``top`` graphs for ``query``, the best first. Only those stay in memory."""
         network, device = self.network, self.device
         concepts = network.concepts()
-        text = network.embed_texts(Texts.collate([self.tokens(query)]).to(device), concepts)
+        text = network.embed_texts(query.to(device), concepts)
 
         def matches() -> Iterator[Match]:
             for batch in chunks(graphs, BATCH):

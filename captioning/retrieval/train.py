@@ -1,7 +1,7 @@
 """Training a retrieval model, and CEDAR's losses."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captioning.config.retrieval import ConsensusConfig, RankConfig, RetrievalConfig
-from captioning.data.sets import Example
+from captioning.data.sets import Example, given_set
 from captioning.retrieval.batch import PairBatch
 from captioning.retrieval.concepts import ConceptGraph
 from captioning.retrieval.model import Cedar
 from captioning.retrieval.retriever import Retriever
-from captioning.training.prepare import prepare, resolve, sample_features
+from captioning.retrieval.zero_shot import require_text_space
+from captioning.training.prepare import prepare, resolve, sample_features, training_config
+from relgraph.settings import as_flags
 from relgraph.training.loop import fit
 from relgraph.training.run import Run
 from relgraph.training.stage import Stage, Term
@@ -24,8 +26,29 @@ from relgraph.training.stage import Stage, Term
 log = logging.getLogger(__name__)
 
 
-def train_retriever(config: RetrievalConfig, out: Path) -> None:
+def train_retriever(
+    config: str | Path,
+    out: str | Path,
+    *,
+    captions: str | Path | None = None,
+    photos: str | Path | None = None,
+    store: str | Path | None = None,
+    skip_corrupt: bool = False,
+    settings: Mapping[str, object] | None = None,
+) -> None:
+    """Do what ``captioning train`` does with a retrieval config, such as ``"cedar_siglip"``.
+
+    The arguments are those of :func:`train_captioner`.
+    """
+    given = given_set(captions, photos, store, None, skip_corrupt)
+    flags = as_flags(settings or {})
+    train_cedar(training_config([RetrievalConfig], config, Path(out), flags, given), Path(out))
+
+
+def train_cedar(config: RetrievalConfig, out: Path) -> None:
     config, recipe = resolve(config, out)
+    if config.model.backbone.enabled:
+        require_text_space("model.backbone.enabled", recipe)
     with Run.begin(out, config) as run:
         training, validation = prepare(run, config, recipe)
         if config.model.consensus.enabled:
@@ -84,7 +107,10 @@ class Ranking(nn.Module):
         for level in ("fused", "instance", "consensus") if model.consensus else ("fused",):
             if weight := getattr(weights, level):
                 vectors = getattr(images, level), getattr(texts, level)
-                losses = ranking_losses(*vectors, batch.image, self.config.temperature)
+                temperature = self.config.temperature
+                if level == "fused" and model.backbone:
+                    temperature = self.config.backbone_temperature
+                losses = ranking_losses(*vectors, batch.image, temperature)
                 terms[level] = Term(losses.sum(), captions, weight)
         if weights.kl and images.attention is not None and texts.attention is not None:
             losses = divergences(texts.attention, images.attention[batch.image])

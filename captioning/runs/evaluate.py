@@ -56,6 +56,9 @@ def examples_to_score(
 
 def _unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
     """A caption file that was moved or added to can put training images in another split."""
+    if not (model.run.path / "data.json").exists():
+        log.info("an exported model has no record of its training images, so none are left out")
+        return examples
     seen = set(model.run.read("data")["train"])
     unseen = [example for example in examples if example.fingerprint() not in seen]
     if len(unseen) < len(examples):
@@ -68,7 +71,8 @@ def _unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
 def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Example]:
     if model.recipe.synthetic and source.captions:
         model.recipe.require_photos_fit(model.run.path)
-    examples = load_examples(source, [split], model.recipe, model.labeller)
+    share = model.config.splits.val_share
+    examples = load_examples(source, [split], model.recipe, model.labeller, share)
     if examples:
         model.require_predicates(examples[0].store)
     return examples

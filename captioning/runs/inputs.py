@@ -39,18 +39,26 @@ def run_labeller(run: Run, config: TaskConfig, recipe: Recipe) -> Labeller | Non
     return load_labeller(config.graph.labeller) if config.reads_edges else None
 
 
+def recorded_vocabulary(run: Run) -> Vocabulary:
+    with expecting(run.path, f"a {run.task} run"):
+        record = run.read("vocabulary")
+        return Vocabulary(record["words"], record.get("foreign", False))
+
+
 class RunInputs:
     """What ``run`` has recorded about its data, and the way to more graphs of that kind."""
 
     def __init__(self, run: Run, config: TaskConfig) -> None:
         self.run, self.config = run, config
         with expecting(run.path, f"a {run.task} run"):
-            self.vocabulary = Vocabulary(run.read("vocabulary")["words"])
+            self.vocabulary = recorded_vocabulary(run)
+            revisions = run.read("revisions") if (run.path / "revisions.json").exists() else {}
             record = run.read("recipe")
             self.channels, self.predicates = record["channels"], tuple(record["predicates"])
             recorded = Recipe.of(**record.get("regions", {"source": record["source"]}))
         self.regions = RegionConfig.chosen(config.regions, "fast")
         self.recipe = self.regions.recipe() if recorded.source == PHOTOS else recorded
+        self.recipe = self.recipe.with_revisions(revisions)
 
     @property
     def noun(self) -> str:

@@ -1,6 +1,8 @@
 """A run's model, with all that it needs to go from a photo to a sentence."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from captioning.explain.replay import Explanation
 from captioning.nn.model import CaptionModel
 from captioning.runs.adapter import GraphAdapter
 from captioning.runs.inputs import RunInputs
+from captioning.runs.location import Runs, locate, locate_all
 from captioning.runs.steering import Request
 from captioning.runs.writer import SEARCH_BATCH, Candidate, Writer
 from relgraph.errors import InputError
@@ -22,10 +25,9 @@ from relgraph.labelling.build import shared_extractor
 from relgraph.labelling.labellers import StoredEdges
 from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.runtime import chunks, default_device
-from relgraph.settings import load_config
+from relgraph.settings import as_flags, load_config, override
 from relgraph.training.run import Run
 
-STARTER = Path(__file__).parent.parent / "starter"
 FREE = Request()
 
 
@@ -43,7 +45,9 @@ class TrainedModel(RunInputs):
             config.model, *sizes, config.region_tasks, names, self.vocabulary
         )
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
-        self.extractor = shared_extractor(self.regions.recipe())
+        self.extractor = shared_extractor(
+            self.regions.recipe().with_revisions(self.recipe.revisions)
+        )
 
     def _names(self) -> Names:
         with expecting(self.run.path / "names.json", "a run's record"):
@@ -52,18 +56,18 @@ class TrainedModel(RunInputs):
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> "TrainedModel":
-        run = Run(STARTER if path is None else path, "captioning")
+        run = Run(locate(path), "captioning")
         model = cls(run, load_config(CaptionConfig, run.config))
         run.load_weights(model.network)
         model.network.to(default_device()).eval()
         return model
 
     @classmethod
-    def load_to_caption(cls, paths: Sequence[str | Path]) -> "TrainedModel":
+    def load_to_caption(cls, runs: Runs) -> "TrainedModel":
         """No run is the starter; several are an ensemble, which searches as the first does."""
-        first, *partners = models = [cls.load(path) for path in paths] or [cls.load()]
+        first, *partners = models = list(map(cls.load, locate_all(runs)))
         for model in models:
-            if model.config.stages.keys() == {"pretrain"}:
+            if not model.can_caption:
                 raise InputError(
                     f"{model.run.path}: is only pretrained; train on from it with --init"
                 )
@@ -80,6 +84,11 @@ class TrainedModel(RunInputs):
                     f"{model.run.path}: has another labeller than {readers[0].run.path}"
                 )
         return first
+
+    @property
+    def can_caption(self) -> bool:
+        """Pretraining alone leaves the decoder untrained."""
+        return self.config.stages.keys() != {"pretrain"}
 
     @property
     def _edge_reader(self) -> "TrainedModel | None":
@@ -105,6 +114,14 @@ class TrainedModel(RunInputs):
         reader = self._edge_reader
         predicates = reader.predicates if reader else None
         return GraphAdapter(self.recipe, self.extractor, predicates, self.config.model.steering)
+
+    def searching(self, settings: Mapping[str, object] | None) -> "TrainedModel":
+        """The same model with other ``search`` settings. Nothing is loaded again."""
+        if not settings:
+            return self
+        other = copy.copy(self)
+        other.config = replace(self.config, search=override(self.config.search, as_flags(settings)))
+        return other
 
     def writer(self, request: Request = FREE) -> Writer:
         networks = [model.network for model in (self, *self.partners)]

@@ -16,13 +16,16 @@ from captioning.runs.trained import TrainedModel
 from relgraph.errors import InputError
 from relgraph.nn import GatedGCNConv
 from relgraph.recipe import Recipe
-from relgraph.regions.words import embed_texts
+from relgraph.regions.words import embed_texts, shares_space
 
 log = logging.getLogger(__name__)
 
 
-def warm_start(model: TrainedModel, source: TrainedModel) -> None:
-    """Copy every tensor that both have in one shape; rows of words and labels go by name."""
+def warm_start(model: TrainedModel, source: TrainedModel) -> list[str]:
+    """Copy every tensor that both have in one shape, and return the others' names.
+
+    Rows of words and labels go by name.
+    """
     model.recipe.check_features(source.run.path, source.recipe)
     ours, theirs = model.network.state_dict(), source.network.state_dict()
     tables, old_tables = _tables(model), _tables(source)
@@ -51,6 +54,7 @@ def warm_start(model: TrainedModel, source: TrainedModel) -> None:
         len(model.vocabulary.words),
         f"; new weights in {', '.join(parts)}" if parts else "",
     )
+    return fresh
 
 
 def _tables(model: TrainedModel) -> dict[str, Sequence[str | None]]:
@@ -95,13 +99,8 @@ def start_at_word_frequencies(model: TrainedModel, training: Sequence[Example]) 
 
 def grounded_if_possible(config: CaptionConfig, recipe: Recipe) -> CaptionConfig:
     """Only SigLIP's regions share a space with words. For others, warn and do without."""
-    if not config.model.grounding:
+    if not config.model.grounding or shares_space(recipe):
         return config
-    if recipe.backbone and not recipe.roi_pooled:
-        from relgraph.regions.pretrained import model_config
-
-        if model_config(recipe.backbone).model_type == "siglip":
-            return config
     log.warning("training without grounding: it needs regions from SigLIP, with its text encoder")
     return replace(config, model=replace(config.model, grounding=False))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -22,6 +22,8 @@ from captioning.data.sets import (
     has_captions,
     load_examples,
     resolved,
+    skipping,
+    with_paths,
     with_stores,
 )
 from captioning.data.vocabulary import SLOTS, Vocabulary
@@ -34,7 +36,7 @@ from relgraph.recipe import SYNTHETIC, Recipe
 from relgraph.regions.config import PRESETS, RegionConfig, RegionSettings
 from relgraph.regions.words import default_names
 from relgraph.relations.model import RelationModel
-from relgraph.settings import load_config
+from relgraph.settings import find_config, load_config, load_task_config
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.run import Run
@@ -44,8 +46,30 @@ log = logging.getLogger(__name__)
 STATISTICS_IMAGES = 1000  # features are standardised on about this many training images
 MANY_CUT = 0.1  # of captions
 MANY_UNKNOWN = 0.1  # of all words used
+MOSTLY_NEW = 0.5  # of all words used: then the captions are in another language
 
 Config = TypeVar("Config", bound=TaskConfig)
+
+
+def training_config(
+    tasks: Sequence[type], config: str | Path, out: Path, flags: Sequence[str], given: CaptionSet
+) -> Any:
+    """Load ``--config``, with its flags and the data that the user has ``given``."""
+    older = (out / "checkpoint.safetensors").exists() and not (out / "terms.json").exists()
+    if older and config in ("few", "starter"):  # they had other values when that run began
+        config = out / "config.yaml"
+    settings = load_task_config(tasks, find_config(str(config), "captioning"), flags)
+    if given.captions or given.photos or given.store:
+        paths = CaptionSet(given.captions, given.photos, given.store)
+        settings.data = [with_paths(settings.data, paths)]
+    if given.entities:
+        if len(settings.data) > 1:
+            raise InputError(
+                "the config has several data sets; give `entities` to one of them there"
+            )
+        settings.data = [replace(source, entities=given.entities) for source in settings.data]
+    settings.data = skipping(settings.data, given.skip_corrupt)
+    return settings
 
 
 def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Config, Recipe]:
@@ -108,9 +132,16 @@ def _recipe(source: CaptionSet, settings: RegionSettings, opened: Recipe) -> Rec
 
 
 def prepare(
-    run: Run, config: TaskConfig, recipe: Recipe, needs_captions: bool = True
+    run: Run,
+    config: TaskConfig,
+    recipe: Recipe,
+    needs_captions: bool = True,
+    inherited: Vocabulary | None = None,
 ) -> tuple[list[Example], list[Example]]:
-    """Return the training and validation images, and record all that follows from them."""
+    """Return the training and validation images, and record all that follows from them.
+
+    The run keeps the ``inherited`` words, and adds its own.
+    """
     examples = _examples(run, config, recipe)
     parts: dict[str, list[Example]] = {"train": [], "val": []}
     given = False
@@ -121,7 +152,7 @@ def prepare(
     training = parts["train"]
     if not any(e.image.captions or not needs_captions for e in training):
         raise InputError("the data has no training images")
-    vocabulary = _vocabulary(training, config, needs_captions)
+    vocabulary = _vocabulary(training, config, needs_captions, inherited)
     if isinstance(config, CaptionConfig) and config.model.steering:
         vocabulary = _steering_vocabulary(vocabulary, config.steering)
         run.record("steering", {"unseen": _unseen_names(training)})
@@ -141,13 +172,16 @@ def prepare(
         name: [int(checksums(e.store)[e.row]) for e in part] for name, part in parts.items()
     }
     run.record("photos", {name: fingerprint(part) for name, part in contents.items()})
-    run.record(
-        "vocabulary", {"tokenizer": "given" if given else tokenizer.NAME, "words": vocabulary.words}
-    )
+    words = {"tokenizer": "given" if given else tokenizer.NAME, "words": vocabulary.words}
+    run.record("vocabulary", words | {"foreign": True} if vocabulary.foreign else words)
+    if not run.has_trained:
+        run.record("revisions", Recipe.of(**training[0].store.recipe).revisions)
     return training, parts["val"]
 
 
-def _vocabulary(training: Sequence[Example], config: TaskConfig, needed: bool) -> Vocabulary:
+def _vocabulary(
+    training: Sequence[Example], config: TaskConfig, needed: bool, inherited: Vocabulary | None
+) -> Vocabulary:
     """Build it, and warn if the ``text`` settings lose much of the captions."""
     text, lengths, uses = config.text, Counter[int](), Counter[str]()
 
@@ -159,6 +193,11 @@ def _vocabulary(training: Sequence[Example], config: TaskConfig, needed: bool) -
                 yield words
 
     vocabulary = Vocabulary.build(captions(), text.min_count)
+    if inherited:
+        kept = [word for word in inherited.words if word not in SLOTS]
+        new = sum(count for word, count in uses.items() if word not in inherited.numbers)
+        foreign = inherited.foreign or (inherited.english and new > MOSTLY_NEW * uses.total())
+        vocabulary = Vocabulary(kept, foreign).including(vocabulary.words)
     if not needed:
         return vocabulary
     advice = "lower --text.min_count"
@@ -182,7 +221,7 @@ def _vocabulary(training: Sequence[Example], config: TaskConfig, needed: bool) -
 def _steering_vocabulary(own: Vocabulary, config: SteeringConfig) -> Vocabulary:
     """The slots, the captions' words, and the common ones of the captions without photos."""
     from_text = Vocabulary.build(map(plain_words, read_lines(config.text)), config.min_count)
-    return Vocabulary(SLOTS).including([*own.words, *from_text.words])
+    return Vocabulary(SLOTS, own.foreign).including([*own.words, *from_text.words])
 
 
 def _unseen_names(training: Sequence[Example]) -> list[str]:
@@ -200,8 +239,9 @@ def _examples(run: Run, config: TaskConfig, recipe: Recipe) -> list[Example]:
             lambda: RelationModel.load(config.graph.labeller).run.copy_model(run.path / "labeller")
         )
     labeller = run_labeller(run, config, recipe)
+    share = config.splits.val_share
     return main_first(
-        lambda: [e for s in sources for e in load_examples(s, splits, recipe, labeller)]
+        lambda: [e for s in sources for e in load_examples(s, splits, recipe, labeller, share)]
     )
 
 

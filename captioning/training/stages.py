@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from captioning.config import CaptionConfig
+from captioning.data.batch import CaptionBatch
 from captioning.data.corpus import Corpus
 from captioning.data.lessons import SteeringCorpus, read_lines
 from captioning.data.sets import Example
+from captioning.data.vocabulary import UNK
 from captioning.metrics.scores import describe_captions, score_captions
 from captioning.nn.model import CaptionModel
 from captioning.objectives.cross_entropy import CrossEntropy
@@ -18,8 +20,10 @@ from captioning.objectives.regions import RegionTasks
 from captioning.objectives.revision import measure_revision
 from captioning.objectives.reward import Reward, RewardFunction
 from captioning.objectives.self_critical import SelfCritical
+from captioning.objectives.words import cross_entropy
 from captioning.runs.evaluate import caption_examples
 from captioning.runs.trained import TrainedModel
+from captioning.training.tuning import new_words_optimizer
 from relgraph.runtime import chunks
 from relgraph.splits import shuffled
 from relgraph.training.cluster import processes, spread
@@ -63,11 +67,17 @@ def build_stages(
             load, count, monitor = captioned.batch, len(captioned), "CIDEr"  # type: ignore[assignment]
             if isinstance(captioned, SteeringCorpus):  # a reward knows only the true references
                 load = partial(captioned.lessons, rename=name == "xe")  # type: ignore[assignment]
-            validate = partial(_validate_captions, model, scored)
+            monitor = config.xe.monitor if name == "xe" else monitor
+            validate = partial(_validate_captions, model, scored, monitor == "loss")
         stage = Stage(name, settings, network, objective, count, load, validate, monitor)
         stage.frozen = _unused(network, config, name)
         if name == "xe":
             stage.on_epoch = objective.on_epoch
+        if name == "xe" and config.xe.new_words_lr and (model.run.path / "before.json").exists():
+            first = model.run.read("before")["words"]
+            stage.optimizer = partial(
+                new_words_optimizer, decoder=network.decoder, config=config.xe, first=first
+            )
         stages.append(stage)
     return stages
 
@@ -92,15 +102,24 @@ def _validate_regions(tasks: RegionTasks, images: Corpus) -> dict[str, float]:
     return means | {"loss": sum(getattr(weights, t) * means[t] for t in weights.region_tasks)}
 
 
-def _validate_captions(model: TrainedModel, images: Corpus) -> dict[str, float]:
+def _validate_captions(model: TrainedModel, images: Corpus, loss: bool) -> dict[str, float]:
     if not len(images):
         return {}
     captions, references = caption_examples(model, images.examples)
     scores = score_captions(captions, references) | describe_captions(captions)
+    if loss:
+        scores |= _measure(partial(_known_word_loss, model.network), images.batch, len(images))
     if model.network.refiner:
         revise = partial(measure_revision, model.network, search=model.config.search)
         scores |= _measure(revise, images.batch, len(images))
     return scores
+
+
+def _known_word_loss(network: CaptionModel, batch: CaptionBatch) -> dict[str, Term]:
+    """Words that no training caption has are left out: their loss rises as the rest is learnt."""
+    targets = batch.captions.targets
+    losses = cross_entropy(network(batch).logits, targets)[targets != UNK]
+    return {"loss": Term(losses.sum(), len(losses))}
 
 
 def _measure(

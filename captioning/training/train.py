@@ -9,8 +9,10 @@ import torch
 
 from captioning.config import CaptionConfig
 from captioning.config.model import has_gcn, reads_names
-from captioning.data.sets import Example
+from captioning.data.sets import Example, given_set
 from captioning.objectives.reward import RewardFunction
+from captioning.runs.export import inherited_terms
+from captioning.runs.inputs import recorded_vocabulary
 from captioning.runs.trained import TrainedModel
 from captioning.training.initialise import (
     ground_words,
@@ -18,11 +20,19 @@ from captioning.training.initialise import (
     start_at_word_frequencies,
     warm_start,
 )
-from captioning.training.prepare import prepare, resolve, sample_features
+from captioning.training.prepare import prepare, resolve, sample_features, training_config
 from captioning.training.stages import build_stages
+from captioning.training.tuning import (
+    first_new_word,
+    held_out_ciders,
+    hold_back_unused,
+    report_change,
+    start_new_words,
+)
 from relgraph.errors import InputError
 from relgraph.regions.config import RegionConfig
-from relgraph.settings import as_flags, find_config, load_config
+from relgraph.settings import as_flags
+from relgraph.training.cluster import on_main
 from relgraph.training.loop import fit
 from relgraph.training.run import Run
 
@@ -35,6 +45,11 @@ def train_captioner(
     config: str | Path,
     out: str | Path,
     *,
+    captions: str | Path | None = None,
+    photos: str | Path | None = None,
+    store: str | Path | None = None,
+    entities: str | Path | None = None,
+    skip_corrupt: bool = False,
     settings: Mapping[str, object] | None = None,
     reward: RewardFunction | None = None,
 ) -> None:
@@ -43,12 +58,18 @@ def train_captioner(
     Args:
         config: A YAML file, a run, or the name of a shipped config.
         out: The folder to train into.
+        captions: A caption file, in place of the config's data.
+        photos: Their photos; those that are not stored yet are extracted.
+        store: Their region store.
+        entities: Their phrases and boxes, as in Flickr30k Entities.
+        skip_corrupt: Warn of each corrupt row of the caption file, and go on without it.
         settings: Values that replace the config's, such as ``{"scst.epochs": 5}``.
         reward: Takes the place of ``scst.reward``. It gets a list of captions and a list of each
             one's references, and returns a number for each caption.
     """
-    path = find_config(str(config), "captioning")
-    train(load_config(CaptionConfig, path, as_flags(settings or {})), Path(out), reward)
+    given = given_set(captions, photos, store, entities, skip_corrupt)
+    flags = as_flags(settings or {})
+    train(training_config([CaptionConfig], config, Path(out), flags, given), Path(out), reward)
 
 
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
@@ -64,10 +85,13 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
     if config.graph.labeller and not config.reads_edges:
         log.info("the %s encoder reads no edges, so needs no labeller", config.model.encoder)
     with Run.begin(out, config) as run:
-        source = None
-        if config.init and not run.has_trained:
-            source = TrainedModel.load(None if config.init == "starter" else config.init)
-        training, validation = prepare(run, config, recipe, needs_captions)
+        source, inherited = None, None
+        if config.init and run.has_trained:
+            inherited = recorded_vocabulary(run)
+        elif config.init:
+            source = TrainedModel.load(config.init)
+            inherited = source.vocabulary if source.can_caption else None
+        training, validation = prepare(run, config, recipe, needs_captions, inherited)
         if reads_names(config.model) and not run.has_trained:
             run.record("names", _names(training, source))
         if config.scst.epochs:
@@ -79,11 +103,9 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         _warn_if_few(len(training), config, tunable)
         model.network.encoder.standardize.fit(sample_features(training, config.model.cells))
         start_at_word_frequencies(model, training)
-        if source:
-            warm_start(model, source)
-        del source
         if not run.has_trained:
-            ground_words(model)
+            _start(model, source, training, validation)
+        del source
         log.info(
             "%d training and %d validation %s, %d words, %.1fM parameters",
             len(training),
@@ -93,6 +115,29 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
             sum(p.numel() for p in model.network.parameters()) / 1e6,
         )
         fit(build_stages(model, training, validation, reward), run, config.seed, config.runtime)
+        if (run.path / "before.json").exists():
+            report_change(model, validation)
+
+
+def _start(
+    model: TrainedModel,
+    source: TrainedModel | None,
+    training: Sequence[Example],
+    validation: Sequence[Example],
+) -> None:
+    """Set the first weights, and record what the run takes over from its ``source``."""
+    run = model.run
+    on_main(lambda: (run.path / "before.json").unlink(missing_ok=True))  # of a try that failed
+    run.record("terms", {"terms": inherited_terms(source) if source else []})
+    fresh = warm_start(model, source) if source else []
+    ground_words(model)
+    if source and source.can_caption and model.can_caption:
+        first = first_new_word(model, source)
+        if not any(name.startswith("decoder.") for name in fresh):
+            start_new_words(model, training, first)
+            if model.vocabulary.foreign and not source.vocabulary.foreign:
+                hold_back_unused(model, training)
+        run.record("before", {"words": first, "CIDEr": held_out_ciders(model, validation)})
 
 
 def _names(training: Sequence[Example], source: TrainedModel | None) -> dict[str, list[str]]:

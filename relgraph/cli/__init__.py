@@ -1,20 +1,32 @@
 """The ``relgraph`` command line: its commands' flags. Imports no PyTorch."""
 
-from argparse import SUPPRESS, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from relgraph.cli.console import JSON_FLAG, Command, CommandLine
-from relgraph.regions.config import DetectorSettings, MatchConfig, RegionSettings
+from relgraph.cli.console import JSON_FLAG, Command, CommandLine, Settings
+from relgraph.cli.help import describe_settings
+from relgraph.io.names import names_to_look_for
+from relgraph.regions.config import (
+    DetectorConfig,
+    DetectorSettings,
+    MatchConfig,
+    RegionConfig,
+    RegionSettings,
+    region_settings,
+)
 from relgraph.relations.config import RelationConfig
+from relgraph.settings import as_settings, override
 
 FORMATS = ("json", "graphml", "dot", "png", "svg", "pdf")
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 COUNT: dict[str, Any] = {"metavar": "N|all"}
 PATHS = {"type": Path, "nargs": "+", "action": "extend", "default": []}
 SKIP = {"action": "store_true", "help": "name each corrupt row and go on without it"}
-MODEL_HELP = "a run made by `relgraph train`, or `coco80` (default: the starter model)"
+MODEL_HELP = (
+    "a run made by `relgraph train`, its hub name, or `coco80` (default: the starter model)"
+)
 SKIP_FLAG = {"action": "store_true", "help": "warn of corrupt records and leave them out"}
 
 
@@ -23,29 +35,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_photo_commands(line)
     _add_store_commands(line)
     _add_relation_commands(line)
-    line.allow_plugins("graph", "label", "train", "eval")
+    line.add_export("a run made by `relgraph train`")
+    line.allow_plugins("graph", "label", "train", "eval", "export")
     return line.run(argv)
 
 
 def _find(command: str) -> Command:
-    from relgraph.cli import photos, relations, stores
+    import relgraph
+    from relgraph.cli import photos, relations
 
     commands: dict[str, Command] = {
         "graph": photos.run_graph,
         "draw": photos.run_draw,
         "extract": photos.run_extract,
-        "import": stores.run_import,
-        "label": stores.run_label,
-        "train": relations.run_train,
+        "import": lambda flags, **given: relgraph.import_features(
+            regions=as_settings(flags, "regions"), **given
+        ),
+        "label": relgraph.label,
+        "train": lambda flags, **given: relgraph.train_relations(
+            settings=as_settings(flags), **given
+        ),
         "eval": relations.run_eval,
+        "export": relgraph.export,
     }
     return commands[command]
 
 
 def _add_photo_commands(line: CommandLine) -> None:
-    add = line.add(
-        "graph", "print, save and draw photos' scene graphs", DetectorSettings, "regions"
-    )
+    example = 'photo.jpg\nholiday/ --names "kite,surfboard" --format json svg'
+    shown = _regions(DetectorSettings, DetectorConfig, "open")
+    add = line.add("graph", "print, save and draw photos' scene graphs", example, shown)
     add("photos", nargs="+", metavar="PHOTO|DIR")
     add("--model", metavar="RUN", help=MODEL_HELP)
     _add_output(add, "json png")
@@ -53,7 +72,11 @@ def _add_photo_commands(line: CommandLine) -> None:
     _add_regions(add)
     add("--json", **JSON_FLAG)
 
-    add = line.add("draw", "draw or export graph files, stored graphs or annotations")
+    add = line.add(
+        "draw",
+        "draw or export graph files, stored graphs or annotations",
+        "graphs/photo.jpg.json --photos photo.jpg --out edited",
+    )
     add("sources", nargs="+", type=Path, metavar="GRAPH|STORE|ANNOTATIONS")
     add("--id", dest="ids", **SEVERAL, metavar="ID", help="images to draw, by id or file name")
     add("--photos", **SEVERAL, metavar="PHOTO|DIR", help="without these, boxes are drawn on grey")
@@ -73,10 +96,41 @@ def _add_photo_commands(line: CommandLine) -> None:
         help="of annotations that have splits (default: all)",
     )
 
-    add = line.add("extract", "store photos' boxes and features", RegionSettings, "regions")
+    add = line.add(
+        "extract",
+        "store photos' boxes and features",
+        "photos/ --out stores/mine",
+        _regions(RegionSettings, RegionConfig, "fast"),
+    )
     add("photos", nargs="+", metavar="PHOTOS")
     add("--out", type=Path, required=True, metavar="STORE", help="created, or brought up to date")
     _add_regions(add)
+
+
+def _regions(unset: type, kind: type[DetectorConfig], default: str) -> Settings:
+    def in_use(given: Namespace) -> list[str]:
+        names = given.names and names_to_look_for(given.names) if "names" in given else None
+        settings = region_settings(unset(), given.flags, names, getattr(given, "boxes", None))
+        title, opened = f"settings, which come from a preset, by default `{default}`", None
+        if kind is RegionConfig and given.out and given.out.is_dir():
+            from relgraph.io.store import stored_recipe  # it imports PyTorch
+
+            if (stored := stored_recipe(given.out)).detector:
+                title, opened = f"settings, as {given.out} has them", stored
+        elif model := getattr(given, "model", None) or getattr(given, "run", None):
+            from relgraph.relations.model import RelationModel  # likewise
+
+            title = f"settings, for {model}"
+            settings = RelationModel.load(model).detector_settings(settings, default)
+        chosen = unset(settings.preset, **vars(kind.chosen(settings, default, opened)))
+        return [describe_settings(title, chosen, "regions")]
+
+    return Settings([unset], "regions", in_use)
+
+
+def _matching_in_use(given: Namespace) -> list[str]:
+    chosen = DetectorSettings(**vars(override(MatchConfig(), given.flags, "regions")))
+    return [describe_settings("settings of `--classes detector`", chosen, "regions", ["preset"])]
 
 
 def _add_output(add: Callable[..., object], default: str) -> None:
@@ -116,7 +170,10 @@ def _count(text: str) -> int | None:
 
 
 def _add_store_commands(line: CommandLine) -> None:
-    add = line.add("import", "store other tools' region features", MatchConfig, "regions")
+    matching = Settings([MatchConfig], "regions", _matching_in_use)
+    add = line.add(
+        "import", "store other tools' region features", "features.tsv --out stores/mine", matching
+    )
     add("features", type=Path, nargs="+", metavar="FEATURES", help="TSV, HDF5, or .npy/.npz files")
     add("--out", type=Path, required=True, metavar="STORE", help="created, or brought up to date")
     add("--boxes", type=Path, metavar="DIR", help="a .npy per image (default: *_box beside *_att)")
@@ -131,7 +188,7 @@ def _add_store_commands(line: CommandLine) -> None:
     add("--name", help="what to call this kind of features; a run refuses another kind")
     add("--skip-corrupt", **SKIP)
 
-    add = line.add("label", "label a store's edges, leaving its features alone")
+    add = line.add("label", "label a store's edges, leaving its features alone", "stores/mine")
     add("store", type=Path, metavar="STORE")
     add(
         "--model",
@@ -145,12 +202,21 @@ def _add_store_commands(line: CommandLine) -> None:
 
 
 def _add_relation_commands(line: CommandLine) -> None:
-    add = line.add_train("train a relation model, or resume it", RelationConfig)
+    add = line.add_train(
+        "train a relation model, or resume it",
+        "--config motifs --relations relations.json --out runs/mine",
+        RelationConfig,
+    )
     add("--relations", nargs="+", action="extend", metavar="PATH", help="relation files or folders")
     add("--skip-corrupt", "--skip_corrupt", **SKIP_FLAG)
 
     summary = "score a relation model beside the frequency baseline"
-    add = line.add("eval", summary, DetectorSettings, "regions")
+    add = line.add(
+        "eval",
+        summary,
+        "runs/mine --relations test.json",
+        _regions(DetectorSettings, DetectorConfig, "open"),
+    )
     add("run", nargs="?", metavar="RUN", help=MODEL_HELP)
     add(
         "--relations",

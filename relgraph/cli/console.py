@@ -1,6 +1,7 @@
 """What both command lines share. Imports nothing heavy, so that ``--help`` is quick."""
 
 import argparse
+import copy
 import io
 import json
 import logging
@@ -10,14 +11,32 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from relgraph import __version__
+from relgraph.cli.help import describe_configs, describe_settings
 from relgraph.errors import InputError
 from relgraph.plugins import load_plugin
-from relgraph.settings import describe, flag_names, shipped_configs, table_flags, unknown
+from relgraph.regions.config import RegionConfig, RegionSettings
+from relgraph.settings import find_config, flag_names, load_task_config, table_flags, unknown
 
-Command = Callable[..., None]
+Command = Callable[..., object]
 
+HELP = ("-h", "--help")
 JSON_FLAG = {"dest": "as_json", "action": "store_true", "help": "print JSON instead of text"}
+
+
+class Settings(NamedTuple):
+    """A command's ``--section.key VALUE`` flags."""
+
+    classes: Sequence[type]
+    section: str | None
+    in_use: Callable[[argparse.Namespace], list[str]]
+    """Describes them for ``--help``, with the values that the other arguments lead to."""
+
+    def flags(self) -> list[str]:
+        names = (flag for cls in self.classes for flag in flag_names(cls, self.section))
+        return list(dict.fromkeys(names))
 
 
 class CommandLine:
@@ -26,53 +45,71 @@ class CommandLine:
     def __init__(self, program: str, description: str, find: Callable[[str], Command]) -> None:
         self.find = find
         self.parser = argparse.ArgumentParser(program, description=description)
+        self.parser.add_argument("--version", action="version", version=f"{program} {__version__}")
+        self.settings: dict[str, Settings] = {}
         self.subparsers = self.parser.add_subparsers(required=True, metavar="COMMAND")
         self.parsers: dict[str, argparse.ArgumentParser] = {}
         self.tables: list[tuple[argparse.ArgumentParser, str]] = []  # flags that go on with a name
 
     def add(
-        self,
-        name: str,
-        summary: str,
-        settings: type | None = None,
-        section: str | None = None,
-    ) -> Callable[..., object]:
-        """Add a command, and return its ``add_argument``.
+        self, name: str, summary: str, example: str, settings: Settings | None = None
+    ) -> Callable[..., argparse.Action]:
+        """Add a command, and return its ``add_argument``. ``example`` is what follows its name.
 
         With ``settings``, the function also gets ``flags``: the ``--section.key VALUE`` pairs.
         """
+        lines = (f"  {self.parser.prog} {name} {line}" for line in example.splitlines())
         parser = self.subparsers.add_parser(
             name,
             help=summary,
-            description=summary,
-            epilog=describe(settings, section) if settings else None,
+            description="\n".join([f"{summary}\n\nfor example:", *lines]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
         parser.set_defaults(command=name)
         if settings:
             parser.set_defaults(flags=[])
-            for flag in flag_names(settings, section):
+            self.settings[name] = settings
+            for flag in settings.flags():
                 parser.add_argument(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
-            self.tables += [(parser, f"{flag}.") for flag in table_flags(settings)]
+            self.tables += [(parser, f"{flag}.") for flag in table_flags(settings.classes[0])]
         self.parsers[name] = parser
         return parser.add_argument
 
-    def add_train(self, summary: str, settings: type, *other_tasks: type) -> Callable[..., object]:
+    def add_train(self, summary: str, example: str, *tasks: type) -> Callable[..., argparse.Action]:
         """A config's ``task`` chooses among the settings, so the command takes the flags of all."""
-        add = self.add("train", summary, settings)
-        parser, known = self.parsers["train"], set(flag_names(settings))
-        for other in other_tasks:
-            parser.epilog = f"{parser.epilog}\n\nwith `task: {other().task}`, {describe(other)}"
-            for flag in flag_names(other):
-                if flag not in known:
-                    known.add(flag)
-                    add(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
-        names = ", ".join(shipped_configs(self.parser.prog))
-        choices = f"a YAML file, a run, or one of: {names}"
+        add = self.add("train", summary, example, self.config_settings(*tasks))
+        choices = "a YAML file, a run, or one of the configs below"
         add("--config", required=True, metavar="NAME|FILE", help=choices)
         add("--out", type=Path, required=True, metavar="RUN", help="the folder to train into")
         return add
+
+    def config_settings(self, *tasks: type) -> Settings:
+        """Those of a command that takes ``--config``."""
+        package = self.parser.prog
+
+        def describe(title: str, config: Any) -> str:
+            if regions := getattr(config, "regions", None):
+                chosen = RegionConfig.chosen(regions, "fast")
+                config.regions = RegionSettings(regions.preset, **vars(chosen))
+                title += "; a store brings its own `regions`"
+            return describe_settings(title, config)
+
+        def in_use(given: argparse.Namespace) -> list[str]:
+            if given.config:
+                config = load_task_config(tasks, find_config(given.config, package), given.flags)
+                return [describe(f"settings, as {given.config} has them", config)]
+            title = "settings for `task: {}`, by default (add --config for that config's)"
+            defaults = (describe(title.format(cls().task), cls()) for cls in tasks)
+            return [describe_configs(package), *defaults]
+
+        return Settings(tasks, None, in_use)
+
+    def add_export(self, what: str) -> None:
+        summary = "write what using a model needs, to share it: no features, no paths, and a card"
+        add = self.add("export", summary, "runs/mine --out shared/mine")
+        add("run", metavar="RUN", help=what)
+        add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
 
     def allow_plugins(self, *commands: str) -> None:
         """Give ``--plugin`` to these commands, which build models."""
@@ -86,6 +123,8 @@ class CommandLine:
         for parser, table in self.tables:
             for flag in {word.partition("=")[0] for word in argv if word.startswith(table)}:
                 parser.add_argument(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
+        if argv and argv[0] in self.settings and set(HELP) & set(argv):
+            self._describe(argv[0], [word for word in argv[1:] if word not in HELP])
         arguments, extra = self.parser.parse_known_args(argv)
         options = vars(arguments)
         command = options.pop("command")
@@ -98,11 +137,11 @@ class CommandLine:
             logger.addHandler(handler)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # from Accelerate
         try:
             if extra:
                 known = re.findall(r"--[\w.-]+", self.parsers[command].format_help())
+                known += self.settings[command].flags() if command in self.settings else []
                 raise InputError(unknown("option", extra[0].split("=")[0], known))
             for source in options.pop("plugin", None) or ():
                 load_plugin(source)
@@ -120,6 +159,22 @@ class CommandLine:
             for logger in loggers:
                 logger.removeHandler(handler)
         return 0
+
+    def _describe(self, command: str, argv: list[str]) -> None:
+        """Put the settings under a command's help. What it requires may be missing, or wrong."""
+        parser, in_use = self.parsers[command], self.settings[command].in_use
+        lenient = copy.deepcopy(parser)
+        for action in lenient._actions:
+            action.required = False
+        try:
+            given = lenient.parse_known_args(argv)[0]
+            for source in getattr(given, "plugin", None) or ():
+                load_plugin(source)
+            parts = in_use(given)
+        except InputError as error:
+            parts = [f"leaving out the other arguments: {error}"]
+            parts += in_use(lenient.parse_known_args([])[0])
+        parser.epilog = "\n\n".join(parts)
 
     def _fail(self, message: str) -> int:
         print(f"{self.parser.prog}: error: {message}", file=sys.stderr)

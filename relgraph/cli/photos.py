@@ -3,9 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from PIL import Image
 from torch_geometric.data import HeteroData
@@ -19,21 +17,22 @@ from relgraph.io.export import graph_to_dict, printable
 from relgraph.io.graph_files import output_path, save_graph
 from relgraph.io.names import names_to_look_for
 from relgraph.io.photos import find_photos, open_photo, photos_for, readable_photos
-from relgraph.io.store import stored_recipe
 from relgraph.labelling.labellers import MotifsLabeller
-from relgraph.recipe import OWN_BOXES
-from relgraph.regions.config import DetectorConfig, DetectorSettings, RegionConfig, RegionSettings
-from relgraph.regions.extraction import extract, this_process
+from relgraph.regions.config import (
+    DetectorConfig,
+    DetectorSettings,
+    RegionSettings,
+    region_settings,
+)
+from relgraph.regions.extraction import config_for, fill_store, this_process
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import Precision, progress
-from relgraph.settings import override
 
 log = logging.getLogger(__name__)
 
 PICTURES = ("png", "svg", "pdf")
-Settings = TypeVar("Settings", bound=DetectorSettings)
 
 
 def run_graph(
@@ -49,7 +48,7 @@ def run_graph(
     as_json: bool,
     flags: list[str],
 ) -> None:
-    settings = _settings(DetectorSettings(), flags, names, boxes)
+    settings = region_settings(DetectorSettings(), flags, _listed(names), boxes)
     labeller = MotifsLabeller(RelationModel.load(model))
     config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
     formats = formats or ["json", "png"]
@@ -157,13 +156,11 @@ def run_extract(
     flags: list[str],
 ) -> None:
     found = find_photos(photos)
-    stored = stored_recipe(out)
-    settings = _settings(RegionSettings(), flags, names, boxes)
-    config = RegionConfig.chosen(settings, "fast", stored if stored.detector else None)
+    config = config_for(out, region_settings(RegionSettings(), flags, _listed(names), boxes))
     own = OwnBoxes(boxes, found) if boxes else None
     with this_process() as (rank, total, device):
         share = {image_id: found[image_id] for image_id in sorted(found)[rank::total]}
-        broken = extract(share, out, config, boxes=own, precision=precision, device=device)
+        broken = fill_store(share, out, config, boxes=own, precision=precision, device=device)
         whose = f"process {rank}'s" if total > 1 else "these"
         log.info("%s holds %d of %s %d photos", out, len(share) - len(broken), whose, len(share))
         if total > 1:  # now, as torchrun may stop this process once another has ended
@@ -174,19 +171,8 @@ def run_extract(
     report_broken(broken)
 
 
-def _settings(
-    unset: Settings, flags: list[str], names: str | None, boxes: list[Path] | None
-) -> Settings:
-    settings = override(unset, flags, "regions")
-    if names is not None:
-        settings = replace(settings, names=names_to_look_for(names))
-    if not boxes:
-        return settings
-    for key in ("preset", "detector", "min_score", "max_overlap", "max_boxes", "names"):
-        if key in settings.given():
-            flag = "--names" if key == "names" else f"--regions.{key}"
-            raise InputError(f"--boxes replaces the detector, so leave out {flag}")
-    return replace(settings, detector=OWN_BOXES)
+def _listed(names: str | None) -> list[str] | None:
+    return None if names is None else names_to_look_for(names)
 
 
 def _write(

@@ -1,5 +1,6 @@
 """The picture: a photo with its boxes, beside the node-link graph, in shared colours."""
 
+import io
 import logging
 import math
 import textwrap
@@ -43,6 +44,15 @@ TAG = Look(10.5, (0.045, 0.012), 0.02, weight="bold")
 PREDICATE = Look(12, (0.03, 0.01), 0.04, style="italic")
 CAPTION = Look(15, style="italic")
 PHRASE = CAPTION._replace(padding=(0.04, 0.01), rounding=0.05)
+
+
+class _Picture(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        content = io.BytesIO()
+        self.savefig(content, format="png", dpi=100)
+        return content.getvalue()
 
 
 def draw_graph(
@@ -98,7 +108,7 @@ def draw_graph(
         foot = height + MARGIN if words else 0
         sheet = size + np.array([0, foot])
         if figure is None:
-            figure = Figure(figsize=tuple(sheet), dpi=DPI, facecolor="white")
+            figure = _Picture(figsize=tuple(sheet), dpi=DPI, facecolor="white")
             figure.set_layout_engine("none")
             FigureCanvasAgg(figure)
         cell = figure.add_gridspec(1, 1)[0]
@@ -112,7 +122,7 @@ def draw_graph(
         second.apply_aspect()
         root = figure.canvas.figure
         if path is not None:
-            _save(root, Path(path))
+            save_figure(root, Path(path))
     return root
 
 
@@ -143,7 +153,7 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
     return size + 2 * MARGIN, corners + MARGIN
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path) -> None:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
     with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), atomic(path) as temporary:

@@ -112,7 +112,7 @@ class Half(Axes):
         )
         for words, look, drop, style in parts[: 1 + bool(label.note)]:
             x, y = centre + drop * down
-            text = self.text(x, y, words, font=_font(look), **style)
+            text = self.text(x, y, words, font=font(look), **style)
             text.set(ha="center", va="center", linespacing=1.1, parse_math=False, usetex=False)
             self.lengths.append((text.set_fontsize, zoom * look.points))
 
@@ -131,7 +131,7 @@ def font_warnings(own_fonts: bool) -> Iterator[None]:
 
 
 @cache
-def _font(look: Look) -> FontProperties:
+def font(look: Look) -> FontProperties:
     fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
     return FontProperties(
         family=fonts,
@@ -145,6 +145,6 @@ def _font(look: Look) -> FontProperties:
 
 def _measure(text: str, look: Look) -> tuple[float, float]:
     """The width and height of some text in inches, at any dpi and on any canvas."""
-    lines, font = text.split("\n"), _font(look)
-    widths = [text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines]
+    lines, face = text.split("\n"), font(look)
+    widths = [text_to_path.get_text_width_height_descent(line, face, False)[0] for line in lines]
     return max(widths) / 72, len(lines) * 1.18 * look.points / 72

@@ -31,8 +31,6 @@ def drawables(source: Path, edges: str, split: str | None) -> list[Drawable]:
         raise InputError(f"{source}: no such file or folder")
     if list_shards(source):
         store = RegionStore(source, edges)
-        if not store.edge_sets:
-            log.warning("%s has no edges yet; `relgraph label` adds them", source)
         return [
             Drawable(str(key), str(key), partial(_pick, store, row))
             for row, key in enumerate(store.ids)

@@ -1,9 +1,10 @@
 """Finding and opening photos."""
 
 import hashlib
+import logging
 import struct
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from PIL import Image, ImageOps
 
 from relgraph.errors import InputError
 from relgraph.io.ids import SUFFIXES, ByImage
+
+log = logging.getLogger(__name__)
 
 Photo = str | Path | Image.Image
 UNREADABLE = {".heic", ".heif"}  # found all the same, so that they are named rather than missed
@@ -110,6 +113,14 @@ def readable_photos(
             yield image_id, open_photo(path)
         except InputError as error:
             broken[image_id] = str(error)
+
+
+def skip_broken(broken: Mapping[str, str], photos: int) -> None:
+    """Warn of each broken photo. If all of the ``photos`` are, there is nothing to go on with."""
+    if broken and len(broken) == photos:
+        raise InputError(next(iter(broken.values())))
+    for message in broken.values():
+        log.warning("skipping %s", message)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

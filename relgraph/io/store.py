@@ -1,12 +1,15 @@
 """The region store: a folder of HDF5 shards that reads as a data set of scene graphs."""
 
+import logging
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch_geometric.data import Dataset, HeteroData
 
 from relgraph.errors import InputError
@@ -15,19 +18,23 @@ from relgraph.graph import Names
 from relgraph.io.shards import Shard, write_regions
 from relgraph.recipe import Recipe
 
+log = logging.getLogger(__name__)
+
 FIRST_EDGES = "default-edges.txt"
 
 
 class RegionStore(Dataset):
-    """The scene graphs in a store, read from disk on demand. Features come as fp16.
+    """The scene graphs in a store, read from disk on demand.
 
-    Images are in the order of their ids, integers first.
+    Images are in the order of their ids, integers first. ``store[0]`` is the first, and
+    ``store["a.jpg"]`` the one with that id; give an integer id as text.
 
     Args:
         path: A folder made by ``relgraph extract`` or ``relgraph import``.
         edges: Which labeller's edges to read: one of :attr:`edge_sets`, ``None`` for no edges, or
             ``"auto"`` for the first set that the store was given, if any.
         transform: Applied to each graph as it is read.
+        dtype: The features' type, such as ``torch.float32``. Unset, they stay in fp16, as stored.
     """
 
     def __init__(
@@ -35,9 +42,11 @@ class RegionStore(Dataset):
         path: str | Path,
         edges: str | None = "auto",
         transform: Callable[[HeteroData], HeteroData] | None = None,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(transform=transform)
-        self.path = Path(path).absolute()
+        self.path, self._dtype = Path(path).absolute(), dtype
         self._shards = [Shard(shard) for shard in list_shards(self.path)]
         if not self._shards:
             raise InputError(
@@ -51,6 +60,8 @@ class RegionStore(Dataset):
                     f"{path}: has several sets of edges; name one of {', '.join(names)}"
                 )
             edges = names[0] if names else None
+            if edges is None:
+                log.warning("%s has no edges yet; `relgraph label` adds them", path)
         if edges is not None and edges not in self.edge_sets:
             raise InputError(
                 f"{path}: has no complete set of edges called {edges!r} "
@@ -99,7 +110,20 @@ class RegionStore(Dataset):
 
     def get(self, idx: int) -> HeteroData:
         shard, row, image_id = self._locate(idx)
-        return self._shards[shard].graph(row, image_id, self._edges[shard])
+        graph = self._shards[shard].graph(row, image_id, self._edges[shard])
+        return graph.apply(lambda x: x.to(self._dtype), "x") if self._dtype else graph
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            return super().__getitem__(index)
+        if (row := self._by_id.get(index, -1)) not in self.indices():
+            like = f"; its ids are like {self._locate(self.indices()[0])[2]!r}" if len(self) else ""
+            raise KeyError(f"{self.path}: has no image {index!r}{like}")
+        return self.transform(self.get(row)) if self.transform else self.get(row)
+
+    @cached_property
+    def _by_id(self) -> dict[str, int]:
+        return {str(self._locate(row)[2]): row for row in range(self.len())}
 
     def __getitems__(self, indices: Sequence[int]) -> list[HeteroData]:
         """Read a batch, as ``[self[index] for index in indices]`` would."""

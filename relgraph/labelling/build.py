@@ -1,7 +1,7 @@
 """One-line ways to a scene graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -13,12 +13,20 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError
 from relgraph.geometry import as_boxes
 from relgraph.graph import box_names, make_graph, without_features
+from relgraph.hub import cached_revision, is_hub_name
 from relgraph.io.photos import Photo, open_photo, photo_name, photo_path
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.recipe import OWN_BOXES, Recipe
-from relgraph.regions.config import PRESETS, DetectorConfig, DetectorSettings, RegionConfig
+from relgraph.regions.config import (
+    PRESETS,
+    DetectorConfig,
+    DetectorSettings,
+    RegionConfig,
+    region_settings,
+)
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
-from relgraph.relations.model import RelationModel
+from relgraph.relations.model import RelationModel, locate
+from relgraph.settings import as_flags
 
 
 def graph_from_photo(
@@ -28,6 +36,7 @@ def graph_from_photo(
     features: bool = False,
     names: Sequence[str] | None = None,
     preset: Literal["open", "fast", "detr"] | None = None,
+    regions: Mapping[str, object] | None = None,
 ) -> HeteroData:
     """Detect the objects in a photo and label their relations.
 
@@ -38,19 +47,19 @@ def graph_from_photo(
             features and grid cells. Otherwise it is ``relgraph graph``'s.
         names: Look for these names only.
         preset: Which detector settings to use; by default ``open``, or ``fast`` with ``features``.
+        regions: The detector's settings, as ``--regions.KEY`` gives them: ``{"max_boxes": 20}``.
     """
-    image, labeller = open_photo(photo), MotifsLabeller(RelationModel.load(model))
+    image, labeller = open_photo(photo), _labeller(model)
     kind, default = (RegionConfig, "fast") if features else (DetectorConfig, "open")
     if preset not in (None, *PRESETS):
         raise InputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
-    if isinstance(names, str):
-        names = names.split(",")
-    settings = DetectorSettings(preset, names=None if names is None else list(names))
+    flags = as_flags(regions or {}, "regions")
+    settings = region_settings(DetectorSettings(preset), flags, names, None)
     config = kind.chosen(labeller.model.detector_settings(settings, default), default)
     extractor = shared_extractor(labeller.model.regions(config).recipe())
     [graph] = extractor({photo_name(photo): image})
     graph.photo = photo_path(photo)
-    warn_of_unfound(names and config.names, box_names(graph))
+    warn_of_unfound(settings.names and config.names, box_names(graph))
     graph = labeller(graph.apply(lambda x: x.float(), "x"))
     return graph if features or labeller.model.needs_features else without_features(graph)
 
@@ -80,7 +89,7 @@ def graph_from_boxes(
         raise InputError(f"size must be a width and a height above 0, not {size}")
     classes = tuple(dict.fromkeys(labels))
     numbers = torch.tensor([classes.index(label) for label in labels], dtype=torch.long)
-    labeller = MotifsLabeller(RelationModel.load(model))
+    labeller = _labeller(model)
     if photo is None:
         return labeller(make_graph("boxes", size, boxes, numbers, classes))
     recipe = labeller.model.regions(RegionConfig(OWN_BOXES)).recipe()
@@ -89,8 +98,29 @@ def graph_from_boxes(
     return labeller(shared_extractor(recipe).with_features(graph, open_photo(photo)))
 
 
+def _labeller(model: str | Path | None) -> MotifsLabeller:
+    """Keeps a model loaded from one call to the next, until its run changes."""
+    path = _located_once(model) if model and is_hub_name(model) else locate(model)
+    files = (path / name for name in ("weights.safetensors", "config.yaml"))
+    stamps = tuple(file.exists() and file.stat().st_mtime_ns for file in files)
+    return _loaded(path, (path.resolve(), stamps))
+
+
+_located_once = lru_cache(locate)
+
+
 @lru_cache(maxsize=3)
+def _loaded(path: Path, _identity: object) -> MotifsLabeller:
+    return MotifsLabeller(RelationModel.load(path))
+
+
 def shared_extractor(recipe: Recipe) -> RegionExtractor:
     """Keeps the models loaded from one call to the next, and shares them with a captioner."""
+    others = {model: r for model, r in recipe.revisions.items() if r != cached_revision(model)}
+    return _extractor(recipe.without_revisions().with_revisions(others))
+
+
+@lru_cache(maxsize=3)
+def _extractor(recipe: Recipe) -> RegionExtractor:
     kind = RegionConfig if recipe.backbone else DetectorConfig
-    return RegionExtractor(kind.from_recipe(recipe))
+    return RegionExtractor(kind.from_recipe(recipe), revisions=recipe.revisions)

@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from relgraph.errors import InputError
+from relgraph.files import Paths, as_paths
 from relgraph.io.shards import write_edges
 from relgraph.io.store import (
     RegionStore,
@@ -19,9 +21,45 @@ from relgraph.labelling.labellers import (
     load_labeller,
     require_classes,
 )
+from relgraph.labelling.own import add_own_edges
 from relgraph.runtime import progress
 
 log = logging.getLogger(__name__)
+
+
+def label(
+    store: str | Path | RegionStore,
+    *,
+    model: str | Path | None = None,
+    edges: Paths | None = None,
+    name: str | None = None,
+    skip_corrupt: bool = False,
+) -> RegionStore:
+    """Give a store's images their edges, as ``relgraph label`` does, and open it with them.
+
+    Args:
+        store: What :func:`extract` or :func:`import_features` made, or its path.
+        model: A relation run, ``"coco80"``, or ``"spatial"`` for edges from geometry alone; by
+            default, the starter model.
+        edges: Your own edges instead: relation files or graph files.
+        name: What to call those; by default, ``own``.
+        skip_corrupt: Warn of each corrupt row in them, and go on without it.
+    """
+    path = store.path if isinstance(store, RegionStore) else Path(store)
+    if edges and model:
+        raise InputError("give either --model or --edges")
+    if edges:
+        name = "own" if name is None else name
+        graphs = add_own_edges(path, as_paths(edges), name, skip_corrupt)
+    elif name or skip_corrupt:
+        raise InputError("--name and --skip-corrupt go only with --edges")
+    else:
+        labeller = load_labeller(model)
+        graphs, name = label_store(path, labeller), labeller.name
+    log.info("%d images have the edge set %s", len(graphs), name)
+    if (first := first_edges(path)) not in (None, name):
+        log.info("unless that set is asked for by name, the store still opens with %s", first)
+    return graphs
 
 
 def label_store(store: Path, labeller: Labeller) -> RegionStore:

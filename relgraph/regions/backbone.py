@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from PIL import Image
@@ -10,7 +11,7 @@ from transformers import AutoModel
 
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells, intersection
-from relgraph.regions.pretrained import load_pretrained
+from relgraph.regions.pretrained import load_pretrained, model_config
 
 View = Callable[[Tensor], Tensor]
 """One photo as the backbone saw it: gives a row of features for each of any pixel boxes."""
@@ -24,11 +25,16 @@ class Backbone:
     backbones get the mean of the patches, weighted by that share. Pooling is in fp32.
     """
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        model, self.processor = load_pretrained(AutoModel, name)
+    def __init__(
+        self,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
+    ) -> None:
+        _require_plain_transformer(name, model_config(name, revision))
+        model, self.processor = load_pretrained(AutoModel, name, revision)
         self.model = getattr(model, "vision_model", model).to(device)
-        if not hasattr(self.model.config, "patch_size"):
-            raise InputError(f"{name}: the backbone must be a vision transformer, such as SigLIP")
         self.head = getattr(self.model, "head", None)
         self.model.head, self.model.use_head = None, False
         self.model.to(dtype)
@@ -73,3 +79,20 @@ class Backbone:
         probes = self.head.probe.expand(1, len(share), -1)
         pooled, _ = self.head.attention(probes, tokens[None], tokens[None], attn_mask=share.log())
         return (pooled + self.head.mlp(self.head.layernorm(pooled)))[0].cpu()
+
+
+def _require_plain_transformer(name: str, config: Any) -> None:
+    """Pooling needs one token for each patch of a fixed grid, in order."""
+    vision = getattr(config, "vision_config", config)
+    if hasattr(vision, "depths") or hasattr(vision, "hidden_sizes"):
+        fault = "it shrinks its grid in stages"
+    elif config.model_type == "vit_mae":
+        fault = "it hides and shuffles its patches"
+    elif not (hasattr(vision, "patch_size") and hasattr(vision, "image_size")):
+        fault = "it has no fixed grid of patches"
+    else:
+        return
+    raise InputError(
+        f"{name}: a {config.model_type} model is not supported as a backbone, since {fault}; "
+        "use a plain vision transformer, such as SigLIP, CLIP, DINOv2 or ViT"
+    )

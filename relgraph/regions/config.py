@@ -1,12 +1,14 @@
 """The settings that decide which regions a photo gets. Stores and runs record them."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from relgraph.errors import InputError, require_positive, require_share
 from relgraph.io.relations import plain_name
 from relgraph.recipe import FASTER_RCNNS, OPTIONAL, OWN_BOXES, TORCHVISION, Recipe
+from relgraph.settings import override
 
 DETR = "facebook/detr-resnet-50"
 OWL_VIT = "google/owlvit-base-patch32"
@@ -63,7 +65,7 @@ class DetectorConfig:
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Self:
-        return cls(**recipe.settings)
+        return cls(**recipe.without_revisions().settings)
 
     @classmethod
     def chosen(
@@ -77,7 +79,7 @@ class DetectorConfig:
         given = settings.given()
         preset, needed = given.pop("preset", None), {field.name for field in fields(cls)}
         if not preset and opened:
-            return cls(**opened.settings | given)
+            return cls(**opened.without_revisions().settings | given)
         if needed - given.keys() <= {"checkpoint", "classes", *OPTIONAL}:  # as a run records them
             if preset and given["detector"] != PRESETS[preset].get("detector", DETR):
                 raise InputError(
@@ -137,7 +139,7 @@ class DetectorSettings:
     preset: Literal["open", "fast", "detr"] | None = None
     """`open`: OWL-ViT, for any object. `fast`: the same, smaller. `detr`: COCO's 80 classes."""
     detector: str | None = None
-    """An object detector: a name on the Hugging Face hub, a folder, or one of ``FASTER_RCNNS``."""
+    """An object detector: a Hugging Face name, a folder, or `torchvision:fasterrcnn_...`."""
     size: int | None = None
     """The detector sees the photo at about size x size pixels."""
     square: bool | None = None
@@ -151,7 +153,7 @@ class DetectorSettings:
     checkpoint: str | None = None
     """Weights for the Faster R-CNN, in place of torchvision's."""
     classes: str | None = None
-    """A JSON file that names the checkpoint's classes: a list, or COCO's ``categories``."""
+    """A JSON file that names the checkpoint's classes: a list, or COCO's `categories`."""
     names: list[str] | None = None
     """What a text-prompted detector looks for, in place of the default list."""
     attributes: bool | None = None
@@ -169,6 +171,25 @@ class RegionSettings(DetectorSettings):
     """A vision transformer, named as the detector is; or a Faster R-CNN, for ROI features."""
     grid: int | None = None
     """Also describe grid x grid cells, which cover what the detector has no class for."""
+
+
+Settings = TypeVar("Settings", bound=DetectorSettings)
+
+
+def region_settings(
+    unset: Settings, flags: Sequence[str], names: Sequence[str] | None, boxes: Sequence[Path] | None
+) -> Settings:
+    """Join ``--regions.KEY``, ``--names`` and ``--boxes``."""
+    settings = override(unset, flags, "regions")
+    if names is not None:
+        settings = replace(settings, names=names.split(",") if isinstance(names, str) else [*names])
+    if not boxes:
+        return settings
+    for key in ("preset", "detector", "min_score", "max_overlap", "max_boxes", "names"):
+        if key in settings.given():
+            flag = "--names" if key == "names" else f"--regions.{key}"
+            raise InputError(f"--boxes replaces the detector, so leave out {flag}")
+    return replace(settings, detector=OWN_BOXES)
 
 
 def prompted_size(detector: str) -> int | None:

@@ -8,12 +8,13 @@ from accelerate.utils import convert_outputs_to_fp32
 from PIL import Image
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
-from transformers import AutoModelForObjectDetection
+from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING, AutoModelForObjectDetection
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
+from relgraph.errors import InputError
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.detections import Detections, input_size, require_finite, select
-from relgraph.regions.pretrained import load_pretrained
+from relgraph.regions.pretrained import load_pretrained, model_config
 
 DETR_HEADS = ("bbox_predictor", "class_labels_classifier")
 TRUNKS = ("backbone", "vit")
@@ -27,10 +28,20 @@ class Detector:
     """
 
     def __init__(
-        self, config: DetectorConfig, device: torch.device, dtype: torch.dtype = torch.float32
+        self,
+        config: DetectorConfig,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
     ) -> None:
         self.config, self.dtype = config, dtype
-        model, self.processor = load_pretrained(AutoModelForObjectDetection, config.detector)
+        kind = model_config(name := config.detector, revision)
+        if type(kind) not in MODEL_FOR_OBJECT_DETECTION_MAPPING:
+            raise InputError(
+                f"{name}: a {kind.model_type} model is not supported as a detector; use OWL-ViT, "
+                "OWLv2, a Faster R-CNN, or one with fixed classes, such as DETR"
+            )
+        model, self.processor = load_pretrained(AutoModelForObjectDetection, name, revision)
         _fold_batch_norms(model)
         self.model = model.to(device, memory_format=torch.channels_last)
         if model.config.model_type == "detr":

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from hashlib import sha256
@@ -15,14 +15,16 @@ from torch import distributed
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
+from relgraph.files import Paths, as_paths
 from relgraph.graph import box_names
-from relgraph.io.photos import content_hash, readable_photos
-from relgraph.io.store import add_shard, require_recipe, stored_hashes
+from relgraph.io.photos import content_hash, find_photos, readable_photos, skip_broken
+from relgraph.io.store import RegionStore, add_shard, require_recipe, stored_hashes, stored_recipe
 from relgraph.recipe import OWN_BOXES
-from relgraph.regions.config import RegionConfig
+from relgraph.regions.config import RegionConfig, RegionSettings, region_settings
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import Precision, chunks, default_device, progress
+from relgraph.settings import as_flags
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,41 @@ SHARD_SECONDS = 120  # the most work that a killed extraction loses
 
 
 def extract(
+    photos: Paths,
+    out: str | Path,
+    *,
+    names: Sequence[str] | None = None,
+    boxes: Paths | None = None,
+    regions: Mapping[str, object] | None = None,
+    precision: Precision = "auto",
+) -> RegionStore:
+    """Store photos' boxes and features, as ``relgraph extract`` does. :func:`label` adds edges.
+
+    Photos that are stored already cost nothing, and a broken one is skipped with a warning.
+
+    Args:
+        photos: A file or a folder, or a list of them.
+        out: The store, which is created or brought up to date.
+        names: Look for these names only.
+        boxes: Your own boxes in COCO instances files, in place of the detector's.
+        regions: Settings, as ``--regions.KEY`` gives them: ``{"preset": "open"}``.
+        precision: That of the detector and the backbone.
+    """
+    found, files = find_photos(as_paths(photos)), as_paths(boxes)
+    settings = region_settings(RegionSettings(), as_flags(regions or {}, "regions"), names, files)
+    config, own = config_for(Path(out), settings), OwnBoxes(files, found) if files else None
+    broken = fill_store(found, Path(out), config, boxes=own, precision=precision)
+    skip_broken(broken, len(found))
+    return RegionStore(out, edges=None)
+
+
+def config_for(store: Path, settings: RegionSettings) -> RegionConfig:
+    """What the user leaves unset is as the store has it."""
+    stored = stored_recipe(store)
+    return RegionConfig.chosen(settings, "fast", stored if stored.detector else None)
+
+
+def fill_store(
     photos: Mapping[str, Path],
     store: Path,
     config: RegionConfig,
@@ -39,11 +76,17 @@ def extract(
     boxes: OwnBoxes | None = None,
     precision: Precision = "auto",
     device: torch.device | None = None,
+    revisions: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
-    """Store the photos that are new or have changed, and return a message for each broken one."""
-    extractor = RegionExtractor(config, boxes=boxes, precision=precision, device=device)
-    recipe = config.recipe()
-    require_recipe(store, recipe)
+    """Store the photos that are new or have changed, and return a message for each broken one.
+
+    A store goes on with the revisions that it began with; ``revisions`` are for a new one.
+    """
+    pinned = stored_recipe(store).revisions or revisions
+    extractor = RegionExtractor(
+        config, boxes=boxes, precision=precision, device=device, revisions=pinned
+    )
+    require_recipe(store, config.recipe())
     if config.detector == OWN_BOXES and boxes is None:
         raise InputError(f"{store}: its detector is {OWN_BOXES!r}, so it needs your --boxes")
     stored = stored_hashes(store)
@@ -66,7 +109,8 @@ def extract(
 
     def flush() -> None:
         if pending:
-            add_shard(store, pending, [hashes[g.image_id] for g in pending], recipe.settings)
+            digests = [hashes[graph.image_id] for graph in pending]
+            add_shard(store, pending, digests, extractor.recipe.settings)
             seen.update(name for graph in pending for name in box_names(graph))
             pending.clear()
 

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from PIL import Image
@@ -14,6 +14,7 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES, as_boxes, grid_cells, position_code
 from relgraph.graph import box_names, make_graph, set_attributes
+from relgraph.hub import cached_revision
 from relgraph.recipe import FASTER_RCNNS, OWN_BOXES, Recipe
 from relgraph.regions.attributes import ATTRIBUTES, AttributeModel
 from relgraph.regions.config import (
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 LIMITS = {"max_boxes": MAX_BOXES, "size": 4096, "grid": 32}
 
 
@@ -45,6 +47,7 @@ class RegionExtractor:
     The models and ``transformers`` take seconds to load, so they wait for the first photo. On a
     CPU, photos go through them one at a time: a batch's size would sway the last bits. SigLIP
     sees a photo once, whether it serves the namer, the attributes, the features or all three.
+    ``revisions`` are those of the store or run that the regions are for.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class RegionExtractor:
         boxes: OwnBoxes | None = None,
         precision: Precision = "auto",
         device: torch.device | None = None,
+        revisions: Mapping[str, str] | None = None,
     ) -> None:
         for key, limit in LIMITS.items():
             if getattr(config, key, 0) > limit:
@@ -66,12 +70,24 @@ class RegionExtractor:
                 f"such as {OWL_VIT}"
             )
         self.config, self.boxes, self.precision = config, boxes, precision
-        self.device = device or default_device()
+        self.device, self._pinned = device or default_device(), dict(revisions or {})
+        self._used: dict[str, str | None] = {}  # the revision of each model that has been loaded
         self.grid = config.grid if isinstance(config, RegionConfig) else 0
 
     @property
     def dtype(self) -> torch.dtype:
         return choose_dtype(self.precision, self.device)
+
+    @property
+    def recipe(self) -> Recipe:
+        """With the revisions of the hub models that have been loaded so far."""
+        return self.config.recipe().with_revisions({m: r for m, r in self._used.items() if r})
+
+    def _load(self, build: Callable[..., T], first: object, model: str) -> T:
+        pinned = self._pinned.get(model)
+        loaded = build(first, self.device, self.dtype, pinned)
+        self._used[model] = pinned or cached_revision(model)
+        return loaded
 
     @cached_property
     def detector(self) -> "Detector | PromptedDetector | FasterRCNN":
@@ -85,10 +101,10 @@ class RegionExtractor:
         if prompted_size(self.config.detector):
             from relgraph.regions.prompted import PromptedDetector
 
-            return PromptedDetector(self.config, self.device, self.dtype)
+            return self._load(PromptedDetector, self.config, self.config.detector)
         from relgraph.regions.detector import Detector
 
-        return Detector(self.config, self.device, self.dtype)
+        return self._load(Detector, self.config, self.config.detector)
 
     @cached_property
     def backbone(self) -> Callable[[Sequence[Image.Image], Sequence[Tensor]], list[Tensor]] | None:
@@ -100,13 +116,13 @@ class RegionExtractor:
             return self._siglip
         from relgraph.regions.backbone import Backbone
 
-        return Backbone(self.config.backbone, self.device, self.dtype)
+        return self._load(Backbone, self.config.backbone, self.config.backbone)
 
     @cached_property
     def _siglip(self) -> "Backbone":
         from relgraph.regions.backbone import Backbone
 
-        return Backbone(SIGLIP, self.device, self.dtype)
+        return self._load(Backbone, SIGLIP, SIGLIP)
 
     @cached_property
     def _namer(self) -> Namer | None:
@@ -181,7 +197,7 @@ class RegionExtractor:
         graph["image"].x, *rest = rows.split([1, len(xyxy), len(cells)])
         for kind, x, own in zip(("box", "cell"), rest, (xyxy, cells), strict=True):
             graph[kind].update({"x": x, "xyxy": own, "pos": position_code(own, wh)})
-        graph.recipe = Recipe(graph.recipe).with_features_of(self.config.recipe()).text
+        graph.recipe = Recipe(graph.recipe).with_features_of(self.recipe).text
         return graph
 
     def _find(
@@ -226,7 +242,7 @@ class RegionExtractor:
                 score=boxes.score,
                 cells=cells[key],
                 features=features.get(key),
-                recipe=self.config.recipe().settings,
+                recipe=self.recipe.settings,
             )
             for key, boxes in found.items()
             if key not in faults

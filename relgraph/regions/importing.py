@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -14,18 +14,21 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
+from relgraph.files import Paths, as_paths
 from relgraph.geometry import best_matches
 from relgraph.graph import UNKNOWN, make_graph
+from relgraph.io.features.formats import read_features
 from relgraph.io.features.rows import Regions, Row, Size, checked
 from relgraph.io.features.sizes import Sizes
 from relgraph.io.names import read_names
 from relgraph.io.photos import content_hash, open_photo
 from relgraph.io.reading import Faults
-from relgraph.io.store import add_shard, require_recipe, stored_hashes
+from relgraph.io.store import RegionStore, add_shard, require_recipe, stored_hashes
 from relgraph.recipe import IMPORTED, Recipe
-from relgraph.regions.config import DetectorConfig
+from relgraph.regions.config import DetectorConfig, MatchConfig
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.runtime import progress
+from relgraph.settings import as_flags, override
 
 log = logging.getLogger(__name__)
 
@@ -200,3 +203,52 @@ class Importer:
             graphs, hashes = zip(*pending, strict=True)
             add_shard(self.store, graphs, hashes, self._recipe.settings)
         self._bytes, self._flushed_at = 0, time.monotonic()
+
+
+def import_features(
+    features: Paths,
+    out: str | Path,
+    *,
+    boxes: str | Path | None = None,
+    sizes: Paths | None = None,
+    photos: Paths | None = None,
+    classes: str | Path | None = None,
+    name: str | None = None,
+    skip_corrupt: bool = False,
+    regions: Mapping[str, object] | None = None,
+) -> RegionStore:
+    """Store another tool's region features, as ``relgraph import`` does.
+
+    Args:
+        features: TSV, HDF5, ``.npy`` or ``.npz`` files, or folders of them.
+        out: The store, which is created or brought up to date.
+        boxes: A folder with a ``.npy`` file of boxes for each image.
+        sizes: COCO-style files that give the images' sizes.
+        photos: The photos, for their sizes and the detector.
+        classes: A file that names the features' class scores, or ``"detector"``.
+        name: What to call this kind of features; a run refuses another kind.
+        skip_corrupt: Warn of each corrupt row, and go on without it.
+        regions: That detector's settings, as ``--regions.KEY`` gives them.
+    """
+    out, files, folders = Path(out), as_paths(features), as_paths(photos)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out}: is a file, and a store is a folder")
+    rows = read_features(files, Path(boxes) if boxes else None)
+    known = Sizes(as_paths(sizes), folders)
+    named = _classes(classes, folders, as_flags(regions or {}, "regions"))
+    if not (count := Importer(out, known, named, name).run(rows, skip_corrupt)):
+        raise InputError(f"{', '.join(map(str, files))}: has no rows that can be imported")
+    log.info("%s holds these %d images", out, count)
+    return RegionStore(out, edges=None)
+
+
+def _classes(
+    classes: str | Path | None, photos: list[Path], flags: list[str]
+) -> ScoreClasses | DetectorClasses | None:
+    if classes == "detector":
+        if not photos:
+            raise InputError("--classes detector needs the photos: give --photos")
+        return DetectorClasses(override(MatchConfig(), flags, "regions"))
+    if flags:
+        raise InputError(f"{flags[0].split('=')[0]} has no effect without --classes detector")
+    return ScoreClasses(Path(classes)) if classes else None

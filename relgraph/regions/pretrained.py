@@ -16,36 +16,43 @@ from transformers import (
 from transformers.utils import logging
 
 from relgraph.errors import InputError
+from relgraph.hub import download_advice
 
 
-def load_pretrained(auto_class: Any, name: str) -> tuple[Any, Any]:
+def load_pretrained(auto_class: Any, name: str, revision: str | None = None) -> tuple[Any, Any]:
     """Return a frozen model and its image processor. Neither pickles nor remote code are loaded."""
+    options = {"revision": revision or "main", "trust_remote_code": False}
     with _loading(name):
         model, report = auto_class.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name, use_safetensors=True, output_loading_info=True, **options
         )
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = AutoImageProcessor.from_pretrained(name, **options)
     # transformers fills these with random numbers. A backbone's pooler is never used.
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise InputError(f"{name}: its weights lack {missing[0]}, so it cannot serve in this role")
     return model.float().eval().requires_grad_(False), processor
 
 
-def load_text_encoder(name: str) -> tuple[Any, Any]:
+def load_text_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]:
     """Return a frozen model that has ``get_text_features``, such as SigLIP, and its tokenizer."""
-    siglip = model_config(name).model_type == "siglip"  # its own class would need sentencepiece
-    with _loading(name):
-        loader = PreTrainedTokenizerFast if siglip else AutoTokenizer
-        tokenizer = loader.from_pretrained(name, trust_remote_code=False)
-    model = load_pretrained(AutoModel, name)[0]
-    if not hasattr(model, "get_text_features"):
+    config = model_config(name, revision)
+    if not hasattr(config, "text_config"):
         raise InputError(f"{name}: has no text encoder, as OWL-ViT and SigLIP have")
+    with _loading(name):  # SigLIP's own class would need sentencepiece
+        loader = PreTrainedTokenizerFast if config.model_type == "siglip" else AutoTokenizer
+        tokenizer = loader.from_pretrained(
+            name, revision=revision or "main", trust_remote_code=False
+        )
+    model = load_pretrained(AutoModel, name, revision)[0]
+    model.vision_model = None
     return model, tokenizer
 
 
-def model_config(name: str) -> Any:
+def model_config(name: str, revision: str | None = None) -> Any:
     with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(
+            name, revision=revision or "main", trust_remote_code=False
+        )
 
 
 @contextmanager
@@ -56,19 +63,15 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{name}: cannot load this model. {_advice(name)} ({cause})") from error
+        raise InputError(f"{name}: cannot load this model. {_explained(name, error)}") from error
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(None)
 
 
-def _advice(name: str) -> str:
+def _explained(name: str, error: Exception) -> str:
+    cause = str(error).partition("\n")[0]
     if Path(name).is_absolute() or Path(name).exists():
-        return "It must be a folder with config.json, preprocessor_config.json and safetensors."
-    return (
-        "Give a folder, or a name on huggingface.co, which needs a connection the first time. "
-        f"To work offline, run `hf download {name} --include '*.json' --include '*.safetensors' "
-        "--include '*.txt'` where there is one, and copy the Hugging Face cache (HF_HOME) to this "
-        "machine."
-    )
+        layout = "config.json, preprocessor_config.json and safetensors"
+        return f"It must be a folder with {layout}. ({cause})"
+    return download_advice(name, error) or cause

@@ -43,11 +43,15 @@ class PromptedDetector:
     """
 
     def __init__(
-        self, config: DetectorConfig, device: torch.device, dtype: torch.dtype = torch.float32
+        self,
+        config: DetectorConfig,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        revision: str | None = None,
     ) -> None:
         self.config, self.device, self.dtype = config, device, dtype
         model, self.processor = load_pretrained(
-            AutoModelForZeroShotObjectDetection, config.detector
+            AutoModelForZeroShotObjectDetection, config.detector, revision
         )
         towers = getattr(model, model.config.model_type)
         towers.text_model = None  # names come embedded

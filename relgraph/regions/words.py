@@ -1,13 +1,14 @@
-"""Names as vectors, by a pretrained text encoder. Each name is embedded once on a machine."""
+"""Texts as vectors, by a pretrained encoder, and the cache that keeps vectors on a machine."""
 
 import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
-from functools import cache
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from relgraph.errors import InputError
 from relgraph.files import read_text
+from relgraph.recipe import Recipe
 from relgraph.runtime import choose_dtype, chunks, default_device, progress
 from relgraph.training.run import open_tensors, save_tensors
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 STARTER = Path(__file__).parent.parent / "starter_objects"
 PROMPT = "a photo of a {}"
+SAVE_SECONDS = 120  # the most work that is lost if embedding is killed
 
 
 class NameList(NamedTuple):
@@ -46,31 +49,59 @@ def default_names() -> NameList:
 
 def name_vectors(model: str, names: Sequence[str]) -> Tensor:
     """A unit vector for each name. ``model`` is loaded only for names that were never embedded."""
-    shipped, cached = STARTER / file_name(model), cache_folder() / file_name(model)
-    known = _shipped(shipped)
-    if any(name not in known for name in names):
-        own = _read(cached)
-        if new := [name for name in dict.fromkeys(names) if name not in known and name not in own]:
-            vectors = F.normalize(embed_texts(model, [PROMPT.format(name) for name in new]))
-            own |= zip(new, vectors.half(), strict=True)
-            try:
-                save_vectors(cached, own)
-            except InputError as error:
-                log.warning("cannot keep the names' embeddings for next time: %s", error)
-        known = own | known
+
+    def embed(new: list[str]) -> Iterable[tuple[str, Tensor]]:
+        vectors = F.normalize(embed_texts(model, [PROMPT.format(name) for name in new]))
+        return zip(new, vectors, strict=True)
+
+    known = _shipped(STARTER / file_name(model))
+    if others := [name for name in names if name not in known]:
+        known = kept_vectors(file_name(model), others, embed) | known
     return torch.stack([known[name] for name in names]).float()
 
 
-def embed_texts(model: str, texts: Sequence[str]) -> Tensor:
+def kept_vectors(
+    file: str, keys: Sequence[str], embed: Callable[[list[str]], Iterable[tuple[str, Tensor]]]
+) -> dict[str, Tensor]:
+    """Read a file of the cache, to which ``embed`` adds the ``keys`` that it lacks, in fp16."""
+    kept = _read(cache_folder() / file)
+    new = [key for key in dict.fromkeys(keys) if key not in kept]
+    saved, saved_at = len(kept), time.monotonic()
+
+    def save() -> None:
+        try:
+            save_vectors(cache_folder() / file, kept)
+        except InputError as error:
+            log.warning("cannot keep the embeddings for next time: %s", error)
+
+    try:
+        for key, vector in embed(new) if new else ():
+            kept[key] = vector.half()
+            if time.monotonic() - saved_at > SAVE_SECONDS:
+                save()
+                saved, saved_at = len(kept), time.monotonic()
+    finally:
+        if len(kept) > saved:
+            save()
+    return kept
+
+
+def shares_space(recipe: Recipe) -> bool:
+    """Whether the regions' features lie among a text encoder's vectors. Only SigLIP's do."""
+    if not recipe.backbone or recipe.roi_pooled:
+        return False
+    from relgraph.regions.pretrained import model_config
+
+    return model_config(recipe.backbone).model_type == "siglip"
+
+
+def embed_texts(model: str, texts: Sequence[str], revision: str | None = None) -> Tensor:
     """Texts are padded to full length and not masked, as in SigLIP's own training.
 
     CLIP's kind of encoder reads from left to right, so the padding has no effect on it.
     """
-    from relgraph.regions.pretrained import load_text_encoder
-
     device = default_device()
-    encoder, tokenizer = load_text_encoder(model)
-    encoder.to(device, choose_dtype("auto", device))
+    encoder, tokenizer = _text_encoder(model, revision, device, file_name(model))
     length, rows = encoder.config.text_config.max_position_embeddings, []
     for batch in progress(list(chunks(texts, 16)), "embedding", "batch"):
         tokens = tokenizer(
@@ -79,6 +110,16 @@ def embed_texts(model: str, texts: Sequence[str]) -> Tensor:
         output = encoder.get_text_features(input_ids=tokens["input_ids"].to(device))
         rows.append(output.pooler_output.float().cpu())
     return torch.cat(rows)
+
+
+@lru_cache(maxsize=1)
+def _text_encoder(
+    model: str, revision: str | None, device: torch.device, _stamp: str
+) -> tuple[Any, Any]:
+    from relgraph.regions.pretrained import load_text_encoder
+
+    encoder, tokenizer = load_text_encoder(model, revision)
+    return encoder.to(device, choose_dtype("auto", device)), tokenizer
 
 
 def cache_folder() -> Path:

@@ -103,8 +103,11 @@ class RelationStageConfig(StageConfig):
 @dataclass
 class RelationConfig:
     task: Literal["relations"] = "relations"
+    """Marks the config as a relation model's."""
     seed: int = 0
+    """Seeds the weights, the order of images and dropout."""
     data: list[RelationSet] = field(default_factory=list)
+    """The data sets, which train together; `--relations` gives them too."""
     photos: str | None = None
     """A folder that holds the images' photos. With it, MOTIFS also reads visual features."""
     exclude: str | None = None

@@ -4,8 +4,11 @@ The recall metrics keep running sums, so they can be fed a stream.
 """
 
 import copy
+import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +19,18 @@ from torch_geometric.data import Batch, Data
 from relgraph.errors import InputError
 from relgraph.geometry import intersection, sides
 from relgraph.graph import UNKNOWN
+from relgraph.intervals import FEW_IMAGES, share_interval, warn_of_few
 from relgraph.io.photos import open_photo
-from relgraph.io.relations import AnnotatedImage
-from relgraph.regions.config import DetectorConfig
+from relgraph.io.relations import AnnotatedImage, iter_relations
+from relgraph.regions.config import DetectorConfig, DetectorSettings
 from relgraph.regions.extractor import RegionExtractor
+from relgraph.relations.data import Exclusion
 from relgraph.relations.model import RelationModel
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, on_photo
-from relgraph.runtime import chunks
+from relgraph.runtime import chunks, progress
+from relgraph.settings import as_flags, override
+
+log = logging.getLogger(__name__)
 
 MIN_IOU = 0.5
 SCORERS = ("motifs", "frequency")
@@ -248,3 +256,64 @@ def _with_all_pairs(graph: Data, score: Tensor) -> Data:
     graph.edge_index = (~torch.eye(len(score), dtype=torch.bool)).nonzero().t()
     graph.score = score
     return graph
+
+
+def evaluate(
+    relations: str | Path,
+    *,
+    model: str | Path | None = None,
+    photos: str | Path | None = None,
+    sgdet: bool = True,
+    exclude: str | Path | None = None,
+    k: Sequence[int] = (20, 50, 100),
+    balance: float | None = None,
+    batch_size: int = 32,
+    skip_corrupt: bool = False,
+    regions: Mapping[str, object] | None = None,
+) -> dict[str, Any]:
+    """Score a relation model beside the frequency baseline; return ``relgraph eval --json``'s data.
+
+    Args:
+        relations: A relation file, or a folder, whose test split is scored.
+        model: A run made by ``relgraph train``, or ``"coco80"``; by default, the starter model.
+        photos: A folder, for SGDet and for a model that was trained on photos.
+        sgdet: With ``False``, the detector is not run on them.
+        exclude: A file that lists images to leave out.
+        k: The K of each R@K.
+        balance: In place of the run's ``predict.balance``.
+        batch_size: Images at a time.
+        skip_corrupt: Warn of corrupt records, and leave them out.
+        regions: The detector's settings, as ``--regions.KEY`` gives them.
+    """
+    flags = as_flags(regions or {}, "regions")
+    if min(*k, batch_size) < 1:
+        raise InputError("--k and --batch-size must be above 0")
+    if flags and not (photos and sgdet):
+        raise InputError("--regions settings are for SGDet, which needs --photos")
+    loaded, exclusion = RelationModel.load(model), Exclusion(str(exclude) if exclude else None)
+    if balance is not None:
+        loaded.config.predict = replace(loaded.config.predict, balance=balance)
+    folder = PhotoFolder(Path(photos)) if photos else None
+    detector = None
+    if photos and sgdet:
+        settings = loaded.detector_settings(override(DetectorSettings(), flags, "regions"), "open")
+        detector = DetectorConfig.chosen(settings, "open")
+    evaluation = Evaluation(loaded, k, folder, detector)
+    images = exclusion.filter(iter_relations(Path(relations), "test", skip_corrupt=skip_corrupt))
+    for batch in chunks(progress(images, "scoring", "image"), batch_size):
+        evaluation.update(batch)
+    exclusion.report()
+    if folder and (example := evaluation.without_photo):
+        if not evaluation.counts["images"]:
+            raise folder.lacks(example)
+        message = "%s: has no photo for %d images, such as %s; they are left out"
+        log.warning(message, photos, evaluation.counts["without_photo"], example.image_id)
+    if not evaluation.counts["images"]:
+        raise InputError(
+            f"{relations}: has no relation in the classes and predicates of this model"
+        )
+    result = evaluation.result()
+    if result["images"] < FEW_IMAGES:
+        recall = result["predicate_detection"]["motifs"]["recall"]
+        warn_of_few(result["images"], "recall", *share_interval(recall, result["triples"]))
+    return result

@@ -13,6 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import UNKNOWN, Names, box_names
+from relgraph.hub import find_run
 from relgraph.nn import RelationHead
 from relgraph.plugins import HEADS
 from relgraph.recipe import Recipe
@@ -76,10 +77,7 @@ class RelationModel:
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> "RelationModel":
-        """``path`` is a run or, if there is no such folder, one of ``SHIPPED``."""
-        if path is None or (path in SHIPPED and not Path(path, "run.json").exists()):
-            path = SHIPPED[str(path or "starter")]
-        run = Run(path, "relations")
+        run = Run(locate(path), "relations")
         model = cls(run, load_config(RelationConfig, run.config))
         run.load_weights(model.network)
         model.network.to(default_device()).eval()
@@ -200,6 +198,13 @@ class RelationModel:
                 vectors = torch.zeros(len(new), own.size(1))
             self._other_words = torch.cat([self._other_words, vectors])
         return torch.cat([own, self._other_words, torch.zeros_like(own[:1])])[label.cpu()]
+
+
+def locate(model: str | Path | None) -> Path:
+    """``model`` is a run or, if there is no such folder, one of ``SHIPPED`` or a hub name."""
+    if model is None or (model in SHIPPED and not Path(model, "run.json").exists()):
+        return SHIPPED[str(model or "starter")]
+    return find_run(model)
 
 
 def word_vectors(names: Sequence[str]) -> Tensor:

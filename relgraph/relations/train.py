@@ -1,6 +1,7 @@
 """Training a relation model."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 
 from relgraph.errors import InputError
+from relgraph.files import Paths, as_paths
 from relgraph.graph import Names
 from relgraph.io.photos import content_hash
 from relgraph.nn import Motifs
 from relgraph.plugins import HEADS
 from relgraph.regions.config import located
-from relgraph.relations.config import RelationConfig
+from relgraph.relations.config import RelationConfig, RelationSet
 from relgraph.relations.data import (
     Exclusion,
     LabelMap,
@@ -28,7 +30,7 @@ from relgraph.relations.frequency import Frequencies
 from relgraph.relations.model import RelationModel, word_vectors
 from relgraph.relations.objective import RelationObjective
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, add_features
-from relgraph.settings import load_config
+from relgraph.settings import as_flags, find_config, load_config
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first
 from relgraph.training.loop import fit
@@ -40,6 +42,40 @@ log = logging.getLogger(__name__)
 PRIOR_SHARE = 0.25  # the frequency bias starts from a weakened prior, since the full one overfits
 IMAGES_TO_STANDARDISE_BY = 5000
 MAX_TABLE = 100_000_000
+
+
+def train_relations(
+    config: str | Path,
+    out: str | Path,
+    *,
+    relations: Paths | None = None,
+    settings: Mapping[str, object] | None = None,
+    skip_corrupt: bool = False,
+) -> None:
+    """Train a relation model, or resume it, as ``relgraph train`` does.
+
+    Args:
+        config: A YAML file, a run, or the name of a shipped config, such as ``"motifs"``.
+        out: The folder to train into.
+        relations: Relation files or folders, in place of the config's data.
+        settings: Values that replace the config's, such as ``{"photos": "photos/"}``.
+        skip_corrupt: Warn of corrupt records, and leave them out.
+    """
+    if config == "starter" and _began_as_coco80(Path(out)):
+        config = "coco80"  # such a run was begun when that config had this name
+    file = find_config(str(config), "relgraph")
+    chosen = load_config(RelationConfig, file, as_flags(settings or {}))
+    if relations:
+        chosen.data = [RelationSet(str(path)) for path in as_paths(relations)]
+    train(chosen, Path(out), skip_corrupt)
+
+
+def _began_as_coco80(out: Path) -> bool:
+    if not began_with_table(out):
+        return False
+    files = find_config(str(out), "relgraph"), find_config("coco80", "relgraph")
+    own, coco80 = (load_config(RelationConfig, file).labels for file in files)
+    return own.classes == coco80.classes
 
 
 def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None:

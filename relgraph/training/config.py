@@ -1,7 +1,7 @@
 """The settings of one training stage, and of the machine that runs it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from relgraph.errors import require_positive, require_share
@@ -31,10 +31,12 @@ class StageConfig:
     """End the stage after this many epochs without a better validation score."""
     accumulate: int = 1
     """Take each process's share of a batch in this many parts, to save memory."""
+    min_epochs: int = field(default=0, kw_only=True)
+    """Keep no weights from before this epoch, whatever their validation score."""
 
     def __post_init__(self) -> None:
         require_positive(self, "batch_size", "lr", "clip", "decay", "patience", "accumulate")
-        require_positive(self, "epochs", "weight_decay", or_zero=True)
+        require_positive(self, "epochs", "weight_decay", "min_epochs", or_zero=True)
         require_share(self, "warmup", "label_smoothing", "decay")
 
     def rate(self, step: int, steps_per_epoch: int) -> float:

@@ -66,7 +66,9 @@ def fit(
     stages = [stage for stage in stages if stage.config.epochs]
     configs: Table = {
         stage.name: {
-            k: v if isinstance(v, Scalar) else str(v) for k, v in vars(stage.config).items()
+            k: v if isinstance(v, Scalar) else str(v)
+            for k, v in vars(stage.config).items()
+            if (k, v) != ("min_epochs", 0)  # which older runs do not record
         }
         for stage in stages
     }
@@ -215,6 +217,8 @@ class _Training:
             score, shown = (-value, value) if stage.mode == "min" else (value, 100 * value)
             verdict = f"validation {stage.monitor} {shown:.4g}"
         position.epoch += 1
+        if position.epoch <= stage.config.min_epochs:
+            position.best_score = -math.inf
         position.stale = position.stale + 1 if scores and score <= position.best_score else 0
         if score >= position.best_score:
             position.best_epoch, position.best_score = position.epoch, score

@@ -24,10 +24,11 @@ from relgraph.files import (
     write_json,
 )
 from relgraph.plugins import require_plugins
-from relgraph.settings import as_dict, flatten, load_config
+from relgraph.settings import RUN, as_dict, flatten, load_config, located_in_run
 from relgraph.training.cluster import on_main, together
 
 VERSION = 3
+MODELS = "models"  # an export's copies of pretrained models
 
 
 def task_of(path: str | Path) -> str:
@@ -103,7 +104,7 @@ class Run:
         if changes:
             raise InputError(
                 f"{self.path}: was trained with other settings ({'; '.join(changes)}); "
-                "repeat those to resume, or choose another --out"
+                f"resume it with those, or with `--config {self.path}`, or choose another --out"
             )
         if not self.checkpoint.exists():
             raise InputError(
@@ -116,9 +117,7 @@ class Run:
             write_json(self.path / "plugins.json", plugins)
         else:
             (self.path / "plugins.json").unlink(missing_ok=True)
-        with atomic(self.config) as temporary:
-            text = yaml.safe_dump(as_dict(config), sort_keys=False, allow_unicode=True)
-            temporary.write_text(text, "utf-8")
+        _write_yaml(self.config, as_dict(config))
 
     def record(self, name: str, content: Mapping[str, Any]) -> None:
         """Save a fact about the data; once training has begun, insist that it still holds."""
@@ -153,9 +152,12 @@ class Run:
         with atomic(self.log) as temporary:
             temporary.write_text("".join(json.dumps(e) + "\n" for e in entries.values()), "utf-8")
 
-    def read_weights(self) -> dict[str, Tensor]:
+    def require_weights(self) -> None:
         if not self.weights.exists():
             raise InputError(f"{self.path}: has no weights yet; let it train for an epoch")
+
+    def read_weights(self) -> dict[str, Tensor]:
+        self.require_weights()
         return load_tensors(self.weights)
 
     def load_weights(self, model: nn.Module) -> None:
@@ -169,6 +171,8 @@ class Run:
         only_training = shutil.ignore_patterns(
             self.checkpoint.name,
             self.log.name,
+            MODELS,
+            "scores.json",
             "stores",
             "stages",
             "tensorboard",
@@ -177,6 +181,13 @@ class Run:
             ".*",
         )
         _copy(self.path, target, only_training)
+        if RUN in (text := read_text(self.config)):  # an export's models stay where they are
+            _write_yaml(target / self.config.name, located_in_run(yaml.safe_load(text), self.path))
+
+
+def _write_yaml(path: Path, content: object) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
 
 
 def _copy(source: Path, target: Path, ignore: Callable[[Path, list[str]], set[str]]) -> None:

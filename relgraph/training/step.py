@@ -36,7 +36,7 @@ class Learner:
                 f"{stage.name}: its objective has parameters outside its model, which would not "
                 "be saved; put them in the model"
             )
-        make = stage.optimizer or partial(_adam, config=stage.config)
+        make = stage.optimizer or partial(adam, config=stage.config)
         self.optimizer = make(self.parameters)
         self._shares = [group["lr"] / stage.config.lr for group in self.optimizer.param_groups]
         self.accelerator = Accelerator(
@@ -132,7 +132,7 @@ def _divides_as_it_reads(optimizer: torch.optim.Optimizer) -> bool:
     return fused and getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def _adam(parameters: list[nn.Parameter], config: StageConfig) -> torch.optim.Optimizer:
+def adam(parameters: list[nn.Parameter], config: StageConfig) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},

@@ -1,5 +1,6 @@
 import base64
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -98,3 +99,22 @@ def write_features():
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory, tiny_models):
+    """An untrained SigLIP with both of its halves."""
+    import transformers as hf
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    torch.manual_seed(0)
+    words = ["a", "red", "green", "blue", "photo", "zebra"]
+    folder = shutil.copytree(tiny_models / "siglip", tmp_path_factory.mktemp("both") / "siglip")
+    vision = hf.SiglipVisionConfig.from_pretrained(folder).to_dict()
+    text = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    text |= {"num_hidden_layers": 1, "vocab_size": 7, "max_position_embeddings": 4}
+    hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=vision)).save_pretrained(folder)
+    tokens = Tokenizer(models.WordLevel({w: n for n, w in enumerate(["-", *words])}, "-"))
+    tokens.pre_tokenizer = pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokens, pad_token="-").save_pretrained(folder)
+    return folder

@@ -36,6 +36,7 @@ def test_every_stage_takes_a_step(name, tmp_path):
 @pytest.mark.parametrize("name", RETRIEVERS)
 def test_every_retriever_takes_a_step(cli, name, tmp_path):
     flags = ["--data", "[{synthetic: 9}]", "--text.min_count", 1, "--rank.epochs", 1]
+    flags += ["--model.backbone.enabled", "false"]  # synthetic scenes have no backbone
     cli("captioning", "train", "--config", name, *flags, "--out", tmp_path)
     [entry] = Run(tmp_path, "retrieval").read_log()
     assert list(entry["loss"]) == ["fused", "instance", "consensus", "kl", "gradient"]

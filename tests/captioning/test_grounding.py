@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 import torch
-import transformers as hf
-from tokenizers import Tokenizer, models
 
 from captioning import Captioner
 from captioning.data.vocabulary import SPECIAL
@@ -43,19 +41,6 @@ def test_scores_equal_a_plain_loop(build, batch, graphs, captions):
             expected.append(decoder.logits(h) + SCALE * added)
     found = decoder.scores(hidden, sequences.packing, memory)
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
-
-
-@pytest.fixture(scope="module")
-def siglip(tmp_path_factory, tiny_models):
-    """An untrained SigLIP with both of its halves."""
-    folder = shutil.copytree(tiny_models / "siglip", tmp_path_factory.mktemp("both") / "siglip")
-    vision = hf.SiglipVisionConfig.from_pretrained(folder).to_dict()
-    text = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    text |= {"num_hidden_layers": 1, "vocab_size": 7, "max_position_embeddings": 4}
-    hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=vision)).save_pretrained(folder)
-    tokens = Tokenizer(models.WordLevel({w: n for n, w in enumerate(["-", *WORDS])}, "-"))
-    hf.PreTrainedTokenizerFast(tokenizer_object=tokens, pad_token="-").save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture

@@ -82,12 +82,12 @@ def test_one_config_runs_three_stages_and_keeps_each(cli, root, caption):
     )
 
 
-def test_words_keep_their_rows_in_another_vocabulary(cli, root, train_on, caption, tmp_path):
+def test_a_run_keeps_its_words_and_adds_new_ones(cli, root, train_on, caption, tmp_path):
     other = write_captions(tmp_path / "other.json", [f"zebra zebra {text} ant" for text in RIGHT])
     run, printed = train_on("--captions", other, "--xe.lr", 1e-9)
     assert "knows 5 of the 7 words" in printed
     old, new = (Run(path, "captioning").read("vocabulary")["words"] for path in (root / "run", run))
-    assert all(old.index(word) != new.index(word) for word in old)
+    assert new == [*old, "zebra", "ant"]
     assert caption(models=[run]) == RIGHT
     assert "another vocabulary" in cli("captioning", "eval", root / "run", run, status=1).err
 

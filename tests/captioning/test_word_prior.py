@@ -7,6 +7,7 @@ import torch
 
 from captioning.data.vocabulary import SPECIAL
 from captioning.runs.trained import TrainedModel
+from captioning.training.tuning import DOUBT
 
 pytestmark = pytest.mark.slow
 
@@ -41,8 +42,8 @@ def test_the_bias_starts_at_the_smoothed_frequencies(start, decoder):
     assert sum(bias.values()) == pytest.approx(0, abs=1e-5)
 
 
-def test_another_runs_words_keep_their_bias(start, tmp_path):
+def test_another_runs_words_keep_their_bias_and_a_new_one_starts_among_them(start, tmp_path):
     flags, captions = ("--model.decoder", "updown"), ["a yak"] * 4 + ["dog"] * 2
-    first, alone = start("first", ["a dog"] * 6, *flags), start("alone", captions, *flags)
+    first = start("first", ["a dog"] * 6, *flags)  # "a" and "dog" are equally common
     tuned = start("tuned", captions, *flags, "--init", tmp_path / "first")
-    assert tuned == pytest.approx(first | {"yak": alone["yak"]}, abs=1e-6)
+    assert tuned == pytest.approx(first | {"yak": first["dog"] - DOUBT / 4}, abs=1e-6)

@@ -120,11 +120,11 @@ def _predicate(between: list[str], kind: str) -> str | None:
     words = _last_clause(between)
     if not 0 < len(words) <= LONGEST or not all(word.isalpha() for word in words):
         return None
-    text = " ".join([_participle(words[0]), *words[1:]])
+    text = " ".join([participle(words[0]), *words[1:]])
     return "wearing" if kind == "clothing" and text in ("in", "with", "dressed in") else text
 
 
-def _participle(verb: str) -> str:
+def participle(verb: str) -> str:
     if verb in ING or verb in PREPOSITIONS or re.search("...ed$|[aeiouy].*ing$", verb):
         return ING.get(verb, verb)
     stem = singular(verb) if verb != "flies" else "fly"

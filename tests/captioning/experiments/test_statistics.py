@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from captioning.experiments import bootstrap
 from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels
 from captioning.experiments.summary import reached_plateau
+from captioning.metrics import bootstrap
 from captioning.metrics.scores import score_captions
 from relgraph import EDGE
 from relgraph.labelling.spatial import SpatialLabeller

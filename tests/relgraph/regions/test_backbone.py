@@ -39,5 +39,5 @@ def test_other_backbones_average_the_patches(tiny_models, photo):
 def test_unusable_models_are_named(tmp_path, tiny_models):
     with pytest.raises(InputError, match="cannot load this model"):
         Backbone(str(tmp_path), CPU)
-    with pytest.raises(InputError, match="must be a vision transformer"):
+    with pytest.raises(InputError, match="not supported as a backbone"):
         Backbone(str(tiny_models / "detector"), CPU)

@@ -56,17 +56,17 @@ def test_model_folders_are_recorded_in_full(tiny_models, monkeypatch):
 
 def test_no_boxes(config, tmp_path, write_photos):
     config.min_score = 1
-    extraction.extract(find_photos([write_photos(tmp_path / "p", 2)]), tmp_path / "s", config)
+    extraction.fill_store(find_photos([write_photos(tmp_path / "p", 2)]), tmp_path / "s", config)
     assert [graph["box"].x.shape for graph in RegionStore(tmp_path / "s")] == [(0, 16)] * 2
 
 
 def test_only_new_and_changed_photos_are_extracted(config, tmp_path, write_photos, seen):
     folder = write_photos(tmp_path / "photos", 3)
-    extraction.extract(find_photos([folder]), tmp_path / "store", config)
+    extraction.fill_store(find_photos([folder]), tmp_path / "store", config)
     write_photos(folder, 4)
     Image.new("RGB", (7, 5)).save(folder / "01.png")
     for _ in range(2):
-        extraction.extract(find_photos([folder]), tmp_path / "store", config)
+        extraction.fill_store(find_photos([folder]), tmp_path / "store", config)
     assert seen == ["00.png", "01.png", "02.png", "01.png", "03.png"]
     assert RegionStore(tmp_path / "store")[1]["image"].wh.tolist() == [[7, 5]]
 
@@ -82,17 +82,17 @@ def test_an_interrupted_extraction_keeps_its_work(
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(extraction, "progress", interrupted)
-        extraction.extract(photos, tmp_path / "store", config)
-    extraction.extract(photos, tmp_path / "store", config)
+        extraction.fill_store(photos, tmp_path / "store", config)
+    extraction.fill_store(photos, tmp_path / "store", config)
     assert seen == RegionStore(tmp_path / "store").ids == list(photos)
 
 
 def test_another_recipe_is_refused_by_name(config, tmp_path, write_photos):
     photos = find_photos([write_photos(tmp_path / "photos", 1)])
-    extraction.extract(photos, tmp_path / "store", config)
+    extraction.fill_store(photos, tmp_path / "store", config)
     config.grid = 5
     with pytest.raises(InputError, match="grid is 2, not 5"):
-        extraction.extract(photos, tmp_path / "store", config)
+        extraction.fill_store(photos, tmp_path / "store", config)
 
 
 def contents(store):
@@ -122,7 +122,7 @@ def test_processes_and_resuming_give_the_store_of_one_run(
 def test_from_python_every_process_extracts_everything(config, tmp_path, write_photos, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    extraction.extract(find_photos([write_photos(tmp_path / "p", 2)]), tmp_path / "s", config)
+    extraction.fill_store(find_photos([write_photos(tmp_path / "p", 2)]), tmp_path / "s", config)
     assert len(RegionStore(tmp_path / "s")) == 2
 
 
@@ -133,7 +133,7 @@ def test_odd_sizes_and_equal_names(config, tmp_path):
         (tmp_path / name).parent.mkdir()
         Image.new("L", size, 99).save(tmp_path / name)
     config.square = False
-    assert not extraction.extract(find_photos([tmp_path]), tmp_path / "s", config)
+    assert not extraction.fill_store(find_photos([tmp_path]), tmp_path / "s", config)
     graphs = list(RegionStore(tmp_path / "s"))
     assert {graph.image_id: tuple(graph["image"].wh[0].tolist()) for graph in graphs} == sizes
     assert all(len(graph["box"].x) and graph["box"].pos.max() <= 1 for graph in graphs)
@@ -141,10 +141,10 @@ def test_odd_sizes_and_equal_names(config, tmp_path):
 
 def test_a_photo_that_breaks_or_vanishes_is_named(config, tmp_path, write_photos):
     photos = find_photos([write_photos(tmp_path / "photos", 3)])
-    extraction.extract({"00.png": photos["00.png"]}, tmp_path / "s", config)
+    extraction.fill_store({"00.png": photos["00.png"]}, tmp_path / "s", config)
     photos["00.png"].write_text("no")
     photos["01.png"].unlink()
-    broken = extraction.extract(photos, tmp_path / "s", config)
+    broken = extraction.fill_store(photos, tmp_path / "s", config)
     assert "earlier version" in broken["00.png"]
     assert "No such file" in broken["01.png"]
     assert RegionStore(tmp_path / "s").ids == ["00.png", "02.png"]
@@ -164,7 +164,7 @@ def damaged(folder, to, key, value):
 def test_features_that_are_not_finite_are_never_stored(config, tmp_path, write_photos, value):
     config.backbone = damaged(config.backbone, tmp_path / "m", "head.mlp.fc2.bias", value)
     photos = find_photos([write_photos(tmp_path / "photos", 1)])
-    assert "NaN" in extraction.extract(photos, tmp_path / "s", config)["00.png"]
+    assert "NaN" in extraction.fill_store(photos, tmp_path / "s", config)["00.png"]
     assert not list((tmp_path / "s").glob("*.h5"))
     with pytest.raises(InputError, match=r"a: .*NaN"):
         RegionExtractor(config)({"a": Image.new("RGB", (4, 4))})

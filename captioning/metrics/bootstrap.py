@@ -50,3 +50,9 @@ def estimate(seeds: Sequence[np.ndarray]) -> dict[str, Any]:
     low, high = np.quantile(mean[1:], [0.025, 0.975]).tolist()
     each = [float(values[0]) for values in seeds]
     return {"value": float(mean[0]), "low": low, "high": high, "seeds": each}
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval of the mean of one value for each image."""
+    found = estimate([draw_counts(len(values)) @ np.array(values) / len(values)])
+    return found["low"], found["high"]

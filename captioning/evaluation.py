@@ -1,0 +1,148 @@
+"""The public way to score a run: what ``captioning eval`` does."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from captioning.config import CaptionSet, Split
+from captioning.data.sets import Example, given_set, resolved, skipping, with_paths
+from captioning.metrics.report import Report, captions_report
+from captioning.metrics.scores import describe_captions
+from captioning.retrieval.retriever import Retriever
+from captioning.runs.evaluate import (
+    caption_examples,
+    examples_to_score,
+    own_sets,
+    verb_scores,
+    whole_unless_split,
+    write_results,
+)
+from captioning.runs.following import grounding_scores, steering_scores
+from captioning.runs.inputs import RunInputs
+from captioning.runs.location import Runs, locate_all
+from captioning.runs.trained import TrainedModel
+from relgraph.errors import InputError
+from relgraph.intervals import FEW_IMAGES, share_interval, warn_of_few
+from relgraph.settings import as_flags, override
+from relgraph.training.cluster import processes
+from relgraph.training.run import task_of
+
+
+def evaluate(
+    run: Runs = None,
+    *,
+    split: Split = "test",
+    captions: str | Path | None = None,
+    photos: str | Path | None = None,
+    store: str | Path | None = None,
+    entities: str | Path | None = None,
+    skip_corrupt: bool = False,
+    results: str | Path | None = None,
+    steering: bool = False,
+    official: bool = False,
+    search: Mapping[str, object] | None = None,
+) -> dict[str, float | None]:
+    """Score a captioner or a retriever, and return what ``captioning eval --json`` prints.
+
+    Args:
+        run: A run, or several, which make an ensemble; by default, the starter captioner.
+        split: The images to score.
+        captions: A caption file, in place of the run's own data.
+        photos: Their photos; those that are not stored yet are extracted.
+        store: Their region store.
+        entities: Their phrases and boxes, as in Flickr30k Entities.
+        skip_corrupt: Warn of each corrupt row of the caption file, and go on without it.
+        results: Also write the captions to this COCO results file.
+        steering: Also measure how captions follow the graph.
+        official: Run pycocoevalcap, with METEOR and SPICE. It needs Java.
+        search: Values that replace the run's ``search`` settings.
+    """
+    given = given_set(captions, photos, store, entities, skip_corrupt)
+    flags = as_flags(search or {}, "search")
+    report = run_report(run, split, given, results, steering, official, flags)
+    return report.as_dict() if report else {}
+
+
+def run_report(
+    runs: Runs,
+    split: Split,
+    given: CaptionSet,
+    results: str | Path | None,
+    steering: bool,
+    official: bool,
+    flags: Sequence[str],
+) -> Report | None:
+    """Under ``torchrun``, only the first process gets the report."""
+    if split not in ("train", "val", "test"):
+        raise InputError(f"split must be train, val or test, not {split!r}")
+    paths = locate_all(runs)
+    if task_of(paths[0]) == "retrieval":
+        if paths[1:] or results or official or steering or given.entities or flags:
+            raise InputError(
+                f"{paths[0]}: holds a retrieval model; ensembles, --results, --official, "
+                "--steering, --entities and --search settings are for captioners"
+            )
+        return _recall_report(Retriever.load(paths[0]), given, split)
+    model = TrainedModel.load_to_caption(paths)
+    model.config.search = override(model.config.search, flags, "search")
+    if steering and not model.config.model.steering:
+        raise InputError(
+            f"{model.run.path}: was trained without model.steering, so follows no graph"
+        )
+    with _held_out([model, *model.partners], given, split) as examples:
+        found, references = caption_examples(model, examples)
+        extra = describe_captions(found) | verb_scores(model, examples, found)
+        if not processes().is_main_process:
+            return None
+        extra |= grounding_scores(examples, found)
+        extra |= steering_scores(model, examples) if steering else {}
+        if results:
+            write_results(Path(results), examples, found)
+    report = captions_report(model.scores_title(len(examples), split), found, references, official)
+    return report._replace(scores=report.scores | extra)
+
+
+def _recall_report(model: Retriever, given: CaptionSet, split: Split) -> Report | None:
+    with _held_out([model], given, split) as examples:
+        corpus = model.corpus(examples)
+        scores, images = model.recall(corpus), len(corpus)
+        captions = sum(len(example.image.captions) for example in examples)
+    if not processes().is_main_process:
+        return None
+    if images < FEW_IMAGES:
+        ends = share_interval(scores["text_to_image_R@1"], images)
+        warn_of_few(images, "R@1 from text", *ends, "Recall is also higher among few images")
+    return Report(f"{model.scores_title(images, split)}, {captions} captions", scores)
+
+
+@contextmanager
+def _held_out(
+    members: Sequence[RunInputs], given: CaptionSet, split: Split
+) -> Iterator[list[Example]]:
+    """The images to score, from the paths given or else from the first run's own data."""
+    model = members[0]
+    sources = own_sets(model)
+    if given.captions or given.photos or given.store:
+        sources = [_to_score(sources, given, split)]
+    if not sources:
+        raise InputError("this model names no data: give --captions with --photos or --store")
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = skipping(sources, given.skip_corrupt)
+        if given.entities:
+            sources = [resolved(replace(source, entities=given.entities)) for source in sources]
+        examples = examples_to_score(members, sources, split, Path(scratch))
+        if not examples:
+            raise InputError(f"{given.captions or model.run.path}: has no {split} images to score")
+        yield examples
+
+
+def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> CaptionSet:
+    """A caption file that the run knows keeps its splits; another without any is scored whole."""
+    if not given.captions:
+        return resolved(with_paths(trained_on, given))
+    path = Path(given.captions).resolve()
+    if known := [source for source in trained_on if source.captions == str(path)]:
+        return resolved(with_paths(known[:1], given))
+    return whole_unless_split(given, split)

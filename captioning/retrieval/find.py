@@ -1,0 +1,138 @@
+"""Finding photos: what ``captioning search`` does."""
+
+import heapq
+from collections.abc import Mapping
+from pathlib import Path
+
+from captioning.retrieval.retriever import Match, Retriever
+from captioning.retrieval.zero_shot import (
+    embed_sentences,
+    photo_vectors,
+    require_text_space,
+    stored_vectors,
+)
+from relgraph.errors import InputError
+from relgraph.files import Paths, as_paths
+from relgraph.io.photos import find_photos, photos_for, skip_broken
+from relgraph.io.store import RegionStore
+from relgraph.labelling.stores import label_store
+from relgraph.labelling.triplets import find_triplets, has_gap
+from relgraph.recipe import Recipe
+from relgraph.regions import words
+from relgraph.regions.config import SIGLIP, located
+from relgraph.regions.extraction import fill_store
+from relgraph.runtime import progress
+from relgraph.splits import fingerprint
+
+MAX_SHEET = 100
+
+
+def search_photos(
+    query: str,
+    *,
+    photos: Paths | None = None,
+    store: str | Path | None = None,
+    run: str | Path | None = None,
+    triplet: bool = False,
+    top: int = 10,
+    sheet: str | Path | None = None,
+    backbone: str | None = None,
+) -> list[Match]:
+    """Find the photos that fit a sentence, the best first, as ``captioning search`` does.
+
+    Args:
+        query: A sentence, or a triplet with gaps, such as ``"person riding ?"``.
+        photos: Files or folders. What is extracted from them is kept for the next query.
+        store: Search this region store instead; ``photos`` then serve only the ``sheet``. For a
+            triplet, graph files and relation files will do too.
+        run: A retrieval run. Without one, the backbone's own text encoder reads the sentence.
+        triplet: Read the query as a triplet although it has no gap.
+        top: How many to return.
+        sheet: Also save them as one picture, in a file such as ``found.png``.
+        backbone: For ``photos``, another SigLIP model than the default.
+    """
+    triplet = triplet or (has_gap(query) and not run)
+    _check(query, bool(photos), bool(store), bool(run), triplet, top, sheet, backbone)
+    found = find_photos(as_paths(photos))
+    if sheet and Path(sheet).resolve() in {path.resolve() for path in found.values()}:
+        raise InputError(f"{sheet}: is one of the photos being searched; save the sheet elsewhere")
+    if triplet:
+        hits = find_triplets(query, Path(str(store)), top=top)
+        matches = [Match(t.image_id, t.score, {" ".join(t[:3]): t.score}) for t in hits]
+    elif run:
+        matches = _by_run(Retriever.load(run), query, store, found, top)
+    else:
+        matches = _by_backbone(query, store, found, located(backbone or SIGLIP), top)
+    files = (
+        photos_for((str(m.image_id) for m in matches), found, pair_lone=False) if store else found
+    )
+    matches = [m._replace(photo=str(files.get(str(m.image_id), ""))) for m in matches]
+    if sheet and matches:
+        from relgraph.drawing.contact import contact_sheet  # it imports Matplotlib
+
+        notes = [", ".join([f"{m.score:.3f}", *m.concepts]) for m in matches]
+        cells = [(m.photo, str(m.image_id), note) for m, note in zip(matches, notes, strict=True)]
+        contact_sheet(query, cells, Path(sheet))
+    return matches
+
+
+def _check(
+    query: str,
+    photos: bool,
+    store: bool,
+    run: bool,
+    triplet: bool,
+    top: int,
+    sheet: str | Path | None,
+    backbone: str | None,
+) -> None:
+    """Refuse a mistake now, not after the photos are extracted."""
+    if top < 1:
+        raise InputError(f"--top must be above 0, not {top}")
+    if not (photos or store):
+        raise InputError("give --photos or --store")
+    if not query.strip():
+        raise InputError("the query is empty")
+    if triplet and (run or not store):
+        raise InputError(
+            "a triplet is looked up in stored graphs: give no run, and --store, after "
+            "`relgraph extract` and `relgraph label`. In a sentence, leave out the lone ?"
+        )
+    if backbone and (store or run):
+        raise InputError("--backbone goes with --photos alone; a store or a run has its own")
+    if sheet and not photos:
+        raise InputError("--sheet shows the photos, so give --photos too")
+    if sheet and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
+        raise InputError(f"{sheet}: cannot write a picture of this type; use .png, .jpg or .pdf")
+    if sheet and top > MAX_SHEET:
+        raise InputError(f"--top is {top}; the limit for a sheet is {MAX_SHEET}")
+
+
+def _by_backbone(
+    query: str, store: str | Path | None, photos: Mapping[str, Path], backbone: str, top: int
+) -> list[Match]:
+    regions = RegionStore(store, edges=None) if store else None
+    recipe = Recipe.of(**regions.recipe) if regions else Recipe.of(backbone=backbone)
+    require_text_space(store or "--backbone", recipe)
+    [sentence] = embed_sentences(recipe, [query])
+    vectors = stored_vectors(regions) if regions else photo_vectors(backbone, photos)
+    matches = (Match(image_id, float(vector @ sentence), {}) for image_id, vector in vectors)
+    return heapq.nlargest(top, matches, key=lambda match: match.score)
+
+
+def _by_run(
+    model: Retriever, query: str, store: str | Path | None, photos: Mapping[str, Path], top: int
+) -> list[Match]:
+    """Photos go into a store in the cache: one for each folder and recipe."""
+    text, rows = model.read(query), None
+    if not store:
+        model.recipe.require_photos_fit(model.run.path)
+        name, path = next(iter(photos.items()))
+        folder = path.absolute().parents[name.count("/")].resolve()
+        store = words.cache_folder() / "stores" / fingerprint([str(folder), model.recipe.text])
+        broken = fill_store(photos, store, model.regions, revisions=model.recipe.revisions)
+        skip_broken(broken, len(photos))
+        ids = (label_store(store, model.labeller) if model.labeller else RegionStore(store)).ids
+        rows = [row for row, key in enumerate(ids) if key in photos and key not in broken]
+    graphs = model.stored_graphs(Path(store), rows)
+    return model.search(text, progress(graphs, "searching", "image"), top)

@@ -1,0 +1,91 @@
+"""Photos and sentences in the backbone's own space, where they match without any training."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from relgraph.errors import InputError
+from relgraph.geometry import grid_cells
+from relgraph.hub import cached_revision
+from relgraph.io.photos import readable_photos, skip_broken
+from relgraph.io.store import RegionStore
+from relgraph.labelling.build import shared_extractor
+from relgraph.recipe import OWN_BOXES, Recipe
+from relgraph.regions import words
+from relgraph.regions.config import RegionConfig
+from relgraph.regions.extraction import BATCH_SIZE
+from relgraph.runtime import chunks, progress
+from relgraph.splits import fingerprint
+
+log = logging.getLogger(__name__)
+
+
+def require_text_space(where: object, recipe: Recipe) -> None:
+    if not words.shares_space(recipe):
+        kind = recipe.backbone or f"{recipe.source} regions"
+        raise InputError(
+            f"{where}: sentences cannot be matched with the features of {kind} without training; "
+            "that needs SigLIP, with its text encoder"
+        )
+
+
+def embed_sentences(recipe: Recipe, sentences: Sequence[str]) -> Tensor:
+    """Unit vectors, by the text encoder of the recipe's backbone."""
+    model = str(recipe.backbone)
+    return F.normalize(words.embed_texts(model, sentences, recipe.revisions.get(model)))
+
+
+def kept_sentences(recipe: Recipe, sentences: Sequence[str]) -> Tensor:
+    """As :func:`embed_sentences`, in fp16. Each is embedded once on a machine."""
+    model = str(recipe.backbone)
+    revision = recipe.revisions.get(model) or cached_revision(model)
+    keys = [fingerprint([revision, text]) for text in sentences]
+    texts = dict(zip(keys, sentences, strict=True))
+
+    def embed(new: list[str]) -> Iterator[tuple[str, Tensor]]:
+        log.info("embedding %d sentences with %s", len(new), model)
+        for batch in progress(list(chunks(new, 16)), "embedding", "batch"):
+            yield from zip(batch, embed_sentences(recipe, [texts[k] for k in batch]), strict=True)
+
+    kept = words.kept_vectors(f"sentences-{words.file_name(model)}", keys, embed)
+    return torch.stack([kept[key] for key in keys])
+
+
+def stored_vectors(store: RegionStore) -> Iterator[tuple[str | int, Tensor]]:
+    """A store's feature of the whole image is the backbone's own embedding of it."""
+    for graph in map(store.get, progress(range(len(store)), "searching", "image")):
+        yield graph.image_id, F.normalize(graph["image"].x.float())[0]
+
+
+def photo_vectors(backbone: str, photos: Mapping[str, Path]) -> Iterator[tuple[str, Tensor]]:
+    """Each photo's unit vector. It is kept for as long as the file stays as it is."""
+    revision = cached_revision(backbone)
+    keys = {name: fingerprint([revision, *_stamp(path)]) for name, path in photos.items()}
+    broken: dict[str, str] = {}
+
+    def embed(new: list[str]) -> Iterator[tuple[str, Tensor]]:
+        extractor = shared_extractor(RegionConfig(OWN_BOXES, backbone=backbone).recipe())
+        wanted = set(new)
+        missing = [(name, path) for name, path in photos.items() if keys[name] in wanted]
+        log.info("extracting %d of %d photos, for this and later queries", len(missing), len(keys))
+        opened = readable_photos(progress(missing, "extracting", "photo"), broken)
+        for batch in map(dict, chunks(opened, BATCH_SIZE)):
+            whole = {name: grid_cells(1, *photo.size) for name, photo in batch.items()}
+            for name, rows in extractor.describe(batch, whole, broken).items():
+                if name not in broken:
+                    yield keys[name], F.normalize(rows.float())[0]
+
+    kept = words.kept_vectors(f"photos-{words.file_name(backbone)}", list(keys.values()), embed)
+    skip_broken(broken, len(photos))
+    return ((name, kept[key].float()) for name, key in keys.items() if key in kept)
+
+
+def _stamp(path: Path) -> list[object]:
+    """Changes with the file. Hashing its content would read every photo for each query."""
+    if not path.exists():  # a dead link; opening it names the cause
+        return [str(path)]
+    return [str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns]

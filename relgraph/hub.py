@@ -1,0 +1,74 @@
+"""The Hugging Face hub: runs by name, a model's revision, and why a download failed.
+
+``huggingface_hub`` is imported late, so that ``--help`` and runs in folders do not wait for it.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from relgraph.errors import InputError
+
+NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:@([\w./-]+))?")  # owner/name, or owner/name@revision
+RUN_FILES = ["*.json", "*.yaml", "*.safetensors", "*.txt"]  # no code
+
+
+def is_hub_name(name: str | Path) -> bool:
+    """Whether this is ``owner/name``. With a folder called ``owner`` here, it is a path."""
+    found = NAME.fullmatch(name) if isinstance(name, str) else None
+    return bool(found and not Path(found[1]).exists() and not found[0].endswith((".yaml", ".yml")))
+
+
+def find_run(name: str | Path) -> Path:
+    """A run's folder. One on the hub is downloaded to the Hugging Face cache."""
+    if not is_hub_name(name):
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = str(name).partition("@")
+    try:
+        folder = Path(
+            snapshot_download(repository, revision=revision or None, allow_patterns=RUN_FILES)
+        )
+    except (OSError, ValueError) as error:
+        cause = download_advice(repository, error) or str(error).partition("\n")[0]
+        raise InputError(f"{name}: no such file or folder here. {cause}") from error
+    if not (folder / "run.json").is_file():
+        raise InputError(f"{name}: this model on the hub is not a run (it has no run.json)")
+    return folder
+
+
+def cached_revision(model: str) -> str | None:
+    """The commit that a hub model's name stands for on this machine, once it is downloaded."""
+    if Path(model).exists() or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", model):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    file = try_to_load_from_cache(model, "config.json")
+    return Path(file).parent.name if isinstance(file, str) else None
+
+
+def download_advice(name: str, error: BaseException) -> str | None:
+    """What to do, if ``error`` arose on the way to the hub; ``None`` for any other cause."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    causes = list(_causes(error))
+    for cause in causes:
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            return (
+                "The Hugging Face hub has no such model or revision, or refuses it; "
+                "for a private or gated one, run `hf auth login`."
+            )
+    if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
+        return (
+            "A name on huggingface.co needs a connection the first time. To work offline, run "
+            f"`hf download {name}` where there is one, and copy the Hugging Face cache (HF_HOME) "
+            "to this machine."
+        )
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,91 @@
+"""An exported model's card: how to use it, its scores, and the terms that it inherits."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+
+from relgraph import __version__
+from relgraph.files import expecting, read_json
+from relgraph.intervals import FEW_IMAGES
+from relgraph.training.checkpoint import read_position
+from relgraph.training.run import Run
+
+TITLES = {"captioning": "A captioner", "retrieval": "A retriever", "relations": "A relation model"}
+SHOWN = {
+    "CIDEr_before": "CIDEr-D before tuning",
+    "CIDEr": "CIDEr-D",
+    "Bleu_4": "BLEU-4",
+    "ROUGE_L": "ROUGE-L",
+    "text_to_image_R@1": "text to image, R@1",
+    "image_to_text_R@1": "image to text, R@1",
+    "recall": "recall",
+    "mean_recall": "mean recall",
+}
+
+
+def recorded_terms(folder: Path) -> list[str]:
+    """The terms that a run has noted down. Shipped models and exports have all of theirs."""
+    file = folder / "terms.json"
+    with expecting(file, "a run's record"):
+        return list(map(str, read_json(file)["terms"])) if file.exists() else []
+
+
+def best_scores(run: Run) -> dict[str, Any]:
+    """The validation scores of the run's weights and, if it is known, the number of ``images``."""
+    if (run.path / "scores.json").exists():  # it is an export itself
+        return run.read("scores")
+    if not run.checkpoint.exists():
+        return {}
+    position = read_position(run.checkpoint)
+    epochs = {(entry["stage"], entry["epoch"]): entry["val"] for entry in run.read_log()}
+    scores = dict(epochs.get((position.stage, position.best_epoch), {}))
+    if scores and (run.path / "before.json").exists():
+        scores["CIDEr_before"] = fmean(run.read("before")["CIDEr"])
+    images = run.read("data").get("val")
+    return scores | {"images": len(images)} if scores and images else scores
+
+
+def write_card(
+    folder: Path,
+    task: str,
+    use: str,
+    scores: Mapping[str, Any],
+    models: Sequence[str],
+    terms: Sequence[str],
+) -> None:
+    """Write ``README.md``, with the metadata that the Hugging Face hub reads."""
+    about: dict[str, Any] = {"library_name": "relgraph", "tags": [task, "scene-graph"]}
+    if any("non-commercial" in term for term in terms):
+        about |= {"license": "other", "license_name": "non-commercial-research"}
+    if (folder / "plugins.json").exists():
+        files = dict.fromkeys(read_json(folder / "plugins.json").values())
+        use += "".join(f" --plugin {file}" for file in files)
+        use += "\n\nThe plug-in's code is not in this folder; ask its author for it."
+    needs = [f"It needs the pretrained model `{model}`, whose licence applies." for model in models]
+    own = "The terms of the data that it was trained on apply. They are not recorded here."
+    parts = [
+        f"---\n{yaml.safe_dump(about, sort_keys=False)}---",
+        f"# {TITLES[task]}",
+        f"Exported by relgraph {__version__}. MODEL is this folder, or its name on the hub:",
+        f"    {use}",
+        "## Scores",
+        _table(scores),
+        "## Terms",
+        "\n".join(f"- {term}" for term in (*terms, *needs, own)),
+    ]
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8")
+
+
+def _table(scores: Mapping[str, Any]) -> str:
+    rows = [
+        f"| {title} | {100 * scores[key]:.1f} |" for key, title in SHOWN.items() if key in scores
+    ]
+    if not rows:
+        return "None were recorded."
+    images = scores.get("images")
+    title = f"On the {f'{images} ' if images else ''}validation images that chose its weights."
+    title += " That is too few for a reliable score." * ((images or FEW_IMAGES) < FEW_IMAGES)
+    return "\n".join([title, "", "| | score |", "| --- | --: |", *rows])
