@@ -3,12 +3,16 @@
 ``huggingface_hub`` is imported late, so that ``--help`` and runs in folders do not wait for it.
 """
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from relgraph.errors import InputError
 
+log = logging.getLogger(__name__)
+
+FOLDERS = ("runs", "shared")  # the manual's; from the wrong place, they must not fetch a stranger's
 NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:@([\w./-]+))?")  # owner/name, or owner/name@revision
 RUN_FILES = ["*.json", "*.yaml", "*.safetensors", "*.txt"]  # no code
 
@@ -16,7 +20,9 @@ RUN_FILES = ["*.json", "*.yaml", "*.safetensors", "*.txt"]  # no code
 def is_hub_name(name: str | Path) -> bool:
     """Whether this is ``owner/name``. With a folder called ``owner`` here, it is a path."""
     found = NAME.fullmatch(name) if isinstance(name, str) else None
-    return bool(found and not Path(found[1]).exists() and not found[0].endswith((".yaml", ".yml")))
+    if not found or found[0].endswith((".yaml", ".yml")):
+        return False
+    return found[1] not in FOLDERS and not Path(found[1]).exists()
 
 
 def find_run(name: str | Path) -> Path:
@@ -31,10 +37,13 @@ def find_run(name: str | Path) -> Path:
             snapshot_download(repository, revision=revision or None, allow_patterns=RUN_FILES)
         )
     except (OSError, ValueError) as error:
-        cause = download_advice(repository, error) or str(error).partition("\n")[0]
-        raise InputError(f"{name}: no such file or folder here. {cause}") from error
+        cause = download_advice(repository, revision, error) or str(error).partition("\n")[0]
+        raise InputError(
+            f"{name}: no such file or folder here. If you mean the hub's: {cause}"
+        ) from error
     if not (folder / "run.json").is_file():
         raise InputError(f"{name}: this model on the hub is not a run (it has no run.json)")
+    log.info("%s is from the Hugging Face hub, at revision %.7s", repository, folder.name)
     return folder
 
 
@@ -48,16 +57,17 @@ def cached_revision(model: str) -> str | None:
     return Path(file).parent.name if isinstance(file, str) else None
 
 
-def download_advice(name: str, error: BaseException) -> str | None:
+def download_advice(name: str, revision: str | None, error: BaseException) -> str | None:
     """What to do, if ``error`` arose on the way to the hub; ``None`` for any other cause."""
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
+    name += f" --revision {revision}" if revision else ""
     causes = list(_causes(error))
     for cause in causes:
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             return (
-                "The Hugging Face hub has no such model or revision, or refuses it; "
-                "for a private or gated one, run `hf auth login`."
+                f"The Hugging Face hub has no `{name}`, or refuses it; "
+                "for a private or gated model, run `hf auth login`."
             )
     if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
         return (

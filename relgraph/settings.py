@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import os
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -94,7 +95,7 @@ def located_in_run(value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
         return {key: located_in_run(item, folder) for key, item in value.items()}
     if isinstance(value, str) and value.startswith(RUN):
-        return str((folder / value.removeprefix(RUN)).resolve())
+        return os.path.normpath(folder.resolve() / value.removeprefix(RUN))
     return value
 
 

@@ -247,6 +247,12 @@ def publish(tmp_path, monkeypatch):
         home = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
         (home / "refs").mkdir(parents=True, exist_ok=True)
         (home / "refs" / "main").write_text(revision)
-        return shutil.copytree(folder, home / "snapshots" / revision)
+        (home / "blobs").mkdir(exist_ok=True)
+
+        def link(source, target):  # as the real cache does
+            blob = home / "blobs" / f"{zlib.crc32(os.fsencode(target)):x}"
+            Path(target).symlink_to(shutil.copyfile(source, blob))
+
+        return shutil.copytree(folder, home / "snapshots" / revision, copy_function=link)
 
     return put

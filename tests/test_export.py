@@ -13,6 +13,7 @@ from captioning import Captioner
 from captioning.runs.export import inherited_terms
 from captioning.runs.trained import TrainedModel
 from relgraph import InputError
+from relgraph.settings import find_config
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,7 @@ def shared(tmp_path_factory, tiny_models, write_photos):
     models = shutil.copytree(tiny_models, own / "models")
     about = json.loads((models / "siglip/config.json").read_text())
     (models / "siglip/config.json").write_text(json.dumps(about | {"_name_or_path": str(own)}))
+    (models / "siglip/trainer_state.json").write_text(json.dumps({"best": str(own)}))
     content = {
         "images": [{"id": n, "file_name": f"{n:02d}.png"} for n in range(12)],
         "categories": [{"id": 0, "name": "person"}, {"id": 1, "name": "horse"}],
@@ -121,15 +123,16 @@ def test_a_hub_name_serves_wherever_a_run_does(cli, shared, publish, tmp_path, m
     assert printed.out == f"00.png\t{said[0][0][0][0]}\n"
     data = ["--captions", root / "captions.csv", "--photos", root / "photos", "--store", "store"]
     assert "12 test images" in cli("captioning", "eval", "lab/captioner", *data).out
-    start = ["--config", "lab/captioner", "--init", "lab/captioner", "--xe.epochs", 1]
+    start = ["--config", "few", "--init", "lab/captioner", "--xe.epochs", 1]
     assert " before, " in cli("captioning", "train", *start, *data, "--out", "tuned").err
     cli("relgraph", "label", "store", "--model", "lab/relations")
     cli("captioning", "export", "tuned", "--out", "again")
     cli("relgraph", "export", "lab/relations", "--out", "relations")
     assert card(tmp_path / "relations") == card(root / "moved/relations")
     assert "before tuning" in card(tmp_path / "again")[1]
+    assert (find_config("lab/captioner", "captioning").parent / "run.json").exists()
     shutil.rmtree(tmp_path / "hub")
-    assert Captioner.load("again").caption(root / "photos/00.png").startswith("a red")
+    assert "red" in Captioner.load("again").caption(root / "photos/00.png")
     assert_holds_no_path(tmp_path / "again", tmp_path, root)
     refusal = cli("captioning", "eval", "lab/captioner", status=1).err
     assert "no such file or folder here" in refusal and "needs a connection" in refusal

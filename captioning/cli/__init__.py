@@ -12,6 +12,7 @@ from relgraph.regions.config import SIGLIP
 from relgraph.settings import load_task_config, override
 
 MODEL_HELP = "a run, or its name on the hub (default: the starter); several make an ensemble"
+SEVERAL = {"nargs": "+", "action": "extend"}
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt caption row and go on without it"}
 OFFICIAL_FLAG = {
     "action": "store_true",
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # With `nargs="?"`, no flag could stand between these two. A lone word lands in the first.
     add("run", metavar="RUN", help="a retrieval run; none is needed").required = False
     add("query", metavar="SENTENCE", help="or a triplet, with ? for each gap").required = False
-    add("--photos", action="append", metavar="DIR", help="extracted once, for all later queries")
+    add("--photos", **SEVERAL, metavar="PHOTO|DIR", help="extracted once, for all later queries")
     add("--store", type=Path, metavar="STORE", help="search this instead; or graph files' folder")
     add("--triplet", action="store_true", help="the query is a triplet, although it has no gap")
     add("--sheet", type=Path, metavar="FILE", help="save the photos found as one picture")

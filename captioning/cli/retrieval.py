@@ -18,9 +18,12 @@ log = logging.getLogger(__name__)
 def run_search(
     run: str | None, query: str | None, sheet: Path | None, as_json: bool, **options: Any
 ) -> None:
-    if query is None:
+    photos = options["photos"] or []
+    if query is None and photos[1:] and not _exists(photos[-1]) and (not run or _exists(run)):
+        query = photos.pop()  # it came after `--photos`, which takes any number of words
+    elif query is None:
         run, query = None, run
-    if query is None or (not run and os.path.isfile(f"{query}/run.json")):  # noqa: PTH113  # any length
+    if query is None or (not run and _exists(f"{query}/run.json")):
         raise InputError("give a sentence to search by")
     matches = search_photos(query, run=run, sheet=sheet, **options)
     if as_json:
@@ -33,6 +36,10 @@ def run_search(
         log.info("no graph has such a relation")
     elif sheet:
         log.info("wrote %s", sheet)
+
+
+def _exists(text: str) -> bool:
+    return os.path.exists(text)  # noqa: PTH110  # Path's own fails on a long sentence
 
 
 def recall_table(scores: Mapping[str, float]) -> str:

@@ -58,6 +58,8 @@ class TextConfig:
     """Keep words that the training captions use at least this often."""
     max_words: int = 20
     """Cut training captions to this length."""
+    other_language: bool | None = None
+    """With `init`: the captions are not in English. Unset, it is so if most words are new."""
 
     def __post_init__(self) -> None:
         require_positive(self, "min_count", "max_words")

@@ -5,13 +5,14 @@ splits: {val_share: 0.15}
 text: {min_count: 1}
 pretrain: {epochs: 0}
 xe:
-  epochs: 20
+  epochs: 40
   monitor: loss
-  min_epochs: 2
+  min_epochs: 3
+  min_gain: 0.01
   patience: 2
   batch_size: 4
-  lr: 0.00005  # ten times this undoes what the starter knew
-  new_words_lr: 0.005
+  lr: 0.00001  # at five times this, some sets of 40 photos cost 6 CIDEr-D on others
+  new_words_lr: 0.0005
   warmup: 0
   weight_decay: 0
 scst: {epochs: 0}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -107,7 +108,7 @@ def given_set(
 ) -> CaptionSet:
     """What the flags of ``train`` and ``eval``, or their arguments in Python, say of the data."""
     captions, photos, store, entities = (
-        str(path) if path else None for path in (captions, photos, store, entities)
+        os.fspath(path) if path else None for path in (captions, photos, store, entities)
     )
     return CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt, entities=entities)
 

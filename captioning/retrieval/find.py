@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from captioning.retrieval.retriever import Match, Retriever
@@ -25,6 +26,7 @@ from relgraph.runtime import progress
 from relgraph.splits import fingerprint
 
 MAX_SHEET = 100
+SHEET = "relgraph contact sheet"  # the title in its file
 
 
 def search_photos(
@@ -53,11 +55,15 @@ def search_photos(
     """
     triplet = triplet or (has_gap(query) and not run)
     _check(query, bool(photos), bool(store), bool(run), triplet, top, sheet, backbone)
-    found = find_photos(as_paths(photos))
+    found = {
+        key: path for key, path in find_photos(as_paths(photos)).items() if not _is_sheet(path)
+    }
+    if photos and not found:
+        raise InputError("the only photos there are contact sheets")
     if sheet and Path(sheet).resolve() in {path.resolve() for path in found.values()}:
         raise InputError(f"{sheet}: is one of the photos being searched; save the sheet elsewhere")
     if triplet:
-        hits = find_triplets(query, Path(str(store)), top=top)
+        hits = find_triplets(query, Path(store or ""), top=top)
         matches = [Match(t.image_id, t.score, {" ".join(t[:3]): t.score}) for t in hits]
     elif run:
         matches = _by_run(Retriever.load(run), query, store, found, top)
@@ -72,8 +78,17 @@ def search_photos(
 
         notes = [", ".join([f"{m.score:.3f}", *m.concepts]) for m in matches]
         cells = [(m.photo, str(m.image_id), note) for m, note in zip(matches, notes, strict=True)]
-        contact_sheet(query, cells, Path(sheet))
+        contact_sheet(query, cells, Path(sheet), SHEET)
     return matches
+
+
+def _is_sheet(path: Path) -> bool:
+    """An earlier sheet may lie among the photos. A PNG's title comes before its pixels."""
+    if path.suffix.lower() != ".png":
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return SHEET.encode() in file.read(512)
+    return False
 
 
 def _check(
@@ -102,8 +117,8 @@ def _check(
         raise InputError("--backbone goes with --photos alone; a store or a run has its own")
     if sheet and not photos:
         raise InputError("--sheet shows the photos, so give --photos too")
-    if sheet and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
-        raise InputError(f"{sheet}: cannot write a picture of this type; use .png, .jpg or .pdf")
+    if sheet and Path(sheet).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{sheet}: cannot write a picture of this type; use .png, .svg or .pdf")
     if sheet and top > MAX_SHEET:
         raise InputError(f"--top is {top}; the limit for a sheet is {MAX_SHEET}")
 

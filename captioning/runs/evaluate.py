@@ -50,22 +50,22 @@ def examples_to_score(
     """The images of ``split`` that no member has seen. Missing stores go in ``scratch``."""
     examples = [e for s in with_stores(sources, scratch) for e in _examples(members[0], s, split)]
     for member in members if split != "train" else ():
-        examples = _unseen(member, examples)
+        examples = unseen(member, examples)
     return examples
 
 
-def _unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
+def unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
     """A caption file that was moved or added to can put training images in another split."""
     if not (model.run.path / "data.json").exists():
         log.info("an exported model has no record of its training images, so none are left out")
         return examples
     seen = set(model.run.read("data")["train"])
-    unseen = [example for example in examples if example.fingerprint() not in seen]
-    if len(unseen) < len(examples):
+    others = [example for example in examples if example.fingerprint() not in seen]
+    if len(others) < len(examples):
         log.warning(
-            "leaving out %d images that the model was trained on", len(examples) - len(unseen)
+            "leaving out %d images that the model was trained on", len(examples) - len(others)
         )
-    return unseen
+    return others
 
 
 def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Example]:

@@ -8,9 +8,10 @@ from captioning.config.data import TaskConfig
 from captioning.runs.inputs import RunInputs
 from captioning.runs.location import locate
 from relgraph.errors import InputError
+from relgraph.files import expecting, read_json, write_json
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.recipe import OWN_BOXES, PHOTOS
-from relgraph.regions.config import OWL_VIT, SIGLIP
+from relgraph.regions.config import OWL_VIT, SIGLIP, RegionSettings
 from relgraph.regions.words import STARTER as OBJECT_MODELS
 from relgraph.relations.export import add_relation_model
 from relgraph.relations.model import SHIPPED
@@ -18,7 +19,7 @@ from relgraph.settings import RUN, load_task_config
 from relgraph.training.card import recorded_terms
 from relgraph.training.config import RuntimeConfig
 from relgraph.training.export import exporting
-from relgraph.training.run import Run, task_of
+from relgraph.training.run import MODELS, Run, save_tensors, task_of
 
 USES = {
     "captioning": "captioning caption PHOTO --model MODEL",
@@ -47,8 +48,9 @@ def export(run: str | Path, out: str | Path) -> None:
     if model.recipe.source != PHOTOS or model.recipe.detector == OWN_BOXES:
         use = use.replace("PHOTO ", "--store STORE ").replace("--photos DIR", "--store STORE")
     with exporting(source, Path(out)) as folder:
-        for key in ("detector", "backbone", "checkpoint", "classes"):
-            setattr(config.regions, key, folder.place(getattr(config.regions, key)))
+        regions = config.regions
+        regions.detector, regions.backbone = map(folder.place, (regions.detector, regions.backbone))
+        _add_faster_rcnn(folder.folder, regions)
         if isinstance(model.labeller, MotifsLabeller):
             add_relation_model(folder, model.labeller.model, "labeller")
             config.graph.labeller = f"{RUN}labeller"
@@ -56,6 +58,24 @@ def export(run: str | Path, out: str | Path) -> None:
             config.graph.labeller = None
         folder.add_run(source, config, terms)
         folder.add_card(source, use, used, terms)
+
+
+def _add_faster_rcnn(folder: Path, regions: RegionSettings) -> None:
+    """Its files may also hold training's arguments, and a whole data set's annotations."""
+    if regions.checkpoint:
+        from relgraph.regions.faster_rcnn import read_checkpoint
+
+        weights = read_checkpoint(Path(regions.checkpoint))
+        save_tensors(folder / MODELS / "faster_rcnn.safetensors", weights)
+        regions.checkpoint = f"{RUN}{MODELS}/faster_rcnn.safetensors"
+    if regions.classes:
+        content = read_json(path := Path(regions.classes))
+        with expecting(path, "a list of class names, or a COCO file"):
+            if not isinstance(content, list):
+                rows = [{key: row[key] for key in ("id", "name")} for row in content["categories"]]
+                content = {"categories": rows}
+        write_json(folder / MODELS / "classes.json", content)
+        regions.classes = f"{RUN}{MODELS}/classes.json"
 
 
 def inherited_terms(model: RunInputs) -> list[str]:

@@ -28,6 +28,7 @@ from captioning.data.sets import (
 )
 from captioning.data.vocabulary import SLOTS, Vocabulary
 from captioning.runs.inputs import needs_relation_model, run_labeller
+from captioning.runs.location import locate
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.relations.phrases import singular
@@ -36,7 +37,7 @@ from relgraph.recipe import SYNTHETIC, Recipe
 from relgraph.regions.config import PRESETS, RegionConfig, RegionSettings
 from relgraph.regions.words import default_names
 from relgraph.relations.model import RelationModel
-from relgraph.settings import find_config, load_config, load_task_config
+from relgraph.settings import find_config, load_config, load_task_config, override
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.run import Run
@@ -55,10 +56,9 @@ def training_config(
     tasks: Sequence[type], config: str | Path, out: Path, flags: Sequence[str], given: CaptionSet
 ) -> Any:
     """Load ``--config``, with its flags and the data that the user has ``given``."""
-    older = (out / "checkpoint.safetensors").exists() and not (out / "terms.json").exists()
-    if older and config in ("few", "starter"):  # they had other values when that run began
-        config = out / "config.yaml"
     settings = load_task_config(tasks, find_config(str(config), "captioning"), flags)
+    if config == "few" and isinstance(settings, CaptionConfig):
+        settings = override(_few_for(settings, out), flags)
     if given.captions or given.photos or given.store:
         paths = CaptionSet(given.captions, given.photos, given.store)
         settings.data = [with_paths(settings.data, paths)]
@@ -70,6 +70,23 @@ def training_config(
         settings.data = [replace(source, entities=given.entities) for source in settings.data]
     settings.data = skipping(settings.data, given.skip_corrupt)
     return settings
+
+
+def _few_for(few: CaptionConfig, out: Path) -> CaptionConfig:
+    """``few`` tunes whichever model ``init`` names, and so takes its sizes and inputs."""
+    if (out / "checkpoint.safetensors").exists():
+        begun = load_config(CaptionConfig, Run(out, "captioning").config)
+        if begun.init and begun.splits.train == ["train", "val"] and not begun.xe.new_words_lr:
+            log.info("%s began with an earlier release's `few`, and keeps those settings", out)
+            return begun
+        like = begun
+    else:
+        run = Run(locate(few.init), "captioning")
+        like = load_config(CaptionConfig, run.config)
+        if (run.path / "labeller").is_dir():
+            like.graph.labeller = str((run.path / "labeller").resolve())
+    same = {key: getattr(like, key) for key in ("model", "regions", "graph", "search")}
+    return replace(few, **same, text=replace(few.text, max_words=like.text.max_words))
 
 
 def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Config, Recipe]:
@@ -196,7 +213,14 @@ def _vocabulary(
     if inherited:
         kept = [word for word in inherited.words if word not in SLOTS]
         new = sum(count for word, count in uses.items() if word not in inherited.numbers)
-        foreign = inherited.foreign or (inherited.english and new > MOSTLY_NEW * uses.total())
+        foreign = text.other_language
+        if foreign is None:
+            foreign = inherited.foreign or (inherited.english and new > MOSTLY_NEW * uses.total())
+            if foreign and not inherited.foreign:
+                log.warning(
+                    "most of the captions' words are new, so they are taken for another language, "
+                    "and English is held back; if that is wrong, set --text.other_language false"
+                )
         vocabulary = Vocabulary(kept, foreign).including(vocabulary.words)
     if not needed:
         return vocabulary

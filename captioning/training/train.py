@@ -24,8 +24,8 @@ from captioning.training.prepare import prepare, resolve, sample_features, train
 from captioning.training.stages import build_stages
 from captioning.training.tuning import (
     first_new_word,
-    held_out_ciders,
     hold_back_unused,
+    record_start,
     report_change,
     start_new_words,
 )
@@ -132,12 +132,11 @@ def _start(
     fresh = warm_start(model, source) if source else []
     ground_words(model)
     if source and source.can_caption and model.can_caption:
-        first = first_new_word(model, source)
+        record_start(model, source, validation, first := first_new_word(model, source))
         if not any(name.startswith("decoder.") for name in fresh):
             start_new_words(model, training, first)
             if model.vocabulary.foreign and not source.vocabulary.foreign:
                 hold_back_unused(model, training)
-        run.record("before", {"words": first, "CIDEr": held_out_ciders(model, validation)})
 
 
 def _names(training: Sequence[Example], source: TrainedModel | None) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ from captioning.metrics.bootstrap import mean_interval
 from captioning.metrics.report import warned_interval
 from captioning.metrics.scores import image_ciders
 from captioning.nn.decoders import Decoder
-from captioning.runs.evaluate import caption_examples
+from captioning.runs.evaluate import caption_examples, unseen
 from captioning.runs.trained import TrainedModel
 from relgraph.intervals import FEW_IMAGES
 from relgraph.runtime import chunks
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 MOST_IMAGES = 500  # whose captions show what the new words are like
 DOUBT = 3.0  # divided by a new word's uses, this is taken from its bias
+LEAD = 2.0  # times the log of the uses that it has taken from another word, this is added
 HELD_BACK = 10.0
 
 
@@ -43,7 +44,8 @@ def start_new_words(model: TrainedModel, training: Sequence[Example], first: int
     """Make each new word a mean of those that the model would have said in its places.
 
     So a new word for a dog starts beside "dog", and a few steps teach it. The weights are the
-    squares of the summed probabilities, which favours a word on which the places agree.
+    squares of the summed probabilities, which favours a word on which the places agree. Where the
+    captions never use that word, the new one has replaced it, and gets a lead in its bias.
 
     With grounding, a word that matches its photos less than that mean does takes the mean's vector
     too. The backbone knows nothing of an invented word, and would not keep it out of other photos.
@@ -51,10 +53,13 @@ def start_new_words(model: TrainedModel, training: Sequence[Example], first: int
     network = model.network.eval()
     old = slice(len(SPECIAL) + len(SLOTS) * model.config.model.steering, first)
     said, matched = _in_place_of_new_words(model, training, old)
+    unused = _unused(model, training)[old]
+    displaced = sum(said.values(), torch.zeros(len(unused))).log1p() * unused
     for token, sums in said.items():
         weights = sums**2 / (sums**2).sum()
+        lead = (LEAD * sums @ displaced - DOUBT) / sums.sum()
         for table in _word_tables(network.decoder):
-            table[token] = weights @ table[old] - (DOUBT / sums.sum() if table.dim() == 1 else 0)
+            table[token] = weights @ table[old] + lead * (table.dim() == 1)
         matcher = network.encoder.matcher
         if matcher and matched[token][token] < weights @ matched[token][old]:
             matcher.vectors[token] = weights @ matcher.vectors[old]
@@ -64,10 +69,14 @@ def start_new_words(model: TrainedModel, training: Sequence[Example], first: int
 @torch.no_grad()
 def hold_back_unused(model: TrainedModel, training: Sequence[Example]) -> None:
     """In another language, a low rate would leave the old one's words in the captions."""
-    used = {word for example in training for words in example.words() for word in words}
-    unused = [token for word, token in model.vocabulary.numbers.items() if word not in used]
     for bias in (table for table in _word_tables(model.network.decoder) if table.dim() == 1):
-        bias[unused] -= HELD_BACK
+        bias[_unused(model, training)] -= HELD_BACK
+
+
+def _unused(model: TrainedModel, training: Sequence[Example]) -> Tensor:
+    """For each token, whether it is a word that no training caption has."""
+    used = {word for example in training for words in example.words() for word in words}
+    return torch.tensor([False] * len(SPECIAL) + [w not in used for w in model.vocabulary.words])
 
 
 def _in_place_of_new_words(
@@ -119,21 +128,40 @@ def _word_tables(decoder: Decoder) -> list[nn.Parameter]:
     return list(dict.fromkeys(map(decoder.get_parameter, decoder.word_tables)))
 
 
-def held_out_ciders(model: TrainedModel, validation: Sequence[Example]) -> list[float]:
-    """Each captioned image's CIDEr-D."""
+def record_start(
+    model: TrainedModel, source: TrainedModel, validation: Sequence[Example], first: int
+) -> None:
+    """Score the ``source`` on the validation images that it was not trained on.
+
+    If it cannot read this run's edges, the model that has just taken its weights stands in.
+    """
+    held_out = [example for example in validation if example.image.captions]
+    if (source.run.path / "data.json").exists():
+        held_out = unseen(source, held_out)
+    by_number = source.config.reads_edges and not source.config.model.steering
+    scored = model if by_number and source.predicates != model.predicates else source
+    ciders = _ciders(scored, held_out) if held_out else []
+    images = [example.fingerprint() for example in held_out]
+    model.run.record("before", {"words": first, "images": images, "CIDEr": ciders})
+
+
+def _ciders(model: TrainedModel, examples: Sequence[Example]) -> list[float]:
+    device = model.network.decoder.embedding.weight.device
     model.network.to(processes().device).eval()
-    found = image_ciders(*caption_examples(model, [e for e in validation if e.image.captions]))
-    model.network.train()
+    found = image_ciders(*caption_examples(model, examples))
+    model.network.to(device).train()
     return found
 
 
 def report_change(model: TrainedModel, validation: Sequence[Example]) -> None:
     """Say what tuning did to the score, with an interval that pairs each image's two captions."""
-    if not (before := model.run.read("before")["CIDEr"]):
+    record = model.run.read("before")
+    if not (before := record["CIDEr"]):
         log.warning("no image was held out, so nothing shows whether tuning helped or harmed")
         return
     together(lambda: model.run.load_weights(model.network))
-    after = held_out_ciders(model, validation)
+    held_out = set(record["images"])
+    after = _ciders(model, [e for e in validation if e.fingerprint() in held_out])
     changes = [new - old for old, new in zip(before, after, strict=True)]
     log.info(
         "CIDEr-D on %d held-out %s: %.1f before, %.1f after (%+.1f; 95%% interval %+.1f to %+.1f)",

@@ -153,11 +153,11 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
     return size + 2 * MARGIN, corners + MARGIN
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, **options: Any) -> None:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
     with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), atomic(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:].lower())
+        figure.savefig(temporary, format=path.suffix[1:].lower(), **options)
 
 
 def _draw_photo(half: Half, image: Image.Image, summary: Summary, pixels: Array) -> None:

@@ -53,6 +53,7 @@ class RegionStore(Dataset):
                 f"{path}: not a region store; make one with `relgraph extract` or `relgraph import`"
             )
         self._rows, self._names = _index(self._shards)
+        self._must_warn = False
         if edges == "auto":
             names = [first] if (first := first_edges(self.path)) else self._labellers()
             if len(names) > 1:
@@ -60,8 +61,7 @@ class RegionStore(Dataset):
                     f"{path}: has several sets of edges; name one of {', '.join(names)}"
                 )
             edges = names[0] if names else None
-            if edges is None:
-                log.warning("%s has no edges yet; `relgraph label` adds them", path)
+            self._must_warn = edges is None
         if edges is not None and edges not in self.edge_sets:
             raise InputError(
                 f"{path}: has no complete set of edges called {edges!r} "
@@ -105,10 +105,17 @@ class RegionStore(Dataset):
         """Every labeller that has written edges here, if only for some images."""
         return _labellers(self.path)
 
+    def __fspath__(self) -> str:
+        """So that a store stands wherever its path does."""
+        return str(self.path)
+
     def len(self) -> int:
         return len(self._rows)
 
     def get(self, idx: int) -> HeteroData:
+        if self._must_warn:
+            log.warning("%s has no edges yet; `relgraph label` adds them", self.path)
+            self._must_warn = False
         shard, row, image_id = self._locate(idx)
         graph = self._shards[shard].graph(row, image_id, self._edges[shard])
         return graph.apply(lambda x: x.to(self._dtype), "x") if self._dtype else graph
@@ -135,6 +142,15 @@ class RegionStore(Dataset):
         shard, row, integer, start, stop = self._rows[idx].tolist()
         name = self._names[start:stop]
         return shard, row, int(name) if integer else name
+
+
+def just_filled(path: Path) -> RegionStore:
+    """Open a store with its edges or, if its new images lack them, with a warning of that."""
+    store = RegionStore(path, edges=None)
+    if (first := first_edges(path)) in store.edge_sets:
+        return RegionStore(path, first)
+    store._must_warn = True
+    return store
 
 
 def _index(shards: Sequence[Shard]) -> tuple[np.ndarray, str]:

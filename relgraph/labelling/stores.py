@@ -45,7 +45,7 @@ def label(
         name: What to call those; by default, ``own``.
         skip_corrupt: Warn of each corrupt row in them, and go on without it.
     """
-    path = store.path if isinstance(store, RegionStore) else Path(store)
+    path = Path(store)
     if edges and model:
         raise InputError("give either --model or --edges")
     if edges:

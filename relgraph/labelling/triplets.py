@@ -16,7 +16,7 @@ from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.graph import attribute_words, box_names
 from relgraph.io.export import graph_to_dict
-from relgraph.io.relations.phrases import participle, singular, word_set
+from relgraph.io.relations.phrases import PREPOSITIONS, participle, singular, word_set
 from relgraph.regions.words import default_names
 from relgraph.runtime import progress
 
@@ -84,6 +84,8 @@ def find_triplets(
     if isinstance(graphs, str | Path):
         listed = drawables(Path(graphs), "auto", None)
         graphs = (item.graph(None) for item in progress(listed, "searching", "graph"))
+    elif isinstance(graphs, HeteroData):
+        graphs = [graphs]
 
     def best_of_each() -> Iterator[Triplet]:
         for graph in graphs:
@@ -103,7 +105,8 @@ def find_triplets(
     found = list(best_of_each())
     if seen and not any(_is_predicate(r[1], predicate) for r in readings for predicate in seen):
         common = ", ".join(predicate for predicate, _ in seen.most_common(12))
-        log.warning("no relation has that predicate; the commonest here are: %s", common)
+        tried = " or ".join(dict.fromkeys(repr(" ".join(reading[1])) for reading in readings))
+        log.warning("no relation's predicate is %s; the commonest here are: %s", tried, common)
     return heapq.nlargest(len(found) if top is None else top, found, key=lambda t: t.score)
 
 
@@ -114,7 +117,7 @@ def has_gap(query: str) -> bool:
 
 def _readings(pattern: str) -> list[tuple[Words, Words, Words]]:
     """Each way to cut the words in three. A gap is a whole part."""
-    words = _words(pattern.replace(",", " ").replace(GAP, f" {GAP} "))
+    words = _words(pattern.strip(" .!").replace(",", " ").replace(GAP, f" {GAP} "))
     if len(words) > MAX_WORDS:
         raise InputError(f"the triplet has {len(words)} words; the limit is {MAX_WORDS}")
     cuts = ((words[:i], words[i:j], words[j:]) for i, j in combinations(range(1, len(words)), 2))
@@ -134,7 +137,8 @@ def _words(text: str) -> Words:
 
 @cache
 def _is_predicate(wanted: Words, predicate: str) -> bool:
-    own = _words(predicate)[: len(wanted)]
+    own = _words(predicate)
+    own = own if wanted[0] in PREPOSITIONS else own[: len(wanted)]  # "in" is not "in front of"
     if wanted == (GAP,) or not own:
         return wanted == (GAP,)
     return (participle(wanted[0]), wanted[1:]) == (participle(own[0]), own[1:])

@@ -45,7 +45,7 @@ class DetectorConfig:
         require_share(self, "min_score", "max_overlap")
         self.detector = located(self.detector)
         self.checkpoint, self.classes = (
-            file and str(Path(file).resolve()) for file in (self.checkpoint, self.classes)
+            file and _located_file(Path(file)) for file in (self.checkpoint, self.classes)
         )
         if self.names is not None:
             self.names = _clean(self.names)
@@ -209,6 +209,12 @@ def located(model: str) -> str:
     if model.startswith(TORCHVISION) and model not in FASTER_RCNNS:
         raise InputError(f"{model}: not one of {', '.join(FASTER_RCNNS)}")
     return str(Path(model).resolve()) if model != OWN_BOXES and Path(model).is_dir() else model
+
+
+def _located_file(file: Path) -> str:
+    """The Hugging Face cache links each name to a file without the suffix that tells its format."""
+    real = file.resolve()
+    return str(file.absolute() if file.suffix == ".safetensors" != real.suffix else real)
 
 
 def _clean(names: list[str]) -> list[str]:

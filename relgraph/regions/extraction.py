@@ -18,7 +18,14 @@ from relgraph.errors import InputError
 from relgraph.files import Paths, as_paths
 from relgraph.graph import box_names
 from relgraph.io.photos import content_hash, find_photos, readable_photos, skip_broken
-from relgraph.io.store import RegionStore, add_shard, require_recipe, stored_hashes, stored_recipe
+from relgraph.io.store import (
+    RegionStore,
+    add_shard,
+    just_filled,
+    require_recipe,
+    stored_hashes,
+    stored_recipe,
+)
 from relgraph.recipe import OWN_BOXES
 from relgraph.regions.config import RegionConfig, RegionSettings, region_settings
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
@@ -59,7 +66,7 @@ def extract(
     config, own = config_for(Path(out), settings), OwnBoxes(files, found) if files else None
     broken = fill_store(found, Path(out), config, boxes=own, precision=precision)
     skip_broken(broken, len(found))
-    return RegionStore(out, edges=None)
+    return just_filled(Path(out))
 
 
 def config_for(store: Path, settings: RegionSettings) -> RegionConfig:

@@ -39,7 +39,11 @@ class FasterRCNN:
         self.config, self.device, self.dtype = config, device, dtype
         self.source, architecture = config.checkpoint or name, name.removeprefix(TORCHVISION)
         published = get_model_weights(architecture).DEFAULT
-        state = _read(Path(config.checkpoint)) if config.checkpoint else _download(name, published)
+        state = (
+            read_checkpoint(Path(config.checkpoint))
+            if config.checkpoint
+            else _download(name, published)
+        )
         count = len(state[CLASSIFIER])
         model = get_model(architecture, weights=None, weights_backbone=None, num_classes=count)
         try:
@@ -107,7 +111,7 @@ def _download(name: str, weights: Any) -> dict[str, Tensor]:
         ) from error
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """Find the weights, which training scripts nest in a dict and prefix with a wrapper's name."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")

@@ -23,7 +23,7 @@ from relgraph.io.features.sizes import Sizes
 from relgraph.io.names import read_names
 from relgraph.io.photos import content_hash, open_photo
 from relgraph.io.reading import Faults
-from relgraph.io.store import RegionStore, add_shard, require_recipe, stored_hashes
+from relgraph.io.store import RegionStore, add_shard, just_filled, require_recipe, stored_hashes
 from relgraph.recipe import IMPORTED, Recipe
 from relgraph.regions.config import DetectorConfig, MatchConfig
 from relgraph.regions.extractor import RegionExtractor
@@ -239,7 +239,7 @@ def import_features(
     if not (count := Importer(out, known, named, name).run(rows, skip_corrupt)):
         raise InputError(f"{', '.join(map(str, files))}: has no rows that can be imported")
     log.info("%s holds these %d images", out, count)
-    return RegionStore(out, edges=None)
+    return just_filled(out)
 
 
 def _classes(

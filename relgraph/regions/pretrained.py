@@ -22,7 +22,7 @@ from relgraph.hub import download_advice
 def load_pretrained(auto_class: Any, name: str, revision: str | None = None) -> tuple[Any, Any]:
     """Return a frozen model and its image processor. Neither pickles nor remote code are loaded."""
     options = {"revision": revision or "main", "trust_remote_code": False}
-    with _loading(name):
+    with _loading(name, revision):
         model, report = auto_class.from_pretrained(
             name, use_safetensors=True, output_loading_info=True, **options
         )
@@ -38,7 +38,7 @@ def load_text_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]
     config = model_config(name, revision)
     if not hasattr(config, "text_config"):
         raise InputError(f"{name}: has no text encoder, as OWL-ViT and SigLIP have")
-    with _loading(name):  # SigLIP's own class would need sentencepiece
+    with _loading(name, revision):  # SigLIP's own class would need sentencepiece
         loader = PreTrainedTokenizerFast if config.model_type == "siglip" else AutoTokenizer
         tokenizer = loader.from_pretrained(
             name, revision=revision or "main", trust_remote_code=False
@@ -49,29 +49,31 @@ def load_text_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]
 
 
 def model_config(name: str, revision: str | None = None) -> Any:
-    with _loading(name):
+    with _loading(name, revision):
         return AutoConfig.from_pretrained(
             name, revision=revision or "main", trust_remote_code=False
         )
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, revision: str | None) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # both default models print harmless warnings as they load
     logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"{name}: cannot load this model. {_explained(name, error)}") from error
+        raise InputError(
+            f"{name}: cannot load this model. {_explained(name, revision, error)}"
+        ) from error
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(None)
 
 
-def _explained(name: str, error: Exception) -> str:
+def _explained(name: str, revision: str | None, error: Exception) -> str:
     cause = str(error).partition("\n")[0]
     if Path(name).is_absolute() or Path(name).exists():
         layout = "config.json, preprocessor_config.json and safetensors"
         return f"It must be a folder with {layout}. ({cause})"
-    return download_advice(name, error) or cause
+    return download_advice(name, revision, error) or cause

@@ -42,9 +42,10 @@ def best_scores(run: Run) -> dict[str, Any]:
     position = read_position(run.checkpoint)
     epochs = {(entry["stage"], entry["epoch"]): entry["val"] for entry in run.read_log()}
     scores = dict(epochs.get((position.stage, position.best_epoch), {}))
-    if scores and (run.path / "before.json").exists():
-        scores["CIDEr_before"] = fmean(run.read("before")["CIDEr"])
     images = run.read("data").get("val")
+    before = run.read("before")["CIDEr"] if (run.path / "before.json").exists() else []
+    if scores and before and len(before) == len(images):  # else they are not of the same images
+        scores["CIDEr_before"] = fmean(before)
     return scores | {"images": len(images)} if scores and images else scores
 
 

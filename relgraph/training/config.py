@@ -33,10 +33,12 @@ class StageConfig:
     """Take each process's share of a batch in this many parts, to save memory."""
     min_epochs: int = field(default=0, kw_only=True)
     """Keep no weights from before this epoch, whatever their validation score."""
+    min_gain: float = field(default=0.0, kw_only=True)
+    """For `patience`, an epoch whose score is no more than this above the best brings no gain."""
 
     def __post_init__(self) -> None:
         require_positive(self, "batch_size", "lr", "clip", "decay", "patience", "accumulate")
-        require_positive(self, "epochs", "weight_decay", "min_epochs", or_zero=True)
+        require_positive(self, "epochs", "weight_decay", "min_epochs", "min_gain", or_zero=True)
         require_share(self, "warmup", "label_smoothing", "decay")
 
     def rate(self, step: int, steps_per_epoch: int) -> float:

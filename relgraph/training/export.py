@@ -22,7 +22,10 @@ from relgraph.training.run import MODELS, Run
 log = logging.getLogger(__name__)
 
 RECORDS = "labels vocabulary recipe revisions names concepts steering plugins"
-MODEL_FILES = (".json", ".safetensors", ".txt")  # of a pretrained model's folder
+MODEL_FILES = (  # what transformers reads in a model's folder
+    "config.json *processor_config.json model*.safetensors* "
+    "tokenizer*.json *_tokens*.json vocab.* merges.txt"
+)
 
 
 @dataclass
@@ -43,11 +46,11 @@ class Export:
         write_json(target / "terms.json", {"terms": terms})
 
     def place(self, model: str | None, inside: str = "") -> Any:
-        """What a config calls a pretrained model. One in a file or folder comes along."""
+        """What a config calls a pretrained model. One in a folder comes along."""
         if not (model and Path(model).is_absolute()):
             return model
         if model not in self._copies:
-            self._copies[model] = f"{MODELS}/{len(self._copies) + 1}{_suffix(Path(model))}"
+            self._copies[model] = f"{MODELS}/{len(self._copies) + 1}"
             _copy_pretrained(Path(model), self.folder / self._copies[model])
         return f"{RUN}{'../' * bool(inside)}{self._copies[model]}"
 
@@ -60,19 +63,11 @@ class Export:
         write_card(self.folder, run.task, use, scores, models, terms)
 
 
-def _suffix(path: Path) -> str:
-    return "" if path.is_dir() else path.suffix
-
-
 def _copy_pretrained(source: Path, target: Path) -> None:
-    if not source.exists():
-        raise InputError(f"{source}: no such file or folder, and the model needs it")
-    target.parent.mkdir(exist_ok=True)
-    if source.is_file():
-        shutil.copyfile(source, target)
-        return
-    target.mkdir()
-    for file in (file for file in source.iterdir() if file.suffix in MODEL_FILES):
+    if not source.is_dir():
+        raise InputError(f"{source}: no such folder, and the model needs it")
+    target.mkdir(parents=True)
+    for file in (file for pattern in MODEL_FILES.split() for file in source.glob(pattern)):
         if file.name.endswith("config.json"):  # transformers notes where it loaded a model from
             text = json.dumps(json.loads(read_text(file), object_hook=_without_origin), indent=1)
             (target / file.name).write_text(text, "utf-8")

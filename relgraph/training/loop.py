@@ -68,7 +68,7 @@ def fit(
         stage.name: {
             k: v if isinstance(v, Scalar) else str(v)
             for k, v in vars(stage.config).items()
-            if (k, v) != ("min_epochs", 0)  # which older runs do not record
+            if v or k not in ("min_epochs", "min_gain")  # which older runs do not record
         }
         for stage in stages
     }
@@ -138,7 +138,8 @@ class _Training:
         config, position, name = self.stage.config, self.position, self.stage.name
         while position.epoch < config.epochs:
             if config.patience and position.stale >= config.patience:
-                log.info("%s ends early: %d epochs brought no gain", name, config.patience)
+                gain = f"gain above {config.min_gain:g}" if config.min_gain else "gain"
+                log.info("%s ends early: %d epochs brought no %s", name, config.patience, gain)
                 break
             if not self._train_epoch():
                 log.info("saved after %s; the same command carries on", self._done())
@@ -219,7 +220,8 @@ class _Training:
         position.epoch += 1
         if position.epoch <= stage.config.min_epochs:
             position.best_score = -math.inf
-        position.stale = position.stale + 1 if scores and score <= position.best_score else 0
+        flat = scores and score <= position.best_score + stage.config.min_gain
+        position.stale = position.stale + 1 if flat else 0
         if score >= position.best_score:
             position.best_epoch, position.best_score = position.epoch, score
             on_main(lambda: save_tensors(self.run.weights, stage.model.state_dict()))

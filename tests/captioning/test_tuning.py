@@ -6,17 +6,16 @@ import shutil
 
 import pytest
 import torch
-import yaml
 
 import captioning
 import relgraph
 from captioning import Captioner
 from captioning.config import CrossEntropyConfig
+from captioning.runs.evaluate import examples_to_score
 from captioning.runs.trained import TrainedModel
-from captioning.training import stages
+from captioning.training import stages, tuning
 from captioning.training.tuning import new_words_optimizer
 from relgraph import InputError, RegionStore
-from relgraph.settings import find_config
 from relgraph.training.run import Run
 
 pytestmark = pytest.mark.slow
@@ -50,13 +49,10 @@ def root(tmp_path_factory, write_photos, region_flags):
 @pytest.fixture
 def tune(cli, root, tmp_path):
     """The `few` recipe, on that run."""
-    few = yaml.safe_load(find_config("few", "captioning").read_text())
-    few |= {"base": str(root / "run"), "init": str(root / "run"), "data": []}
-    (tmp_path / "few.yaml").write_text(yaml.safe_dump(few))
 
     def run(sentences, *flags, out="tuned", status=0):
         data = ["--captions", write(tmp_path / "own.csv", sentences), "--store", root / "store"]
-        command = ["train", "--config", tmp_path / "few.yaml", *data, "--out", tmp_path / out]
+        command = ["train", "--config=few", "--init", root / "run", *data, "--out", tmp_path / out]
         return cli("captioning", *command, *flags, status=status).err
 
     return run
@@ -67,7 +63,7 @@ def captions(run, root):
 
 
 SCARLET = {
-    n: f"a {'green' if n % 3 else 'scarlet'} photo of the sky" for n in range(21) if n % 3 < 2
+    n: f"a {'green' if n % 3 else 'scarlet'} photo of the sky." for n in range(21) if n % 3 < 2
 }
 
 
@@ -89,6 +85,9 @@ def test_it_stops_by_itself_but_not_before_min_epochs(tune, tmp_path, monkeypatc
     monkeypatch.setattr(stages, "_validate_captions", lambda *_: {"loss": next(losses)})
     printed = tune(SCARLET, "--xe.min_epochs", 2, "--xe.patience", 2)
     assert "ends early" in printed and "the weights of xe epoch 3" in printed
+    losses = iter([0.5, 0.4, 0.395, 0.39])
+    printed = tune(SCARLET, "--xe.min_epochs", 0, "--xe.min_gain", 0.01, out="flat")
+    assert "ends early" in printed and "the weights of xe epoch 4" in printed
 
 
 def test_a_stopped_tuning_resumes_without_its_source(tune, root, tmp_path, monkeypatch):
@@ -110,23 +109,39 @@ def test_a_stopped_tuning_resumes_without_its_source(tune, root, tmp_path, monke
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_a_run_that_an_earlier_few_began_resumes_under_that_name(cli, root, tmp_path):
-    run = shutil.copytree(root / "run", tmp_path / "old")
-    command = ["train", "--config", "few", "--out", run]
-    cli("captioning", *command, *own_data(root), status=1)
-    (run / "terms.json").unlink()  # which earlier releases did not write
-    assert "has finished 30 of 30" in cli("captioning", *command, *own_data(root)).err
+def test_only_a_run_that_an_earlier_few_began_keeps_its_settings(cli, tune, root, tmp_path):
+    shutil.copytree(root / "run", tmp_path / "tuned")
+    assert "was trained with other settings" in tune(SCARLET, status=1)
+    earlier = ["--splits.train=[train,val]", "--xe.new_words_lr=null", "--xe.epochs=2"]
+    tune(SCARLET, *earlier, out="old")
+    assert "has finished 2 of 2" in tune(SCARLET, out="old")
 
 
-def own_data(root):
-    return ["--captions", root / "all.csv", "--photos", root / "photos", "--store", root / "store"]
+def test_before_is_the_sources_own_score_on_images_that_it_has_not_seen(tune, root, tmp_path):
+    printed = tune(dict(enumerate(["corroded flange", "a red valve", "spalled pump"] * 7)))
+    assert "taken for another language" in printed
+    data = {"captions": tmp_path / "own.csv", "store": root / "store"}
+    images = [example.image for example in held_out(tmp_path / "tuned")]
+    data["captions"] = write(
+        tmp_path / "val.csv", {int(i.image_id[:2]): i.captions[0] for i in images}
+    )
+    assert f"{100 * captioning.evaluate(root / 'run', **data)['CIDEr']:.1f} before" in printed
+    same = {n: f"a {COLOURS[n % 3]} photo of the sky" for n in range(30)}
+    printed = tune(same, "--xe.epochs", 1, out="same")
+    assert "leaving out 3 images that the model" in printed and "on 2 held-out" in printed
+
+
+def held_out(run):
+    model = TrainedModel.load(run)
+    return examples_to_score([model], model.config.data, "val", run)
 
 
 def test_kept_english_words_do_not_make_another_language_english(tune, root, tmp_path):
     tune(dict.fromkeys(range(6), "a água do mar"), "--xe.epochs", 1, out="other")
     tune(dict.fromkeys(range(6), "a red photo"), "--xe.epochs", 1, out="same")
-    kinds = [TrainedModel.load(tmp_path / run).vocabulary.english for run in ("other", "same")]
-    assert kinds == [False, True]
+    tune(dict.fromkeys(range(6), "rusty flange"), "--text.other_language=false", out="jargon")
+    runs = ("other", "same", "jargon")
+    assert [TrainedModel.load(tmp_path / r).vocabulary.english for r in runs] == [False, True, True]
     assert set(" ".join(captions(tmp_path / "other", root)).split()) <= {"a", "água", "do", "mar"}
 
 
@@ -179,3 +194,34 @@ def test_search_settings_hold_for_one_call(root):
     assert len(captioner.candidates(photo, search={"n_best": 3})) == 3
     assert captioner.explain(photo, search={"max_words": 2})["caption"] == "a red"
     assert captioner.caption_many([photo]) == ["a red photo of the sky"]
+
+
+def test_a_new_word_starts_as_a_plain_loop_says(tune, root, tmp_path):
+    still = ["--xe.lr=1e-12", "--xe.new_words_lr=null", "--xe.epochs=1"]
+    tune(SCARLET, *still, "--splits.train=[train,val,test]")
+    source, store = Captioner.load(root / "run"), RegionStore(root / "store")
+    words, said = source.words[4:], 0
+    for number in (n for n, text in SCARLET.items() if "scarlet" in text):
+        logits = source.network(source.batch([store[f"{number:02d}.png"]], [["a"]])).logits
+        said = said + logits[1, 4:].softmax(-1).detach()
+    old, new = source.network.decoder, Captioner.load(tmp_path / "tuned").network.decoder
+    row, bias = 0, -tuning.DOUBT / said.sum()
+    for token, (word, mass) in enumerate(zip(words, said, strict=True), start=4):
+        share = mass**2 / (said**2).sum()
+        row, bias = row + share * old.embedding.weight[token], bias + share * old.bias[token]
+        if word in ("red", "blue"):  # no caption has them now
+            bias = bias + tuning.LEAD * mass / said.sum() * (1 + mass).log()
+    torch.testing.assert_close((new.embedding.weight[-1], new.bias[-1]), (row, bias))
+
+
+def test_only_a_word_that_the_backbone_matches_badly_gets_the_means_vector(monkeypatch):
+    model = TrainedModel.load()
+    size, dog = len(model.vocabulary), model.vocabulary.numbers["dog"]
+    known, invented = size - 2, size - 1
+    said = dict.fromkeys((known, invented), (torch.arange(12, known) == dog).float())
+    matches = torch.zeros(size).index_put((torch.tensor([dog, known]),), torch.tensor([1.0, 2.0]))
+    found = said, dict.fromkeys(said, matches)
+    monkeypatch.setattr(tuning, "_in_place_of_new_words", lambda *_: found)
+    before = model.network.encoder.matcher.vectors.clone()
+    tuning.start_new_words(model, [], known)
+    torch.testing.assert_close(model.network.encoder.matcher.vectors[known:], before[[known, dog]])

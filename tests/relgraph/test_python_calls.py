@@ -39,10 +39,13 @@ def test_extract_and_label_give_the_commands_store(
     (photos / "bad.png").write_text("no photo")
     bare = relgraph.extract(photos, tmp_path / "ours", regions=regions)
     assert "skipping" in caplog.text and "bad.png" in caplog.text and "no edges" not in caplog.text
-    RegionStore(bare.path)
-    assert "has no edges yet; `relgraph label` adds them" in caplog.text
+    for store in (bare, RegionStore(bare)):
+        caplog.clear()
+        list(store)
+        assert caplog.text.count("has no edges yet; `relgraph label` adds them") == 1
     ours, theirs = relgraph.label(bare, model=relation_run), RegionStore(tmp_path / "theirs")
     assert ours.ids == theirs.ids and ours.recipe == theirs.recipe
+    assert relgraph.extract(photos, bare).predicates == ours.predicates != ()
     for one, other in zip(ours, theirs, strict=True):
         assert torch.equal(one["box"].x, other["box"].x)
         assert torch.equal(one[EDGE].edge_index, other[EDGE].edge_index)

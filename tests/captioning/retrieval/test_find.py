@@ -58,7 +58,10 @@ def test_scores_are_siglips_own_from_photos_or_a_store(cli, photos, store, sigli
     cosines = (output.image_embeds @ output.text_embeds[0]).tolist()
     expected = pytest.approx(dict(zip((f.name for f in files), cosines, strict=True)), abs=2e-3)
     found = search_photos(QUERY, photos=photos, backbone=str(siglip))
-    assert scores(found) == expected and scores(search_photos(QUERY, store=store)) == expected
+    assert (
+        scores(found) == expected
+        and scores(search_photos(QUERY, store=RegionStore(store))) == expected
+    )
     assert [m.score for m in found] == sorted(scores(found).values(), reverse=True)
     flags = ["--photos", photos, QUERY, "--backbone", siglip, "--top", 2]
     lines = cli("captioning", "search", *flags).out.splitlines()
@@ -98,6 +101,12 @@ def test_the_sheet_has_each_photo_and_text_stays_text(cli, photos, store, tmp_pa
     ):  # the first row, whose photos each have one strong colour
         pixel = picture.getpixel(((2 * place + 1) * picture.width // 10, picture.height // 4))
         assert pixel.index(max(pixel)) == int(name[:2]) % 3
+
+
+def test_a_sheet_among_the_photos_is_no_photo(cli, photos, siglip):
+    flags = ["--backbone", siglip, "--sheet", photos / "found.png"]
+    first = cli("captioning", "search", QUERY, "--photos", photos, *flags).out
+    assert cli("captioning", "search", QUERY, "--photos", *photos.iterdir(), *flags).out == first
 
 
 def test_a_query_with_a_gap_is_a_triplet(cli, store):

@@ -46,6 +46,8 @@ SCENES = [
         ("woman riding ?", ""),
         ("valve next to ?", "d"),
         ("? ? ?", "dabc"),
+        ("man wearing red shirt.", "a"),
+        ("? next ?", ""),
     ],
 )
 def test_patterns(pattern, ids):
@@ -57,6 +59,7 @@ def test_each_graph_gives_its_best_and_files_will_do(tmp_path, caplog):
         relgraph.save_graph(graph, tmp_path / f"{graph.image_id}.json")
     [found] = find_triplets("person riding ?", tmp_path, top=1)
     assert (str(found), found.boxes) == ("girl riding bicycle (0.80)", (0, 1))
+    assert find_triplets("person riding ?", SCENES[1]) == [found]
     assert not find_triplets("person juggling ?", tmp_path)
     assert "the commonest here are: riding" in caplog.text
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 from fractions import Fraction
 from urllib.error import URLError
 
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torchvision.models import detection
 from torchvision.transforms.functional import to_tensor
 
+import captioning
 from relgraph import InputError, RegionStore
 from relgraph.regions import faster_rcnn
 from relgraph.regions.config import DetectorConfig, RegionConfig
@@ -130,3 +132,29 @@ def test_class_names_must_fit_the_checkpoint(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             classes(content, 3)
+
+
+@pytest.mark.slow
+def test_an_export_takes_only_the_weights_and_names(
+    model, settings, write_photos, publish, tmp_path, monkeypatch
+):
+    own, photos = tmp_path / "private", write_photos(tmp_path / "photos", 3)
+    own.mkdir()
+    torch.save(
+        {"args": argparse.Namespace(data=str(own)), "model": model.state_dict()}, own / "m.pth"
+    )
+    categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "mat"}]
+    (own / "all.json").write_text(json.dumps({"categories": categories, "images": [str(own)]}))
+    (own / "c.csv").write_text("image,caption\n00.png,a cat\n01.png,a mat\n02.png,a cat")
+    regions = settings | {"checkpoint": own / "m.pth", "classes": own / "all.json"}
+    small = {"model.encoder": "linear", "model.width": 8, "xe.epochs": 1, "text.min_count": 1}
+    data = {"captions": own / "c.csv", "photos": photos, "settings": small | {"regions": regions}}
+    captioning.train_captioner("small", own / "run", **data)
+    expected = captioning.Captioner.load(own / "run").explain(photos / "00.png")
+    captioning.export(own / "run", tmp_path / "export")
+    shutil.rmtree(own)
+    for file in (tmp_path / "export").rglob("*.*"):
+        assert str(own).encode() not in file.read_bytes()
+    monkeypatch.chdir(tmp_path)
+    publish(tmp_path / "export", "lab/rcnn")
+    assert captioning.Captioner.load("lab/rcnn").explain(photos / "00.png") == expected

@@ -63,6 +63,8 @@ def test_an_unsupported_kind_is_named_before_its_weights_are_read(publish, tmp_p
 def test_a_connection_is_advised_only_when_it_is_the_cause(publish, tiny_models):
     with pytest.raises(InputError, match="needs a connection"):
         Backbone("lab/absent", CPU)
+    with pytest.raises(InputError, match=f"hf download lab/absent --revision {OLD}`"):
+        Backbone("lab/absent", CPU, revision=OLD)
     (publish(tiny_models / "siglip", "lab/damaged") / "model.safetensors").write_text("cut")
     with pytest.raises(InputError, match="cannot load this model") as refusal:
         Backbone("lab/damaged", CPU)
@@ -70,12 +72,20 @@ def test_a_connection_is_advised_only_when_it_is_the_cause(publish, tiny_models)
     error = LocalEntryNotFoundError("not in the cache")
     response = SimpleNamespace(status_code=404, headers={}, request=None)
     error.__cause__ = HfHubHTTPError("not found", response=response)
-    assert "has no such model" in download_advice("lab/typo", error)
+    assert "has no `lab/typo`" in download_advice("lab/typo", None, error)
 
 
 def test_what_counts_as_a_hub_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
+    (tmp_path / "own").mkdir()
     assert is_hub_name("lab/model") and is_hub_name("lab/model@v1.0")
-    for path in ("runs/typo", "./lab/model", "a/b/c", "model", "/lab/model", "lab/own.yaml"):
+    for path in (
+        "own/typo",
+        "runs/mine",
+        "./lab/model",
+        "a/b/c",
+        "model",
+        "/lab/model",
+        "lab/own.yaml",
+    ):
         assert not is_hub_name(path)
