@@ -37,7 +37,6 @@ def ship(path: Path, flags: list[str]) -> None:
     terms = read_json(target / "terms.json")
     run.copy_model(target)
     write_json(target / "terms.json", terms)
-    (target / "before.json").unlink(missing_ok=True)
     shutil.rmtree(target / "labeller", ignore_errors=True)
     starter = Run(target, task)
     config.data.clear()

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig, SearchConfig
 from captioning.runs.location import locate_all
-from relgraph.cli.console import JSON_FLAG, Command, CommandLine, Settings
+from relgraph.cli.console import JSON_FLAG, SEVERAL, Command, CommandLine, Settings
 from relgraph.cli.help import describe_settings
 from relgraph.regions.config import SIGLIP
 from relgraph.settings import load_task_config, override
 
 MODEL_HELP = "a run, or its name on the hub (default: the starter); several make an ensemble"
-SEVERAL = {"nargs": "+", "action": "extend"}
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt caption row and go on without it"}
 OFFICIAL_FLAG = {
     "action": "store_true",

@@ -38,10 +38,10 @@ class PairCorpus(Corpus):
 
     vectors: Tensor | None = None
 
-    def texts(self, images: Sequence[int]) -> Texts:
-        rows = [row for i in images for row in range(*self._caption_offsets[i : i + 2])]
-        sentences = [tokens for image in images for tokens in self.captions(image)]
-        return Texts.collate(sentences, None if self.vectors is None else self.vectors[rows])
+    def vectors_of(self, images: Sequence[int]) -> Tensor | None:
+        if self.vectors is None:
+            return None
+        return self.vectors[[n for i in images for n in range(*self._caption_offsets[i : i + 2])]]
 
 
 @dataclass
@@ -52,5 +52,11 @@ class PairBatch(Movable):
 
     @classmethod
     def load(cls, corpus: PairCorpus, images: Sequence[int]) -> "PairBatch":
-        counts = torch.tensor([len(corpus.captions(image)) for image in images])
-        return cls(corpus.scenes(images), corpus.texts(images), torch.repeat_interleave(counts))
+        captions = [corpus.captions(image) for image in images]
+        return cls(
+            corpus.scenes(images),
+            Texts.collate(
+                [tokens for own in captions for tokens in own], corpus.vectors_of(images)
+            ),
+            torch.repeat_interleave(torch.tensor([len(own) for own in captions])),
+        )

@@ -73,11 +73,11 @@ def build_stages(
         stage.frozen = _unused(network, config, name)
         if name == "xe":
             stage.on_epoch = objective.on_epoch
-        if name == "xe" and config.xe.new_words_lr and (model.run.path / "before.json").exists():
-            first = model.run.read("before")["words"]
-            stage.optimizer = partial(
-                new_words_optimizer, decoder=network.decoder, config=config.xe, first=first
-            )
+            if config.xe.new_words_lr and (model.run.path / "before.json").exists():
+                first = model.run.read("before")["words"]
+                stage.optimizer = partial(
+                    new_words_optimizer, decoder=network.decoder, config=config.xe, first=first
+                )
         stages.append(stage)
     return stages
 

@@ -50,6 +50,8 @@ def start_new_words(model: TrainedModel, training: Sequence[Example], first: int
     With grounding, a word that matches its photos less than that mean does takes the mean's vector
     too. The backbone knows nothing of an invented word, and would not keep it out of other photos.
     """
+    if first == len(model.vocabulary):
+        return
     network = model.network.eval()
     old = slice(len(SPECIAL) + len(SLOTS) * model.config.model.steering, first)
     said, matched = _in_place_of_new_words(model, training, old)
@@ -85,7 +87,7 @@ def _in_place_of_new_words(
     """Sums over each new word's places: the ``old`` words' odds, and all words' matches."""
     network, vocabulary, most = model.network, model.vocabulary, model.config.text.max_words
     said, matched = dict[int, Tensor](), dict[int, Tensor]()
-    spread = training[:: len(training) // MOST_IMAGES + 1] if old.stop < len(vocabulary) else ()
+    spread = training[:: len(training) // MOST_IMAGES + 1]
     for examples in chunks((example for example in spread if example.image.captions), 8):
         captions = collate_captions(
             [[vocabulary.encode(words, most) for words in e.words()] for e in examples]

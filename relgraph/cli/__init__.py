@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from relgraph.cli.console import JSON_FLAG, Command, CommandLine, Settings
+from relgraph.cli.console import JSON_FLAG, SEVERAL, Command, CommandLine, Settings
 from relgraph.cli.help import describe_settings
 from relgraph.io.names import names_to_look_for
 from relgraph.regions.config import (
@@ -20,7 +20,6 @@ from relgraph.relations.config import RelationConfig
 from relgraph.settings import as_settings, override
 
 FORMATS = ("json", "graphml", "dot", "png", "svg", "pdf")
-SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 COUNT: dict[str, Any] = {"metavar": "N|all"}
 PATHS = {"type": Path, "nargs": "+", "action": "extend", "default": []}
 SKIP = {"action": "store_true", "help": "name each corrupt row and go on without it"}

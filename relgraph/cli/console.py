@@ -23,6 +23,7 @@ from relgraph.settings import find_config, flag_names, load_task_config, table_f
 Command = Callable[..., object]
 
 HELP = ("-h", "--help")
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 JSON_FLAG = {"dest": "as_json", "action": "store_true", "help": "print JSON instead of text"}
 
 

@@ -36,9 +36,11 @@ def describe_configs(package: str) -> str:
 
 
 def _columns(left: str, right: str) -> str:
-    lines = textwrap.wrap(right, WIDTH - INDENT, break_on_hyphens=False) or [""]
-    lines = [""] * (len(left) + 4 > INDENT) + lines
-    return f"  {left:{INDENT - 2}}".rstrip(" " * (not lines[0])) + f"\n{'':{INDENT}}".join(lines)
+    indent = " " * INDENT
+    text = f"\n{indent}".join(textwrap.wrap(right, WIDTH - INDENT, break_on_hyphens=False))
+    if len(left) + 4 > INDENT:
+        return f"  {left}\n{indent}{text}"
+    return f"  {left}".ljust(INDENT) + text
 
 
 def _rows(config: Any, prefix: str) -> Iterator[tuple[str, str]]:

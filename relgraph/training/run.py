@@ -172,6 +172,7 @@ class Run:
             self.checkpoint.name,
             self.log.name,
             MODELS,
+            "before.json",
             "scores.json",
             "stores",
             "stages",

@@ -1,6 +1,7 @@
 import base64
 import copy
 import shutil
+from itertools import count
 
 import numpy as np
 import pytest
@@ -23,6 +24,23 @@ def build():
         return tiny_data_model(config, tasks)
 
     return make
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Press Ctrl-C once, in a function that has been called ``after`` times."""
+
+    def arm(owner, name, after):
+        function, calls = getattr(owner, name), count()
+
+        def stop_once(*arguments):
+            if next(calls) == after:
+                raise KeyboardInterrupt
+            return function(*arguments)
+
+        monkeypatch.setattr(owner, name, stop_once)
+
+    return arm
 
 
 @pytest.fixture

@@ -90,18 +90,11 @@ def test_it_stops_by_itself_but_not_before_min_epochs(tune, tmp_path, monkeypatc
     assert "ends early" in printed and "the weights of xe epoch 4" in printed
 
 
-def test_a_stopped_tuning_resumes_without_its_source(tune, root, tmp_path, monkeypatch):
+def test_a_stopped_tuning_resumes_without_its_source(tune, root, tmp_path, interrupt):
     source = shutil.copytree(root / "run", tmp_path / "source")
     flags = ["--init", source, "--xe.epochs", 3]
     whole = tune(SCARLET, *flags, out="whole")
-    validate, calls = stages._validate_captions, iter(range(9))
-
-    def stop_once(*arguments):
-        if next(calls) == 1:
-            raise KeyboardInterrupt
-        return validate(*arguments)
-
-    monkeypatch.setattr(stages, "_validate_captions", stop_once)
+    interrupt(stages, "_validate_captions", after=1)
     tune(SCARLET, *flags, status=130)
     shutil.rmtree(source)
     assert tune(SCARLET, *flags).splitlines()[-2] == whole.splitlines()[-2]

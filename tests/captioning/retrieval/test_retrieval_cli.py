@@ -113,15 +113,8 @@ def test_each_task_refuses_what_belongs_to_the_other(cli, search, run, config, t
     assert "task must be captioning or retrieval" in refusal(*train, tmp_path / "odd.yaml")
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(cli, config, run, tmp_path, monkeypatch):
-    recall, calls = Retriever.recall, iter(range(9))
-
-    def stop_once(*arguments):
-        if next(calls) == 2:
-            raise KeyboardInterrupt
-        return recall(*arguments)
-
-    monkeypatch.setattr(Retriever, "recall", stop_once)
+def test_a_stopped_run_resumes_to_the_same_weights(cli, config, run, tmp_path, interrupt):
+    interrupt(Retriever, "recall", after=2)
     cli("captioning", "train", "--config", config, "--out", tmp_path, status=130)
     assert "has finished 2" in cli("captioning", "train", "--config", config, "--out", tmp_path).err
     resumed, whole = (Run(path, "retrieval").read_weights() for path in (tmp_path, run))
