@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from captioning.config import CaptionSet, Split
-from captioning.data.sets import Example, given_set, resolved, skipping, with_paths
+from captioning.data.readers import Columns, caption_files
+from captioning.data.sets import Example, given_set, read_as, resolved, with_paths
 from captioning.metrics.report import Report, captions_report
 from captioning.metrics.scores import describe_captions
 from captioning.retrieval.retriever import Retriever
 from captioning.runs.evaluate import (
     caption_examples,
     examples_to_score,
+    is_results_file,
     own_sets,
     verb_scores,
     whole_unless_split,
@@ -24,7 +26,9 @@ from captioning.runs.inputs import RunInputs
 from captioning.runs.location import Runs, locate_all
 from captioning.runs.trained import TrainedModel
 from relgraph.errors import InputError
+from relgraph.files import as_path, real_path
 from relgraph.intervals import FEW_IMAGES, share_interval, warn_of_few
+from relgraph.io.outputs import require_free
 from relgraph.settings import as_flags, override
 from relgraph.training.cluster import processes
 from relgraph.training.run import task_of
@@ -43,6 +47,8 @@ def evaluate(
     steering: bool = False,
     official: bool = False,
     search: Mapping[str, object] | None = None,
+    columns: Columns = None,
+    overwrite: bool = False,
 ) -> dict[str, float | None]:
     """Score a captioner or a retriever, and return what ``captioning eval --json`` prints.
 
@@ -58,10 +64,13 @@ def evaluate(
         steering: Also measure how captions follow the graph.
         official: Run pycocoevalcap, with METEOR and SPICE. It needs Java.
         search: Values that replace the run's ``search`` settings.
+        columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
+            names leave a doubt: ``{"caption": "german"}``.
+        overwrite: Let ``results`` replace a file that is not an earlier one of its kind.
     """
-    given = given_set(captions, photos, store, entities, skip_corrupt)
+    given = given_set(captions, photos, store, entities, skip_corrupt, columns)
     flags = as_flags(search or {}, "search")
-    report = run_report(run, split, given, results, steering, official, flags)
+    report = run_report(run, split, given, results, steering, official, flags, overwrite)
     return report.as_dict() if report else {}
 
 
@@ -73,6 +82,7 @@ def run_report(
     steering: bool,
     official: bool,
     flags: Sequence[str],
+    overwrite: bool = False,
 ) -> Report | None:
     """Under ``torchrun``, only the first process gets the report."""
     if split not in ("train", "val", "test"):
@@ -91,6 +101,9 @@ def run_report(
         raise InputError(
             f"{model.run.path}: was trained without model.steering, so follows no graph"
         )
+    if results:
+        inputs = [*paths, *_files([given, *own_sets(model)])]
+        require_free([as_path(results)], inputs, overwrite, is_results_file)
     with _held_out([model, *model.partners], given, split) as examples:
         found, references = caption_examples(model, examples)
         extra = describe_captions(found) | verb_scores(model, examples, found)
@@ -99,9 +112,16 @@ def run_report(
         extra |= grounding_scores(examples, found)
         extra |= steering_scores(model, examples) if steering else {}
         if results:
-            write_results(Path(results), examples, found)
+            write_results(as_path(results), examples, found)
     report = captions_report(model.scores_title(len(examples), split), found, references, official)
     return report._replace(scores=report.scores | extra)
+
+
+def _files(sources: Sequence[CaptionSet]) -> Iterator[str | Path | None]:
+    for source in sources:
+        yield from (source.captions, source.photos, source.store, source.entities)
+        if source.captions and Path(source.captions).is_dir():
+            yield from caption_files(Path(source.captions))
 
 
 def _recall_report(model: Retriever, given: CaptionSet, split: Split) -> Report | None:
@@ -129,7 +149,7 @@ def _held_out(
     if not sources:
         raise InputError("this model names no data: give --captions with --photos or --store")
     with tempfile.TemporaryDirectory() as scratch:
-        sources = skipping(sources, given.skip_corrupt)
+        sources = read_as(sources, given)
         if given.entities:
             sources = [resolved(replace(source, entities=given.entities)) for source in sources]
         examples = examples_to_score(members, sources, split, Path(scratch))
@@ -142,7 +162,7 @@ def _to_score(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> 
     """A caption file that the run knows keeps its splits; another without any is scored whole."""
     if not given.captions:
         return resolved(with_paths(trained_on, given))
-    path = Path(given.captions).resolve()
+    path = real_path(given.captions)
     if known := [source for source in trained_on if source.captions == str(path)]:
         return resolved(with_paths(known[:1], given))
     return whole_unless_split(given, split)

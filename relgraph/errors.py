@@ -1,6 +1,16 @@
-"""The one exception that stands for a user's mistake, and range checks that raise it."""
+"""The one exception that stands for a user's mistake, checks that raise it, and lack of memory."""
 
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# PyTorch and the loader of libraries say it only in words.
+_NO_MEMORY = re.compile(
+    r"(can't|cannot) allocate memory|out of memory|not enough memory|bad_alloc"
+    r"|failed to map segment|_STATUS_ALLOC_FAILED",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -22,3 +32,33 @@ def require_share(config: object, *fields: str) -> None:
         value = getattr(config, field)
         if value is not None and not 0 <= value <= 1:
             raise InputError(f"{field} must be between 0 and 1, not {value}")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and each one that led to it."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Whether memory ran out, on a CPU or a GPU, whatever a library has made of it since."""
+    return any(
+        isinstance(cause, MemoryError)
+        or (
+            isinstance(cause, RuntimeError | OSError | ImportError)
+            and _NO_MEMORY.search(getattr(cause, "strerror", None) or str(cause))
+        )
+        for cause in causes(error)
+    )
+
+
+@contextmanager
+def if_memory_runs_out(advice: str) -> Iterator[None]:
+    """Note on such an error what to do about it. The innermost block knows best."""
+    try:
+        yield
+    except Exception as error:
+        if lacks_memory(error) and not hasattr(error, "__notes__"):
+            error.add_note(advice)
+        raise

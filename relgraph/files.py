@@ -1,7 +1,9 @@
 """Reading users' text files, and writing files whole or not at all."""
 
+import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +19,21 @@ Paths = str | Path | Iterable[str | Path]
 
 def as_paths(given: Paths | None) -> list[Path]:
     """A public call takes one path wherever it takes several."""
-    return [Path(given)] if isinstance(given, str | Path) else list(map(Path, given or ()))
+    return list(map(as_path, [given] if isinstance(given, str | Path) else given or ()))
+
+
+def as_path(given: str | os.PathLike[str]) -> Path:
+    return Path(with_home(os.fspath(given)))
+
+
+def with_home(text: str) -> str:
+    """Expand a leading ``~``, which no shell does in a config, in Python or after ``--flag=``."""
+    return os.path.expanduser(text) if re.match(r"~([/\\]|$)", text) else text  # noqa: PTH111
+
+
+def real_path(path: str | Path) -> Path:
+    """As ``Path.resolve``, which before Python 3.13 fails on a link that points to itself."""
+    return Path(os.path.realpath(path))
 
 
 def read_text(path: Path) -> str:
@@ -32,13 +48,25 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
 
 
 def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:  # half a character, from a file's name, gets JSON's escape
+        temporary.write_text(text, "utf-8", "backslashreplace")
+
+
+@contextmanager
+def buffered(path: Path) -> Iterator[io.BytesIO]:
+    """Yield a file in memory, and save it afterwards. HDF5 and PDF writers crash on a full disk."""
+    yield (content := io.BytesIO())
     with atomic(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8")
+        temporary.write_bytes(content.getbuffer())
 
 
 @contextmanager
@@ -50,7 +78,7 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise InputError(f"{path}: not {layout}: {error} is missing") from error
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
         raise InputError(f"{path}: not {layout}: {error}") from error
 
 

@@ -17,13 +17,14 @@ attribute that the first one lacks, and misplaces edges after one that lacks the
 """
 
 import json
+import logging
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +35,9 @@ from relgraph.errors import InputError
 from relgraph.geometry import position_code
 from relgraph.recipe import Recipe
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 EDGE = ("box", "to", "box")
 """The one edge type between boxes: ``graph[EDGE]`` holds a graph's relations."""
 UNKNOWN = -1
@@ -180,6 +184,37 @@ def set_attributes(
     graph["box"].attributes = table
     graph.names = replace(graph.names, attributes=names)
     return graph
+
+
+def require_numbers(graph: HeteroData) -> HeteroData:
+    """Refuse a graph with NaN or infinity, which in a batch could reach the other images."""
+    parts = [graph[kind].get("x") for kind in ("image", "box", "cell")]
+    if not all(_is_finite(part) for part in (*parts, graph["box"].get("pos")) if part is not None):
+        raise InputError(
+            f"image {graph.image_id}: its features or boxes hold NaN or infinity; "
+            "extract or import it again, into a new store"
+        )
+    return graph
+
+
+def _is_finite(values: Tensor) -> bool:
+    if values.dtype == torch.half and values.is_cpu:  # by the exponent: ten times as fast
+        return bool((values.detach().numpy().view("u2") & 0x7C00).max(initial=0) < 0x7C00)
+    return bool(values.isfinite().all())
+
+
+def with_numbers(
+    items: Iterable[T], graph_of: Callable[[T], HeteroData] | None = None
+) -> Iterator[T]:
+    """Leave out, with a warning, what :func:`require_numbers` refuses."""
+    for item in items:
+        graph = graph_of(item) if graph_of else item
+        try:
+            require_numbers(graph)
+        except InputError as error:
+            log.warning("skipping %s", error)
+        else:
+            yield item
 
 
 def box_names(graph: HeteroData) -> list[str]:

@@ -5,10 +5,10 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, causes
+from relgraph.files import as_path
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def is_hub_name(name: str | Path) -> bool:
 def find_run(name: str | Path) -> Path:
     """A run's folder. One on the hub is downloaded to the Hugging Face cache."""
     if not is_hub_name(name):
-        return Path(name)
+        return as_path(name)
     from huggingface_hub import snapshot_download
 
     repository, _, revision = str(name).partition("@")
@@ -62,23 +62,16 @@ def download_advice(name: str, revision: str | None, error: BaseException) -> st
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     name += f" --revision {revision}" if revision else ""
-    causes = list(_causes(error))
-    for cause in causes:
+    for cause in causes(error):
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             return (
                 f"The Hugging Face hub has no `{name}`, or refuses it; "
                 "for a private or gated model, run `hf auth login`."
             )
-    if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
+    if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes(error)):
         return (
             "A name on huggingface.co needs a connection the first time. To work offline, run "
             f"`hf download {name}` where there is one, and copy the Hugging Face cache (HF_HOME) "
             "to this machine."
         )
     return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__

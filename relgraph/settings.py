@@ -6,15 +6,16 @@ import functools
 import json
 import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any, TypeVar
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from relgraph.errors import InputError
-from relgraph.files import read_text
+from relgraph.files import as_path, read_text, real_path, with_home
 from relgraph.hub import find_run, is_hub_name
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def find_config(name: str, package: str) -> Path:
     if is_hub_name(name):
         return find_run(name) / "config.yaml"
     known = shipped_configs(package)
-    for path in (Path(name), known.get(name), Path(name) / "config.yaml"):
+    for path in (as_path(name), known.get(name), as_path(name) / "config.yaml"):
         if path and path.is_file():
             return path
     close = difflib.get_close_matches(name, known, n=3) or known
@@ -68,7 +69,7 @@ def _read_with_bases(
     """A config's ``base`` names others, beside it or shipped; it overrides them, key by key."""
     text = read_text(path)
     try:
-        values = yaml.load(text, _Loader) or {}
+        values = _as_meant(cls, yaml.load(text, _Loader) or {}, yaml.load(text, yaml.BaseLoader))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
@@ -78,7 +79,7 @@ def _read_with_bases(
     try:
         if check:
             _check_keys(cls, values)
-        if path.resolve() in readers:
+        if real_path(path) in readers:
             raise InputError("is its own base")
         if bases and path.name == "config.yaml" and path.with_name("run.json").exists():
             raise InputError("a run's config is complete, and may not have a base")
@@ -87,8 +88,27 @@ def _read_with_bases(
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     for file in files:
-        merged = _merge(merged, _read_with_bases(cls, file, (*readers, path.resolve()), check))
+        merged = _merge(merged, _read_with_bases(cls, file, (*readers, real_path(path)), check))
     return _merge(merged, values)
+
+
+def _as_meant(kind: Any, value: Any, typed: Any) -> Any:
+    """Expand ``~``, and where text is wanted take what was ``typed``: 2024 or 007 is a folder."""
+    kinds = typing.get_args(kind) if isinstance(kind, UnionType) else (kind,)
+    inner = next(
+        (typing.get_args(k)[-1] for k in kinds if typing.get_origin(k) in (list, dict)), Any
+    )
+    if isinstance(value, list) and isinstance(typed, list) and len(value) == len(typed):
+        return [_as_meant(inner, *pair) for pair in zip(value, typed, strict=True)]
+    if isinstance(value, dict) and isinstance(typed, dict):
+        fields = _fields(kind) if dataclasses.is_dataclass(kind) else {}
+        return {k: _as_meant(fields.get(k, inner), v, typed.get(k, v)) for k, v in value.items()}
+    if value is not None and isinstance(typed, str) and set(kinds) - {NoneType} == {str}:
+        value = typed
+    return with_home(value) if isinstance(value, str) else value
+
+
+_fields: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def located_in_run(value: Any, folder: Path) -> Any:
@@ -128,7 +148,9 @@ def _merge(base: Any, changes: Any) -> Any:
 def as_flags(settings: Mapping[str, object], section: str | None = None) -> list[str]:
     """Settings from Python, by dotted key or in nested mappings, as flags."""
     return [
-        f"--{key}={value if isinstance(value, str | Path) else json.dumps(value, default=str)}"
+        f"--{key}={with_home(str(value))}"
+        if isinstance(value, str | Path)
+        else f"--{key}={json.dumps(_as_meant(Any, value, value), default=str)}"
         for key, value in flatten(settings, f"{section}." if section else "").items()
     ]
 
@@ -207,7 +229,7 @@ def _check_keys(kind: Any, value: Any, prefix: str = "") -> None:
     elif dataclasses.is_dataclass(kind):
         if not isinstance(value, dict):
             raise InputError(f"{prefix[:-1]} must be made of `key: value` lines, not {value!r}")
-        fields = typing.get_type_hints(kind)
+        fields = _fields(kind)
         for key, item in value.items():
             if key not in fields:
                 raise InputError(unknown("key", f"{prefix}{key}", [prefix + f for f in fields]))

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from hypothesis import settings
 from PIL import Image
 
 import captioning.cli
@@ -19,6 +20,10 @@ from relgraph.regions.config import OWL_VIT
 from relgraph.training.curves import Curves
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=5000)
+settings.load_profile("seeded")
 
 
 def pytest_configure(config):
@@ -73,6 +78,12 @@ def real_vectors(made_up_vectors, monkeypatch, tmp_path):
 @pytest.fixture
 def data():
     return DATA
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """Small files in layouts that people in the field use."""
+    return Path(__file__).parent / "fixtures" / "cases"
 
 
 @pytest.fixture

@@ -6,13 +6,17 @@ from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig, SearchConfig
 from captioning.runs.location import locate_all
-from relgraph.cli.console import JSON_FLAG, SEVERAL, Command, CommandLine, Settings
+from relgraph.cli.console import JSON_FLAG, OVERWRITE_FLAG, SEVERAL, Command, CommandLine, Settings
 from relgraph.cli.help import describe_settings
 from relgraph.regions.config import SIGLIP
 from relgraph.settings import load_task_config, override
 
 MODEL_HELP = "a run, or its name on the hub (default: the starter); several make an ensemble"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt caption row and go on without it"}
+COLUMNS_FLAG = {
+    "metavar": "PART=NAME,...",
+    "help": "which columns hold the image, id, caption or split, as in image=photo,caption=de",
+}
 OFFICIAL_FLAG = {
     "action": "store_true",
     "help": "run pycocoevalcap, with METEOR and SPICE (needs Java)",
@@ -27,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     add = line.add("demo", "show a sample photo's scene graph and caption", "--out demo")
     add("--out", type=Path, default="demo", metavar="DIR", help="for the picture (default: demo)")
+    add("--overwrite", **OVERWRITE_FLAG)
 
     example = "holiday/\nphoto.jpg --about dog --draw out/\nphoto.jpg --model runs/mine"
     add = line.add("caption", "caption photos, graph files or a store", example, search)
@@ -43,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--mentions", action="store_true", help="give each noun phrase's box")
     add("--draw", type=Path, metavar="DIR", help="draw each photo with its graph and caption")
     add("--explain", type=Path, metavar="DIR", help="write a page of what each word attended to")
+    add("--overwrite", **OVERWRITE_FLAG)
     add("--json", **JSON_FLAG)
 
     example = '"a dog in the snow" --photos holiday/ --sheet found.png\n'
@@ -58,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--store", type=Path, metavar="STORE", help="search this instead; or graph files' folder")
     add("--triplet", action="store_true", help="the query is a triplet, although it has no gap")
     add("--sheet", type=Path, metavar="FILE", help="save the photos found as one picture")
+    add("--overwrite", **OVERWRITE_FLAG)
     add("--backbone", metavar="NAME", help=f"for --photos (default: {SIGLIP})")
     add("--top", type=int, default=10, metavar="N", help="how many to list (default: 10)")
     add("--json", **JSON_FLAG)
@@ -70,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     evaluate("run", nargs="*", metavar="RUN", help=MODEL_HELP)
     evaluate("--split", choices=["train", "val", "test"], default="test", help="(default: test)")
     evaluate("--results", type=Path, metavar="FILE", help="also write COCO results JSON")
+    evaluate("--overwrite", **OVERWRITE_FLAG)
     evaluate("--steering", action="store_true", help="also measure how captions follow the graph")
     evaluate("--official", **OFFICIAL_FLAG)
     evaluate("--json", **JSON_FLAG)
@@ -79,11 +87,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         add("--photos", metavar="DIR", help="their photos; those not stored yet are extracted")
         add("--store", metavar="STORE", help="their region store")
         add("--entities", metavar="DIR", help="their phrases and boxes, as in Flickr30k Entities")
+        add("--columns", **COLUMNS_FLAG)
         add("--skip-corrupt", **SKIP_FLAG)
 
     add = line.add("score", "score a COCO results file", "results.json --references captions.json")
     add("results", type=Path, metavar="RESULTS")
     add("--references", type=Path, required=True, metavar="PATH", help="a caption file")
+    add("--columns", **COLUMNS_FLAG)
     add("--skip-corrupt", **SKIP_FLAG)
     add("--official", **OFFICIAL_FLAG)
     add("--json", **JSON_FLAG)
@@ -121,6 +131,7 @@ def experiments_main(argv: Sequence[str]) -> int:
     add("--seeds", type=int, metavar="N", help="run each variant's first N seeds")
     add("--split", choices=("val", "test"), default="test", help="the images to score")
     add("--report", action="store_true", help="run nothing, and report on what is finished")
+    add("--overwrite", **OVERWRITE_FLAG)
     line.allow_plugins("experiments")
     return line.run(["experiments", *argv])
 

@@ -9,7 +9,7 @@ from filelock import Timeout
 
 from captioning.config import Split
 from captioning.experiments.plan import Plan, Row
-from captioning.experiments.report import write_report
+from captioning.experiments.report import require_room, write_report
 from captioning.experiments.scoring import finish_row, score_file
 from relgraph.errors import InputError
 from relgraph.training.cluster import processes
@@ -20,13 +20,20 @@ Job = tuple[Row, int]
 
 
 def run_experiments(
-    file: Path, out: Path, only: list[str], seeds: int | None, split: Split, report: bool
+    file: Path,
+    out: Path,
+    only: list[str],
+    seeds: int | None,
+    split: Split,
+    report: bool,
+    overwrite: bool,
 ) -> None:
     if seeds is not None and seeds < 1:
         raise InputError(f"--seeds must be 1 or more, not {seeds}")
     if processes().num_processes > 1:
         raise InputError("experiments run in one process; start the command once for each device")
     plan = Plan(file, out / "runs")
+    require_room(plan, split, out, overwrite)
     batches = list(_jobs(plan.select(only), seeds))
     failures = [] if report else _work(plan, batches, split, out)
     print(write_report(plan, split, out))

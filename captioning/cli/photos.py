@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,14 +22,18 @@ from relgraph.cli.console import print_json, report_broken
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.io.graph_files import output_path
+from relgraph.io.ids import telling
+from relgraph.io.outputs import require_free
 from relgraph.io.store import RegionStore
 from relgraph.runtime import progress
 from relgraph.settings import override
+from relgraph.text import harmless
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+PAGE = "explanations.html"
 MAX_EXPLAINED = 100  # whole search batches, so that sampling gives what it does without the page
 
 # The "camera" photo by Lav Varshney; CC0, as shipped by scikit-image.
@@ -49,6 +53,7 @@ def run_caption(
     mentions: bool,
     draw: Path | None,
     explain: Path | None,
+    overwrite: bool,
     as_json: bool,
     flags: list[str],
 ) -> None:
@@ -69,22 +74,25 @@ def run_caption(
     writer = trained.writer(request)
     ids: dict[Any, str | int] = {}  # from a photo's or a row's id to that in the list
     if store:
-        rows = None
+        regions, rows = RegionStore(store, edges=None), None
+        names = stored = regions.ids
         if listed:
-            regions = RegionStore(store, edges=None)
-            rows, stored = _every(listed, in_store(listed, regions), store, images), regions.ids
+            rows = _every(listed, in_store(listed, regions), stored, store, images)
             ids = {stored[row]: image.typed_id for row, image in zip(rows, listed, strict=True)}
+            names = list(ids)
         graphs = progress(trained.stored_graphs(store, rows), "captioning", "image")
     else:
         if listed:
-            keys = _every(listed, among_photos(listed, found), ", ".join(sources), images)
+            keys = _every(listed, among_photos(listed, found), found, ", ".join(sources), images)
             ids = {key: image.typed_id for key, image in zip(keys, listed, strict=True)}
             found = {key: found[key] for key in keys}
-        if draw:
-            _require_free_pictures(draw, given, found)
+        names = [*found, *(graph.image_id for graph in given)]
         graphs = chain(
             adapted_graphs(trained, given, follow, broken), photo_graphs(trained, found, broken)
         )
+    outputs = [explain / PAGE] if explain else []
+    outputs += _pictures(draw, names) if draw else []
+    require_free(outputs, [*found.values(), *(graph.photo for graph in given)], overwrite)
     several = trained.config.search.n_best > 1
     graphs, again = tee(suited_graphs(writer, graphs, broken))
     if explain:
@@ -105,23 +113,20 @@ def run_caption(
             continue
         for row in result.get("candidates", [result]):
             score = f"\t{row['score']:.3f}" if "score" in row else ""
-            tqdm.write(f"{result['image_id']}\t{row['caption']}{score}")
+            tqdm.write(f"{harmless(str(result['image_id']))}\t{harmless(row['caption'])}{score}")
         for mention in said * mentions:
-            tqdm.write(f"\t{mention['words']}\t{_place(mention)}")
+            tqdm.write(f"\t{harmless(mention['words'])}\t{_place(mention)}")
     if as_json:
         print_json(results)
     report_broken(broken)
 
 
-def _require_free_pictures(folder: Path, graphs: list[HeteroData], found: dict[str, Path]) -> None:
-    """No picture may replace a photo that is being read, or another picture."""
-    read = {Path(path).resolve() for path in (*found.values(), *(g.photo for g in graphs))}
-    for image_id, count in Counter([*found, *(str(g.image_id) for g in graphs)]).items():
-        path = output_path(folder, image_id, "png")
+def _pictures(folder: Path, ids: Iterable[str | int]) -> list[Path]:
+    paths = Counter(output_path(folder, image_id, "png") for image_id in ids)
+    for path, count in paths.items():
         if count > 1:
             raise InputError(f"{path}: would show {count} graphs; draw them in separate folders")
-        if path.resolve() in read:
-            raise InputError(f"{path}: is one of the files being read; give another --draw")
+    return list(paths)
 
 
 def _place(mention: Mention) -> str:
@@ -154,19 +159,25 @@ def _explain(
     more = list(islice(graphs, 1))
     if items:
         note = f"Only the first {len(items)} images are shown." if more else ""
-        write_page(path := folder / "explanations.html", items, note)
+        write_page(path := folder / PAGE, items, note)
         log.info("wrote %s%s", path, f", with only the first {len(items)} images" if more else "")
     yield from (best for _, best in trained.captions(chain(more, graphs), request))
 
 
 def _every(
-    listed: list[CaptionedImage], found: list[T | None], source: object, images: Path | None
+    listed: list[CaptionedImage],
+    found: list[T | None],
+    known: Iterable[str | int],
+    source: object,
+    images: Path | None,
 ) -> list[T]:
     """A test server takes no file with an image missing, so say so before the work is done."""
-    if missing := [image for image, key in zip(listed, found, strict=True) if key is None]:
+    if missing := [
+        image.file_name for image, key in zip(listed, found, strict=True) if key is None
+    ]:
         raise InputError(
             f"{source}: lacks {len(missing)} of the {len(listed)} images in {images}, "
-            f"such as {missing[0].file_name}"
+            f"such as {telling(missing, known)}"
         )
     matched = [key for key in found if key is not None]
     if len(set(matched)) < len(matched):
@@ -179,11 +190,12 @@ def _result(image_id: str | int, found: list[Candidate], several: bool) -> dict[
     return result | {"candidates": [one._asdict() for one in found]} if several else result
 
 
-def run_demo(out: Path) -> None:
+def run_demo(out: Path, overwrite: bool) -> None:
+    require_free([picture := out / "demo.png"], overwrite=overwrite)
     captioner = Captioner.load()
     graph = captioner.graph(DEMO_PHOTO)
     caption = captioner.caption(graph)
-    _draw(graph, out / "demo.png", caption, find_mentions(graph, caption))
+    _draw(graph, picture, caption, find_mentions(graph, caption))
     print("\n  ".join(["Scene graph", *summarise(graph, TOP).lines()]))
-    print(f"Caption\n  {caption}\nPicture\n  {out / 'demo.png'}")
+    print(f"Caption\n  {caption}\nPicture\n  {harmless(str(picture))}")
     print("Now try your own: `captioning caption PHOTO` and `relgraph graph PHOTO`.")

@@ -10,7 +10,7 @@ from captioning.retrieval.find import search_photos
 from captioning.retrieval.retriever import DIRECTIONS, KS
 from relgraph.cli.console import print_json
 from relgraph.errors import InputError
-from relgraph.io.export import printable
+from relgraph.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -36,9 +36,14 @@ TITLES |= {f"{key}_unforced": "  before words are required" for key in TITLES}
 
 
 def run_score(
-    results: Path, references: Path, skip_corrupt: bool, official: bool, as_json: bool
+    results: Path,
+    references: Path,
+    columns: str | None,
+    skip_corrupt: bool,
+    official: bool,
+    as_json: bool,
 ) -> None:
-    print_report(results_report(results, references, official, skip_corrupt), as_json)
+    print_report(results_report(results, references, official, skip_corrupt, columns), as_json)
 
 
 def print_report(report: Report, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from captioning.runs.trained import TrainedModel
 from captioning.runs.writer import Writer
 from relgraph.errors import InputError
 from relgraph.io.graph_files import is_graph_file, names_graph_file, read_graphs
+from relgraph.io.ids import telling
 from relgraph.io.photos import find_photos, open_photo, photo_path, photos_for, readable_photos
 from relgraph.runtime import progress
 
@@ -38,7 +39,10 @@ def find_sources(
         except InputError as error:
             broken[str(file)] = str(error)
     named = not any(Path(path).is_dir() for path in photos)
-    paths = photos_for((str(graph.image_id) for graph in graphs), find_photos(photos), named)
+    ids, given = [str(graph.image_id) for graph in graphs], find_photos(photos)
+    paths = photos_for(ids, given, named)
+    if given and (lost := [image_id for image_id in ids if image_id not in paths]):
+        log.warning("%d graphs have no photo there, such as %s", len(lost), telling(lost, given))
     for graph in graphs:
         graph.photo = photo_path(paths.get(str(graph.image_id)))
     found = find_photos(others)

@@ -22,13 +22,16 @@ def run_eval(
     run: list[str],
     split: Split,
     results: Path | None,
+    overwrite: bool,
     steering: bool,
     official: bool,
     as_json: bool,
     flags: list[str],
     **data: Any,
 ) -> None:
-    report = run_report(run, split, given_set(**data), results, steering, official, flags)
+    report = run_report(
+        run, split, given_set(**data), results, steering, official, flags, overwrite
+    )
     if report and "mean_recall" in report.scores and not as_json:
         print(report.title, recall_table(report.scores), sep="\n")
     elif report:

@@ -26,6 +26,8 @@ class CaptionSet:
     """Name each corrupt row of the caption file, and go on without it."""
     entities: str | None = None
     """A Flickr30k Entities folder for these photos; steering learns from its phrases and boxes."""
+    columns: dict[str, str] | None = None
+    """Which columns hold the `image`, `id`, `caption` or `split`, if their names leave a doubt."""
 
     def __post_init__(self) -> None:
         if self.synthetic is not None:

@@ -12,11 +12,12 @@ from captioning.data.packing import Packing, Sequences, length_mask
 from captioning.data.vocabulary import PAD, START
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, MAX_ATTRIBUTES, Direction, Names, attribute_words, box_names
-from relgraph.runtime import Movable
+from relgraph.runtime import Movable, chunks
 from relgraph.transforms import with_directions
 
 WHOLE_IMAGE = torch.tensor([[0.0, 1, 0, 1, 1, 1]])  # its position code
 PLACES = 3  # in a name, an attribute or a predicate; further words share the last
+ROW_CAPTIONS = 10  # an image with no more than this always has one row of a batch
 
 
 @dataclass
@@ -105,6 +106,8 @@ class Captions(Movable):
     inputs: Tensor  # [tokens]
     targets: Tensor  # [tokens]
     sequences: Sequences
+    _even: "Captions | None" = None  # the same tokens, if an image's captions need several rows
+    _image: Tensor | None = None  # [rows]; each of those rows' image
 
     @classmethod
     def from_padded(cls, tokens: Tensor) -> "Captions":
@@ -194,7 +197,21 @@ def _collate_details(
 
 
 def collate_captions(captions: Sequence[Sequence[Sequence[int]]]) -> Captions:
-    """``captions`` holds, for each image, the tokens to predict for each of its captions."""
+    """``captions`` holds, for each image, the tokens to predict for each of its captions.
+
+    Attention pads every image to the most captions. So one that has far more than the others is
+    also dealt into several rows, which a decoder then takes for images.
+    """
+    collated = _padded(captions)
+    most = max(ROW_CAPTIONS, 2 * sum(map(len, captions)) // len(captions))
+    if collated.padded.size(1) > most:
+        rows = [(image, row) for image, own in enumerate(captions) for row in chunks(own, most)]
+        collated._even = _padded([row for _, row in rows])
+        collated._image = torch.tensor([image for image, _ in rows])
+    return collated
+
+
+def _padded(captions: Sequence[Sequence[Sequence[int]]]) -> Captions:
     most = max(map(len, captions))
     lengths = [[len(tokens) for tokens in own] + [0] * (most - len(own)) for own in captions]
     real = length_mask(torch.tensor(lengths))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,12 +12,14 @@ from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionSet
 from captioning.config.data import HELD_OUT_SHARE
-from captioning.data.readers import CaptionedImage, Catalogue, read_catalogue
+from captioning.data.readers import CaptionedImage, Catalogue, Columns, as_columns, read_catalogue
 from captioning.data.synthetic import synthetic_set
 from captioning.data.tokenizer import tokenize
 from relgraph.errors import InputError
-from relgraph.io.ids import EXACT, SHORT_ID, ByImage
-from relgraph.io.photos import find_photos
+from relgraph.files import as_path, real_path
+from relgraph.graph import require_numbers
+from relgraph.io.ids import EXACT, SHORT_ID, ByImage, telling
+from relgraph.io.photos import find_photos, skip_broken
 from relgraph.io.relations.entities import SceneFiles
 from relgraph.io.store import RegionStore, stored_recipe
 from relgraph.labelling.labellers import Labeller
@@ -75,7 +76,7 @@ class Example:
 
 
 def graphs_of(examples: Sequence[Example]) -> list[HeteroData]:
-    return [example.graph() for example in examples]
+    return [require_numbers(example.graph()) for example in examples]
 
 
 def resolved(source: CaptionSet) -> CaptionSet:
@@ -93,7 +94,7 @@ def resolved(source: CaptionSet) -> CaptionSet:
         if path and not Path(path).exists():
             raise InputError(f"{path}: no such file or folder")
     captions, photos, store, entities = (
-        path and str(Path(path).resolve())
+        path and str(real_path(path))
         for path in (source.captions, source.photos, source.store, source.entities)
     )
     return replace(source, captions=captions, photos=photos, store=store, entities=entities)
@@ -105,16 +106,26 @@ def given_set(
     store: str | Path | None,
     entities: str | Path | None,
     skip_corrupt: bool,
+    columns: Columns = None,
 ) -> CaptionSet:
     """What the flags of ``train`` and ``eval``, or their arguments in Python, say of the data."""
     captions, photos, store, entities = (
-        os.fspath(path) if path else None for path in (captions, photos, store, entities)
+        str(as_path(path)) if path else None for path in (captions, photos, store, entities)
     )
-    return CaptionSet(captions, photos, store, skip_corrupt=skip_corrupt, entities=entities)
+    return CaptionSet(
+        captions,
+        photos,
+        store,
+        skip_corrupt=skip_corrupt,
+        entities=entities,
+        columns=as_columns(columns) or None,
+    )
 
 
-def skipping(data: list[CaptionSet], skip_corrupt: bool) -> list[CaptionSet]:
-    return [replace(source, skip_corrupt=True) for source in data] if skip_corrupt else data
+def read_as(data: list[CaptionSet], given: CaptionSet) -> list[CaptionSet]:
+    """Apply ``--skip-corrupt`` and ``--columns``."""
+    changes = {key: value for key in ("skip_corrupt", "columns") if (value := getattr(given, key))}
+    return [replace(source, **changes) for source in data]
 
 
 def with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:
@@ -123,9 +134,7 @@ def with_paths(data: list[CaptionSet], given: CaptionSet) -> CaptionSet:
         return given
     paths: dict[str, Any] = {"captions": given.captions or data[0].captions}
     same_photos = (
-        given.photos
-        and data[0].photos
-        and Path(given.photos).resolve() == Path(data[0].photos).resolve()
+        given.photos and data[0].photos and real_path(given.photos) == real_path(data[0].photos)
     )
     if given.store or (given.photos and not same_photos):  # a store goes with its own photos
         paths |= {"photos": given.photos, "store": given.store}
@@ -161,6 +170,7 @@ def load_examples(
     own = stored_recipe(path) or recipe  # a store keeps the detector that it began with
     recipe.check_features(path, own)
     keys = _extract(source, images, chosen, own) if source.photos else None
+    chosen = chosen if keys is None else [number for number in chosen if keys[number]]
     store = label_store(path, labeller) if labeller else RegionStore(path, edges=None)
     if keys is None:
         rows = in_store(images, store)
@@ -190,15 +200,17 @@ def _extract(
     photos = find_photos([str(source.photos)])
     keys = among_photos(images, photos)
     wanted = {key: photos[key] for number in chosen if (key := keys[number])}
-    if not wanted:
-        raise InputError(
-            f"{source.photos}: has none of the photos in {source.captions}, "
-            f"such as {images[chosen[0]].file_name}"
-        )
+    if lost := [images[number].file_name for number in chosen if not keys[number]]:
+        example = telling(lost, photos)
+        if not wanted:
+            raise InputError(
+                f"{source.photos}: has none of the photos in {source.captions}, such as {example}"
+            )
+        message = "%s: leaving out %d of %d images that have no photo in %s, such as %s"
+        log.warning(message, source.captions, len(lost), len(chosen), source.photos, example)
     store, regions = Path(str(source.store)), RegionConfig.from_recipe(recipe)
     broken = fill_store(wanted, store, regions, revisions=recipe.revisions)
-    for message in broken.values():
-        log.warning("skipping %s", message)
+    skip_broken(broken, len(wanted))
     return [None if key in broken else key for key in keys]
 
 
@@ -210,7 +222,7 @@ def _listed(source: CaptionSet) -> Catalogue:
     if source.synthetic:
         return Catalogue(synthetic_set(source.synthetic, Path(str(source.store)))[1])
     if source.captions:
-        return read_catalogue(Path(source.captions), source.skip_corrupt)
+        return read_catalogue(Path(source.captions), source.skip_corrupt, source.columns)
     ids = (
         find_photos([source.photos]) if source.photos else RegionStore(str(source.store), None).ids
     )
@@ -254,7 +266,7 @@ def _join(
     name: str,
 ) -> list[Example]:
     if missing := [number for number in chosen if rows[number] is None]:
-        first = images[missing[0]].file_name
+        first = telling([images[number].file_name for number in missing], store.ids)
         if len(missing) == len(chosen):
             raise InputError(
                 f"{store.path}: has none of the images in {name}, such as {first}; "

@@ -16,7 +16,8 @@ from captioning.config import Split
 from captioning.experiments.plan import Plan
 from captioning.experiments.summary import PLATEAU_EPOCHS, PLATEAU_GAIN, summarise
 from captioning.metrics.bootstrap import RESAMPLES
-from relgraph.files import atomic, write_json
+from relgraph.files import buffered, read_json, write_json, write_text
+from relgraph.io.outputs import require_free
 
 COLUMNS = (
     *("variant", "seeds", "steps", "CIDEr-D", "by seed", "against", "difference", "by seed"),
@@ -29,6 +30,16 @@ excludes 0. **Short** marks a run without a validation plateau: its last {PLATEA
 gained over {100 * PLATEAU_GAIN:g} CIDEr-D, or its last stage had no more epochs than that."""
 
 Rows = Mapping[str, Any]
+
+
+def require_room(plan: Plan, split: Split, out: Path, overwrite: bool) -> None:
+    """An earlier report's summary vouches for the files beside it."""
+    summary = out / split / "results.json"
+    names = [summary.name, "results.md", *{f"{row.group}.png" for row in plan.rows.values()}]
+    paths = map(summary.with_name, names)
+    require_free(
+        paths, [plan.path], overwrite, lambda _: {*read_json(summary)} >= {"groups", "rows"}
+    )
 
 
 def write_report(plan: Plan, split: Split, out: Path) -> Path:
@@ -47,8 +58,7 @@ def write_report(plan: Plan, split: Split, out: Path) -> Path:
                 parts += [_table(done), f"![{_text(name)}]({name}.png)"]
             if waiting := [f"`{name}`" for name in rows if name not in done]:
                 parts.append(f"Not run yet: {', '.join(waiting)}.")
-        with atomic(folder / "results.md") as temporary:
-            temporary.write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
+        write_text(folder / "results.md", "\n\n".join(filter(None, parts)) + "\n")
     return folder / "results.md"
 
 
@@ -121,8 +131,8 @@ def plot_group(name: str, split: str, rows: Rows, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         draw(axes)
-    with atomic(path) as temporary:
-        figure.savefig(temporary, format="png", dpi=100)
+    with buffered(path) as file:
+        figure.savefig(file, format="png", dpi=100)
 
 
 def _intervals(axes: Axes, estimates: Rows) -> None:

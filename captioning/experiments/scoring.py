@@ -20,7 +20,7 @@ from captioning.metrics.scores import describe_captions
 from captioning.runs.evaluate import examples_to_score, own_sets, whole_unless_split, write_results
 from captioning.runs.trained import TrainedModel
 from relgraph.errors import InputError
-from relgraph.files import atomic
+from relgraph.files import write_text
 from relgraph.labelling.labellers import StoredEdges
 from relgraph.runtime import progress
 from relgraph.splits import fingerprint
@@ -74,8 +74,7 @@ def _score(model: TrainedModel, trial: Trial, seed: int, split: Split, file: Pat
         "style": describe_captions(captions),
         "statistics": image_statistics(captions, references),
     }
-    with atomic(file) as temporary:
-        temporary.write_text(json.dumps(content))
+    write_text(file, json.dumps(content))
 
 
 def _references(example: Example, trial: Trial) -> list[str]:

@@ -16,9 +16,9 @@ import numpy as np
 from captioning.explain.replay import Explanation
 from relgraph.drawing.figure import COLOURS
 from relgraph.drawing.layout import Array, layout
-from relgraph.files import atomic
-from relgraph.io.export import printable
+from relgraph.files import write_text
 from relgraph.io.photos import open_photo
+from relgraph.text import printable
 
 ASSETS = Path(__file__).parent
 PHOTO_SIDE = 800
@@ -46,8 +46,7 @@ def write_page(path: Path, items: Iterable[tuple[Explanation, Path | None]], not
     page = Template(html).substitute(
         style=style, script=script, digest=digest, data=data.replace("<", "\\u003c")
     )
-    with atomic(path) as temporary:
-        temporary.write_text(page, "utf-8")
+    write_text(path, page)
 
 
 def _data_url(photo: Path) -> str:

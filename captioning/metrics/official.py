@@ -1,6 +1,7 @@
 """Scores from pycocoevalcap itself, which adds METEOR and SPICE and needs Java."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 from captioning.metrics.scores import score_captions
 
 _NEED_JAVA = ("METEOR", "SPICE")
+_JAVA_LOCALE = "-Duser.language=en -Duser.country=US"  # or METEOR may write decimal commas
 
 
 class UnavailableError(Exception):
@@ -68,8 +70,14 @@ def _run(job: str, groups: list[list[str]]) -> Any:
         file = Path(folder) / "data.json"
         file.write_text(json.dumps(groups))
         command = [sys.executable, "-P", "-m", "captioning.metrics.official_worker", job, str(file)]
+        java = {"JAVA_TOOL_OPTIONS": f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} {_JAVA_LOCALE}"}
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", check=False
+            command,
+            env=os.environ | java,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
         )
         if done.returncode:
             lines = done.stderr.strip().splitlines()

@@ -1,18 +1,19 @@
 """The scores of a set of captions, as the commands print them. Imports no PyTorch."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from captioning.data import scripts
-from captioning.data.readers import read_captions, read_results
+from captioning.data.readers import CaptionedImage, Columns, read_captions, read_results
 from captioning.metrics.bootstrap import mean_interval
 from captioning.metrics.official import official_scores
 from captioning.metrics.scores import image_ciders, score_captions
 from relgraph.errors import InputError
+from relgraph.files import as_path
 from relgraph.intervals import FEW_IMAGES, warn_of_few
-from relgraph.io.ids import EXACT, NO_FOLDERS, ByImage
+from relgraph.io.ids import EXACT, NO_FOLDERS, ByImage, telling
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def score(
     *,
     official: bool = False,
     skip_corrupt: bool = False,
+    columns: Columns = None,
 ) -> dict[str, float | None]:
     """Score captions, and return what ``captioning score --json`` prints.
 
@@ -48,8 +50,10 @@ def score(
         references: A caption file.
         official: Run pycocoevalcap, with METEOR and SPICE. It needs Java.
         skip_corrupt: Warn of each corrupt row of the references, and go on without it.
+        columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
+            names leave a doubt: ``{"caption": "german"}``.
     """
-    return results_report(results, Path(references), official, skip_corrupt).as_dict()
+    return results_report(results, as_path(references), official, skip_corrupt, columns).as_dict()
 
 
 def results_report(
@@ -57,31 +61,46 @@ def results_report(
     references: Path,
     official: bool,
     skip_corrupt: bool,
+    columns: Columns = None,
 ) -> Report:
     if not isinstance(results, Mapping):
-        captions = read_results(Path(results))
+        captions = read_results(as_path(results))
     else:
         captions, results = {str(key): text for key, text in results.items()}, "the results"
         if not (captions and all(isinstance(text, str) for text in captions.values())):
             raise InputError("the results must give one caption, as text, for at least one image")
-    images = read_captions(references, skip_corrupt)
-    # `captioning caption` names images by file, and COCO's own results by id.
-    ids = ByImage((image.image_id, image) for image in images)
-    files = ByImage((image.file_name, image) for image in images)
-    known = {
-        key: image
-        for key in captions
-        if (image := ids.get(key, EXACT) or files.get(key, EXACT) or files.only(key, NO_FOLDERS))
-    }
+    images = read_captions(references, skip_corrupt, columns)
+    known = _matched(captions, images)
     if strangers := [image_id for image_id in captions if image_id not in known]:
+        example = telling(
+            strangers, dict.fromkeys(n for i in images for n in (i.image_id, i.file_name))
+        )
         raise InputError(
-            f"{results}: {len(strangers)} of its {len(captions)} images, such as {strangers[0]}, "
+            f"{results}: {len(strangers)} of its {len(captions)} images, such as {example}, "
             f"have no captions in {references}"
         )
     if len({known[image_id].image_id for image_id in captions}) < len(captions):
         raise InputError(f"{results}: has an image twice, by id and by file name")
     texts = [known[image_id].captions for image_id in captions]
     return captions_report(f"{len(captions)} images", list(captions.values()), texts, official)
+
+
+def _matched(keys: Collection[str], images: Sequence[CaptionedImage]) -> dict[str, CaptionedImage]:
+    """``captioning caption`` names images by file, and COCO's own results by id.
+
+    One image's id may be another's name, so inexact matches go wholly by the one or the other.
+    """
+    ids = ByImage((image.image_id, image) for image in images)
+    files = ByImage((image.file_name, image) for image in images)
+    exact = {
+        key: image
+        for key in keys
+        if (image := ids.get(key, EXACT) or files.get(key, EXACT) or files.only(key, NO_FOLDERS))
+    }
+    if len(exact) == len(keys):
+        return exact
+    loose = (known.of_photos(dict.fromkeys(keys), nested=True) for known in (ids, files))
+    return max(exact, *loose, key=len)
 
 
 def captions_report(

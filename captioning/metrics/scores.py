@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -13,7 +13,7 @@ ORDERS = range(1, 5)
 
 
 def ngrams(words: Words, n: int) -> Counter[tuple[str, ...]]:
-    return Counter(tuple(words[i : i + n]) for i in range(len(words) - n + 1))
+    return Counter(zip(*(words[start:] for start in range(n)), strict=False))
 
 
 def score_captions(
@@ -51,8 +51,8 @@ def bleu_counts(candidate: Words, texts: Sequence[Words]) -> list[int]:
     for n in ORDERS:
         counts, allowed = ngrams(candidate, n), Counter[tuple[str, ...]]()
         for text in texts:
-            allowed |= ngrams(text, n)
-        matched.append((counts & allowed).total())
+            allowed |= counts & ngrams(text, n)
+        matched.append(allowed.total())
         proposed.append(counts.total())
     _, length = min((abs(len(text) - len(candidate)), len(text)) for text in texts)
     return [length, *matched, *proposed]
@@ -126,13 +126,15 @@ def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
 
 
 def _longest_common_subsequence(a: Words, b: Words) -> int:
-    above = [0] * (len(b) + 1)
+    """A row of the usual table is one integer, with a 0 where the row rises (Hyyrö, 2004)."""
+    places = defaultdict[str, int](int)
+    for place, word in enumerate(b):
+        places[word] |= 1 << place
+    row = ones = (1 << len(b)) - 1
     for word in a:
-        row = [0]
-        for j, other in enumerate(b):
-            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
-        above = row
-    return above[-1]
+        matched = row & places.get(word, 0)
+        row = ((row + matched) | (row - matched)) & ones
+    return len(b) - row.bit_count()
 
 
 # English articles and prepositions, less those that often end a sentence ("looking up", "outside").

@@ -19,7 +19,7 @@ from captioning.nn.encoders.region_bert import task_head
 from captioning.nn.encoders.steerable import SteerableEncoder
 from captioning.nn.layers.attention import DynamicMixtureAttention, RegionAttention
 from captioning.nn.layers.grounding import MatchTrust, WordMatcher
-from captioning.nn.layers.memory import FullTrace, Memory, Trace
+from captioning.nn.layers.memory import FullTrace, Memory, Trace, in_even_rows
 from captioning.nn.layers.pointer import Pointer
 from relgraph.errors import InputError
 from relgraph.graph import Names
@@ -122,10 +122,11 @@ class CaptionModel(nn.Module):
 
         Pass ``memory`` if the scenes are encoded already.
         """
-        memory, captions = memory or self.encode(batch.scenes), batch.captions
-        hidden = self.decoder(captions.inputs, captions.sequences, memory, trace)
-        logits = self.decoder.scores(hidden, captions.sequences.packing, memory)
-        return Output(logits, hidden, captions, memory, trace)
+        memory = memory or self.encode(batch.scenes)
+        captions, read = in_even_rows(batch.captions, memory)
+        hidden = self.decoder(captions.inputs, captions.sequences, read, trace)
+        logits = self.decoder.scores(hidden, captions.sequences.packing, read)
+        return Output(logits, hidden, batch.captions, memory, trace)
 
     def _attention(self, query_width: int, additive: int | None) -> RegionAttention:
         config, branches = self.config, self.encoder.branches

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from captioning.config import CrossEntropyConfig, SearchConfig
 from captioning.data.batch import CaptionBatch, Captions
 from captioning.data.vocabulary import UNK
-from captioning.nn.layers.memory import Memory
+from captioning.nn.layers.memory import Memory, in_even_rows
 from captioning.nn.model import CaptionModel
 from captioning.objectives.extra import ExtraTerms
 from captioning.objectives.revision import masked_word_losses, without_dropout
@@ -41,7 +41,7 @@ class CrossEntropy(nn.Module):
         smoothing, tokens = self.config.label_smoothing, len(captions.targets)
         draft = self._draft(batch)
         memory = model.encode(batch.scenes)
-        read = replace(captions, inputs=self._inputs(captions, memory))
+        read = replace(captions, inputs=self._inputs(*in_even_rows(captions, memory)))
         output = model(replace(batch, captions=read), memory, trace)
         terms = {
             "xe": Term(cross_entropy(output.logits, captions.targets, smoothing).sum(), tokens)

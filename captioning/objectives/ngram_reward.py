@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from captioning.data.batch import ROW_CAPTIONS
 from captioning.data.vocabulary import END, PAD, Vocabulary
 from captioning.metrics.scores import ORDERS, SIGMA
 
@@ -61,7 +62,9 @@ class NgramReward(nn.Module):
 
     def forward(self, images: Tensor, tokens: Tensor) -> Tensor:
         """Image numbers [B] and ``tokens`` [B, captions, steps] to rewards [B, captions]."""
-        slot = torch.arange(self.most, device=images.device)
+        # Asking makes a GPU's host wait, but spares every batch the cost of one crowded image.
+        most = self.most if self.most <= ROW_CAPTIONS else int(self.counts[images].max())
+        slot = torch.arange(most, device=images.device)
         present = slot < self.counts[images, None]  # [B, R]
         text = (self.first[images, None] + slot) * present
         lengths = self.lengths[text] * present

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from captioning.config import SearchConfig
 from captioning.data.batch import CaptionBatch, Captions, shifted
 from captioning.data.vocabulary import END, PAD, UNK
-from captioning.nn.layers.memory import Memory
+from captioning.nn.layers.memory import Memory, in_even_rows
 from captioning.nn.model import CaptionModel
 from captioning.objectives.words import word_losses
 from captioning.search.decode import greedy_draft
@@ -31,6 +31,9 @@ def masked_word_losses(
     Its context is each image's ``draft`` or, without one, the caption itself. Feedback changes the
     primary path, which then has to be run again and trained too: the loss is both paths' mean.
     """
+    if draft is not None and captions._image is not None:
+        draft = draft[captions._image]
+    captions, memory = in_even_rows(captions, memory)
     decoder, refiner, packing = model.decoder, model.refiner, captions.sequences.packing
     assert refiner is not None
     if refiner.feedback and draft is not None:
@@ -77,9 +80,9 @@ def measure_revision(
 
     End tokens are left out, since the length of a context gives them away.
     """
-    decoder, refiner, captions = model.decoder, model.refiner, batch.captions
+    captions, memory = in_even_rows(batch.captions, model.encode(batch.scenes))
+    decoder, refiner, packing = model.decoder, model.refiner, captions.sequences.packing
     assert refiner is not None
-    memory, packing = model.encode(batch.scenes), captions.sequences.packing
     hidden = decoder(captions.inputs, captions.sequences, memory)
     contexts = {
         "masked_loss": captions.padded,

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from captioning.retrieval.retriever import Match, Retriever
@@ -13,7 +12,9 @@ from captioning.retrieval.zero_shot import (
     stored_vectors,
 )
 from relgraph.errors import InputError
-from relgraph.files import Paths, as_paths
+from relgraph.files import Paths, as_path, as_paths, real_path
+from relgraph.graph import with_numbers
+from relgraph.io.outputs import SHEET, is_sheet, require_free
 from relgraph.io.photos import find_photos, photos_for, skip_broken
 from relgraph.io.store import RegionStore
 from relgraph.labelling.stores import label_store
@@ -26,7 +27,6 @@ from relgraph.runtime import progress
 from relgraph.splits import fingerprint
 
 MAX_SHEET = 100
-SHEET = "relgraph contact sheet"  # the title in its file
 
 
 def search_photos(
@@ -39,6 +39,7 @@ def search_photos(
     top: int = 10,
     sheet: str | Path | None = None,
     backbone: str | None = None,
+    overwrite: bool = False,
 ) -> list[Match]:
     """Find the photos that fit a sentence, the best first, as ``captioning search`` does.
 
@@ -52,16 +53,15 @@ def search_photos(
         top: How many to return.
         sheet: Also save them as one picture, in a file such as ``found.png``.
         backbone: For ``photos``, another SigLIP model than the default.
+        overwrite: Let the ``sheet`` replace a file that is not an earlier sheet.
     """
     triplet = triplet or (has_gap(query) and not run)
     _check(query, bool(photos), bool(store), bool(run), triplet, top, sheet, backbone)
-    found = {
-        key: path for key, path in find_photos(as_paths(photos)).items() if not _is_sheet(path)
-    }
+    found = {key: path for key, path in find_photos(as_paths(photos)).items() if not is_sheet(path)}
     if photos and not found:
         raise InputError("the only photos there are contact sheets")
-    if sheet and Path(sheet).resolve() in {path.resolve() for path in found.values()}:
-        raise InputError(f"{sheet}: is one of the photos being searched; save the sheet elsewhere")
+    store, sheet = store and as_path(store), sheet and as_path(sheet)
+    require_free(as_paths(sheet or None), found.values(), overwrite, is_sheet)
     if triplet:
         hits = find_triplets(query, Path(store or ""), top=top)
         matches = [Match(t.image_id, t.score, {" ".join(t[:3]): t.score}) for t in hits]
@@ -80,15 +80,6 @@ def search_photos(
         cells = [(m.photo, str(m.image_id), note) for m, note in zip(matches, notes, strict=True)]
         contact_sheet(query, cells, Path(sheet), SHEET)
     return matches
-
-
-def _is_sheet(path: Path) -> bool:
-    """An earlier sheet may lie among the photos. A PNG's title comes before its pixels."""
-    if path.suffix.lower() != ".png":
-        return False
-    with suppress(OSError), path.open("rb") as file:
-        return SHEET.encode() in file.read(512)
-    return False
 
 
 def _check(
@@ -143,11 +134,11 @@ def _by_run(
     if not store:
         model.recipe.require_photos_fit(model.run.path)
         name, path = next(iter(photos.items()))
-        folder = path.absolute().parents[name.count("/")].resolve()
+        folder = real_path(path.absolute().parents[name.count("/")])
         store = words.cache_folder() / "stores" / fingerprint([str(folder), model.recipe.text])
         broken = fill_store(photos, store, model.regions, revisions=model.recipe.revisions)
         skip_broken(broken, len(photos))
         ids = (label_store(store, model.labeller) if model.labeller else RegionStore(store)).ids
         rows = [row for row, key in enumerate(ids) if key in photos and key not in broken]
-    graphs = model.stored_graphs(Path(store), rows)
+    graphs = with_numbers(model.stored_graphs(Path(store), rows))
     return model.search(text, progress(graphs, "searching", "image"), top)

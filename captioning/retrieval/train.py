@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captioning.config.retrieval import ConsensusConfig, RankConfig, RetrievalConfig
+from captioning.data.readers import Columns
 from captioning.data.sets import Example, given_set
 from captioning.retrieval.batch import PairBatch
 from captioning.retrieval.concepts import ConceptGraph
@@ -18,6 +19,7 @@ from captioning.retrieval.model import Cedar
 from captioning.retrieval.retriever import Retriever
 from captioning.retrieval.zero_shot import require_text_space
 from captioning.training.prepare import prepare, resolve, sample_features, training_config
+from relgraph.files import as_path
 from relgraph.settings import as_flags
 from relgraph.training.loop import fit
 from relgraph.training.run import Run
@@ -35,14 +37,15 @@ def train_retriever(
     store: str | Path | None = None,
     skip_corrupt: bool = False,
     settings: Mapping[str, object] | None = None,
+    columns: Columns = None,
 ) -> None:
     """Do what ``captioning train`` does with a retrieval config, such as ``"cedar_siglip"``.
 
     The arguments are those of :func:`train_captioner`.
     """
-    given = given_set(captions, photos, store, None, skip_corrupt)
-    flags = as_flags(settings or {})
-    train_cedar(training_config([RetrievalConfig], config, Path(out), flags, given), Path(out))
+    given = given_set(captions, photos, store, None, skip_corrupt, columns)
+    flags, out = as_flags(settings or {}), as_path(out)
+    train_cedar(training_config([RetrievalConfig], config, out, flags, given), out)
 
 
 def train_cedar(config: RetrievalConfig, out: Path) -> None:

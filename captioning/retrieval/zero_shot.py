@@ -10,14 +10,14 @@ from torch import Tensor
 
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells
+from relgraph.graph import with_numbers
 from relgraph.hub import cached_revision
-from relgraph.io.photos import readable_photos, skip_broken
+from relgraph.io.photos import full_size, readable_photos, skip_broken
 from relgraph.io.store import RegionStore
 from relgraph.labelling.build import shared_extractor
 from relgraph.recipe import OWN_BOXES, Recipe
 from relgraph.regions import words
 from relgraph.regions.config import RegionConfig
-from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.runtime import chunks, progress
 from relgraph.splits import fingerprint
 
@@ -57,7 +57,7 @@ def kept_sentences(recipe: Recipe, sentences: Sequence[str]) -> Tensor:
 
 def stored_vectors(store: RegionStore) -> Iterator[tuple[str | int, Tensor]]:
     """A store's feature of the whole image is the backbone's own embedding of it."""
-    for graph in map(store.get, progress(range(len(store)), "searching", "image")):
+    for graph in with_numbers(map(store.get, progress(range(len(store)), "searching", "image"))):
         yield graph.image_id, F.normalize(graph["image"].x.float())[0]
 
 
@@ -73,8 +73,8 @@ def photo_vectors(backbone: str, photos: Mapping[str, Path]) -> Iterator[tuple[s
         missing = [(name, path) for name, path in photos.items() if keys[name] in wanted]
         log.info("extracting %d of %d photos, for this and later queries", len(missing), len(keys))
         opened = readable_photos(progress(missing, "extracting", "photo"), broken)
-        for batch in map(dict, chunks(opened, BATCH_SIZE)):
-            whole = {name: grid_cells(1, *photo.size) for name, photo in batch.items()}
+        for batch in extractor.batches(opened):
+            whole = {name: grid_cells(1, *full_size(photo)) for name, photo in batch.items()}
             for name, rows in extractor.describe(batch, whole, broken).items():
                 if name not in broken:
                     yield keys[name], F.normalize(rows.float())[0]

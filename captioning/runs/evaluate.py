@@ -21,7 +21,8 @@ from captioning.data.synthetic import shuffle_edge_labels, verb_accuracy
 from captioning.runs.inputs import RunInputs
 from captioning.runs.trained import TrainedModel
 from captioning.runs.writer import SEARCH_BATCH
-from relgraph.files import atomic
+from relgraph.files import read_text, real_path, write_text
+from relgraph.graph import with_numbers
 from relgraph.runtime import chunks, progress
 from relgraph.training.cluster import spread
 
@@ -37,7 +38,7 @@ def own_sets(model: RunInputs) -> list[CaptionSet]:
 def whole_unless_split(source: CaptionSet, split: Split) -> CaptionSet:
     """Another caption file than the run's own is scored whole if it has no splits."""
     if source.captions and not source.split:
-        images = read_catalogue(Path(source.captions).resolve(), source.skip_corrupt)
+        images = read_catalogue(real_path(source.captions), source.skip_corrupt, source.columns)
         if not any(image.split for image in images):
             log.info("%s has no splits, so all its images are scored", source.captions)
             source = replace(source, split=split)
@@ -51,7 +52,7 @@ def examples_to_score(
     examples = [e for s in with_stores(sources, scratch) for e in _examples(members[0], s, split)]
     for member in members if split != "train" else ():
         examples = unseen(member, examples)
-    return examples
+    return list(with_numbers(examples, Example.graph))
 
 
 def unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
@@ -82,8 +83,14 @@ def write_results(path: Path, examples: Sequence[Example], captions: Sequence[st
     """Write a COCO results file, in ASCII, which pycocotools reads in any locale."""
     ids = (example.image.typed_id for example in examples)
     rows = [{"image_id": i, "caption": text} for i, text in zip(ids, captions, strict=True)]
-    with atomic(path) as temporary:
-        temporary.write_text(json.dumps(rows, indent=1))
+    write_text(path, json.dumps(rows, indent=1))
+
+
+def is_results_file(path: Path) -> bool:
+    """Whether :func:`write_results` wrote this. References may have the same keys."""
+    rows = json.loads(text := read_text(path))
+    own = {row["image_id"]: {key: row[key] for key in ("image_id", "caption")} for row in rows}
+    return bool(own) and text == json.dumps(list(own.values()), indent=1)
 
 
 def caption_examples(

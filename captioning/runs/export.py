@@ -8,7 +8,7 @@ from captioning.config.data import TaskConfig
 from captioning.runs.inputs import RunInputs
 from captioning.runs.location import locate
 from relgraph.errors import InputError
-from relgraph.files import expecting, read_json, write_json
+from relgraph.files import as_path, expecting, read_json, write_json
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.recipe import OWN_BOXES, PHOTOS
 from relgraph.regions.config import OWL_VIT, SIGLIP, RegionSettings
@@ -27,13 +27,14 @@ USES = {
 }
 
 
-def export(run: str | Path, out: str | Path) -> None:
+def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None:
     """Write what using a model needs, with a card, as ``captioning export`` does.
 
     Args:
         run: A captioner's or a retriever's run.
         out: A new folder. It serves wherever the run does, and holds no photo's features and no
             path of this machine.
+        overwrite: Write into a folder that is not empty, in place of any earlier export.
     """
     path = locate(run)
     if (task := task_of(path)) not in USES:
@@ -47,7 +48,7 @@ def export(run: str | Path, out: str | Path) -> None:
     used = [model.recipe.detector, model.recipe.backbone, SIGLIP if _object_models(model) else None]
     if model.recipe.source != PHOTOS or model.recipe.detector == OWN_BOXES:
         use = use.replace("PHOTO ", "--store STORE ").replace("--photos DIR", "--store STORE")
-    with exporting(source, Path(out)) as folder:
+    with exporting(source, as_path(out), overwrite) as folder:
         regions = config.regions
         regions.detector, regions.backbone = map(folder.place, (regions.detector, regions.backbone))
         _add_faster_rcnn(folder.folder, regions)

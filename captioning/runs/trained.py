@@ -18,12 +18,11 @@ from captioning.runs.inputs import RunInputs
 from captioning.runs.location import Runs, locate, locate_all
 from captioning.runs.steering import Request
 from captioning.runs.writer import SEARCH_BATCH, Candidate, Writer
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.files import expecting
 from relgraph.graph import Names
 from relgraph.labelling.build import shared_extractor
 from relgraph.labelling.labellers import StoredEdges
-from relgraph.regions.extraction import BATCH_SIZE
 from relgraph.runtime import chunks, default_device
 from relgraph.settings import as_flags, load_config, override
 from relgraph.training.run import Run
@@ -41,9 +40,10 @@ class TrainedModel(RunInputs):
         super().__init__(run, config)
         sizes = self.channels, len(self.predicates), len(self.vocabulary)
         names = self._names() if reads_names(config.model) else None
-        self.network = CaptionModel(
-            config.model, *sizes, config.region_tasks, names, self.vocabulary
-        )
+        with if_memory_runs_out("in a new run, lower --model.width or the number of layers"):
+            self.network = CaptionModel(
+                config.model, *sizes, config.region_tasks, names, self.vocabulary
+            )
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
         self.extractor = shared_extractor(
             self.regions.recipe().with_revisions(self.recipe.revisions)
@@ -104,8 +104,7 @@ class TrainedModel(RunInputs):
                 "give --store, after `relgraph extract` and "
                 f"`relgraph label STORE --edges FILE --name {labeller.name}`"
             )
-        for batch in chunks(photos, BATCH_SIZE):
-            graphs = self.extractor(dict(batch))
+        for graphs in map(self.extractor, self.extractor.batches(photos)):
             yield from map(labeller, graphs) if labeller else graphs
 
     @cached_property

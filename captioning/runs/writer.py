@@ -20,7 +20,8 @@ from captioning.nn.model import CaptionModel
 from captioning.runs.steering import Phrases, Request, further, plan
 from captioning.search.decode import decode
 from captioning.search.required import Required
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out
+from relgraph.graph import require_numbers
 from relgraph.io.relations.phrases import singular
 from relgraph.runtime import autocast, chunks
 from relgraph.splits import fingerprint
@@ -75,6 +76,7 @@ class Writer:
 
     def planned(self, graph: HeteroData) -> list[Draft]:
         """The sentences to begin with. A request that does not suit the graph is refused here."""
+        require_numbers(graph)
         if not (self.steerable or self.request.objects):
             return [Draft(graph, None, self.required)]
         outlines = plan(graph, self.request, self.search.max_words)
@@ -150,7 +152,8 @@ class Writer:
         seed = fingerprint([self.search.seed, [draft.graph.image_id for draft in drafts]])
         generator = torch.Generator(self.device).manual_seed(int(seed, 16))
         members = [(network, self._scenes(network, drafts)) for network in self.networks]
-        with autocast(self.device, self.precision):
+        advice = "lower --search.beam_size, --search.n_best or --search.max_words"
+        with autocast(self.device, self.precision), if_memory_runs_out(advice):
             found = decode(members, self.search, generator, required)
         results = zip(found.tokens, found.tokens.tolist(), found.scores.tolist(), strict=True)
         for draft, (tokens_found, rows, scores) in zip(drafts, results, strict=True):
@@ -160,6 +163,11 @@ class Writer:
                 for row, score in zip(rows, scores, strict=True)
                 if score != -math.inf
             ]
+            if any(map(math.isnan, scores)) or not (draft.found or require):
+                raise InputError(
+                    f"image {draft.graph.image_id}: the model computes NaN or infinity; "
+                    "its weights or this image's features may be damaged"
+                )
 
     def _scenes(self, network: CaptionModel, drafts: Sequence[Draft]) -> SceneBatch:
         outlines = [d.outline.reworded(d.slots) for d in drafts if d.outline]

@@ -21,8 +21,8 @@ from captioning.data.sets import (
     graphs_of,
     has_captions,
     load_examples,
+    read_as,
     resolved,
-    skipping,
     with_paths,
     with_stores,
 )
@@ -30,7 +30,7 @@ from captioning.data.vocabulary import SLOTS, Vocabulary
 from captioning.runs.inputs import needs_relation_model, run_labeller
 from captioning.runs.location import locate
 from relgraph.errors import InputError
-from relgraph.files import expecting
+from relgraph.files import expecting, real_path
 from relgraph.io.relations.phrases import singular
 from relgraph.io.store import row_checksums, stored_recipe
 from relgraph.recipe import SYNTHETIC, Recipe
@@ -68,7 +68,7 @@ def training_config(
                 "the config has several data sets; give `entities` to one of them there"
             )
         settings.data = [replace(source, entities=given.entities) for source in settings.data]
-    settings.data = skipping(settings.data, given.skip_corrupt)
+    settings.data = read_as(settings.data, given)
     return settings
 
 
@@ -97,7 +97,7 @@ def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Con
         )
     config = replace(config, data=[resolved(source) for source in config.data])
     if isinstance(config, CaptionConfig):
-        text = [str(Path(path).resolve()) for path in config.steering.text]
+        text = [str(real_path(path)) for path in config.steering.text]
         read_lines(text)  # refuse a bad file now, not after the photos are extracted
         config.steering = replace(config.steering, text=text)
     synthetic = [bool(source.synthetic) for source in config.data]

@@ -9,6 +9,7 @@ import torch
 
 from captioning.config import CaptionConfig
 from captioning.config.model import has_gcn, reads_names
+from captioning.data.readers import Columns
 from captioning.data.sets import Example, given_set
 from captioning.objectives.reward import RewardFunction
 from captioning.runs.export import inherited_terms
@@ -30,6 +31,7 @@ from captioning.training.tuning import (
     start_new_words,
 )
 from relgraph.errors import InputError
+from relgraph.files import as_path
 from relgraph.regions.config import RegionConfig
 from relgraph.settings import as_flags
 from relgraph.training.cluster import on_main
@@ -52,6 +54,7 @@ def train_captioner(
     skip_corrupt: bool = False,
     settings: Mapping[str, object] | None = None,
     reward: RewardFunction | None = None,
+    columns: Columns = None,
 ) -> None:
     """Do what ``captioning train`` does.
 
@@ -66,10 +69,12 @@ def train_captioner(
         settings: Values that replace the config's, such as ``{"scst.epochs": 5}``.
         reward: Takes the place of ``scst.reward``. It gets a list of captions and a list of each
             one's references, and returns a number for each caption.
+        columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
+            names leave a doubt: ``{"caption": "german"}``.
     """
-    given = given_set(captions, photos, store, entities, skip_corrupt)
-    flags = as_flags(settings or {})
-    train(training_config([CaptionConfig], config, Path(out), flags, given), Path(out), reward)
+    given = given_set(captions, photos, store, entities, skip_corrupt, columns)
+    flags, out = as_flags(settings or {}), as_path(out)
+    train(training_config([CaptionConfig], config, out, flags, given), out, reward)
 
 
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from relgraph.cli.console import JSON_FLAG, SEVERAL, Command, CommandLine, Settings
+from relgraph.cli.console import JSON_FLAG, OVERWRITE_FLAG, SEVERAL, Command, CommandLine, Settings
 from relgraph.cli.help import describe_settings
 from relgraph.io.names import names_to_look_for
 from relgraph.regions.config import (
@@ -134,6 +134,7 @@ def _matching_in_use(given: Namespace) -> list[str]:
 
 def _add_output(add: Callable[..., object], default: str) -> None:
     add("--out", type=Path, default="graphs", metavar="DIR", help="for the files (default: graphs)")
+    add("--overwrite", **OVERWRITE_FLAG)
     add(
         "--min-score",
         type=float,
@@ -153,7 +154,7 @@ def _add_output(add: Callable[..., object], default: str) -> None:
 
 def _add_regions(add: Callable[..., object]) -> None:
     add("--names", metavar="A,B,C|FILE", help="look for these names only")
-    add("--boxes", type=Path, **SEVERAL, metavar="FILE", help="your own boxes, as COCO instances")
+    add("--boxes", type=Path, **SEVERAL, metavar="PATH", help="your own boxes: COCO, VOC or YOLO")
     add(
         "--precision",
         default="auto",

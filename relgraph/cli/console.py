@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import errno
 import io
 import json
 import logging
@@ -15,16 +16,22 @@ from typing import Any, NamedTuple
 
 from relgraph import __version__
 from relgraph.cli.help import describe_configs, describe_settings
-from relgraph.errors import InputError
+from relgraph.errors import InputError, causes, lacks_memory
+from relgraph.files import with_home
 from relgraph.plugins import load_plugin
 from relgraph.regions.config import RegionConfig, RegionSettings
 from relgraph.settings import find_config, flag_names, load_task_config, table_flags, unknown
+from relgraph.text import harmless
 
 Command = Callable[..., object]
 
 HELP = ("-h", "--help")
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 JSON_FLAG = {"dest": "as_json", "action": "store_true", "help": "print JSON instead of text"}
+OVERWRITE_FLAG = {
+    "action": "store_true",
+    "help": "also replace files that are yours, or that you have edited; never an input",
+}
 
 
 class Settings(NamedTuple):
@@ -111,6 +118,7 @@ class CommandLine:
         add = self.add("export", summary, "runs/mine --out shared/mine")
         add("run", metavar="RUN", help=what)
         add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+        add("--overwrite", action="store_true", help="write into a folder that is not empty")
 
     def allow_plugins(self, *commands: str) -> None:
         """Give ``--plugin`` to these commands, which build models."""
@@ -120,7 +128,19 @@ class CommandLine:
             add("--plugin", action="append", metavar="FILE|MODULE", help=about)
 
     def run(self, argv: Sequence[str] | None) -> int:
-        argv = sys.argv[1:] if argv is None else argv
+        try:
+            try:
+                return self._run(sys.argv[1:] if argv is None else argv)
+            finally:
+                sys.stdout.flush()  # now, as a failure on the way out would be a traceback
+        except OSError as error:  # of stdout, to which nothing more may be written
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):  # as after `| head`
+                return 141
+            return self._fail(f"the output: {error.strerror}")
+
+    def _run(self, argv: Sequence[str]) -> int:
+        argv = [re.sub(r"^(--[^=]+=)?(.*)", _at_home, word, count=1) for word in argv]
         for parser, table in self.tables:
             for flag in {word.partition("=")[0] for word in argv if word.startswith(table)}:
                 parser.add_argument(flag, dest="flags", action=_Collect, help=argparse.SUPPRESS)
@@ -130,6 +150,7 @@ class CommandLine:
         options = vars(arguments)
         command = options.pop("command")
         handler = logging.StreamHandler()
+        handler.setFormatter(_Harmless())
         loggers = [logging.getLogger(name) for name in ("relgraph", self.parser.prog)]
         # In training and scoring, the other processes would only repeat what the first says.
         quiet = command in ("train", "eval") and os.environ.get("RANK", "0") != "0"
@@ -144,15 +165,15 @@ class CommandLine:
                 known = re.findall(r"--[\w.-]+", self.parsers[command].format_help())
                 known += self.settings[command].flags() if command in self.settings else []
                 raise InputError(unknown("option", extra[0].split("=")[0], known))
+            if loop := next(filter(None, (_loop(w.split("=", 1)[-1]) for w in argv[1:])), None):
+                raise InputError(loop)
             for source in options.pop("plugin", None) or ():
                 load_plugin(source)
             self.find(command)(**options)
-        except InputError as error:
-            return self._fail(str(error))
-        except OSError as error:
-            return self._fail(
-                f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            )
+        except Exception as error:
+            if (message := explained(error)) is None:
+                raise
+            return self._fail(message)
         except KeyboardInterrupt:
             print("stopped", file=sys.stderr)
             return 130
@@ -178,8 +199,46 @@ class CommandLine:
         parser.epilog = "\n\n".join(parts)
 
     def _fail(self, message: str) -> int:
-        print(f"{self.parser.prog}: error: {message}", file=sys.stderr)
+        lines = "\n  ".join(map(harmless, message.split("\n  ")))
+        print(f"{self.parser.prog}: error: {lines}", file=sys.stderr)
         return 1
+
+
+def explained(error: Exception) -> str | None:
+    """The message for a failure that a user can mend; ``None`` for a fault in the code."""
+    if lacks_memory(error):
+        notes = (note for cause in causes(error) for note in getattr(cause, "__notes__", ()))
+        place = "GPU memory" if re.search("CUDA|MPS", str(error)) else "memory"
+        return f"out of {place}: {next(notes, 'free some, or give the command less at a time')}"
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+        return (
+            "a process that loads batches was killed, perhaps for lack of memory; "
+            "lower --runtime.workers, and the same command carries on from the last checkpoint"
+        )
+    if isinstance(error, OSError) and error.filename:
+        return _loop(str(error.filename)) or f"{error.filename}: {error.strerror}"
+    if isinstance(error, InputError | OSError) and not isinstance(error, BrokenPipeError):
+        return str(error)
+    return None
+
+
+def _loop(path: str) -> str | None:
+    """Most of pathlib takes such a link for a missing file."""
+    try:
+        Path(path).stat()
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.ELOOP:
+            return f"{path}: is, or lies in, a link that points to itself"
+    return None
+
+
+def _at_home(word: re.Match[str]) -> str:
+    return (word[1] or "") + with_home(word[2])
+
+
+class _Harmless(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return harmless(super().format(record))
 
 
 class _Collect(argparse.Action):
@@ -195,7 +254,6 @@ def print_json(content: object) -> None:
 
 def report_broken(broken: Mapping[str, str]) -> None:
     """End a command that has done all the photos it could with one message on the others."""
-    if len(broken) == 1:
-        raise InputError(*broken.values())
+    title = [f"{len(broken)} photos were skipped:"] * (len(broken) > 1)
     if broken:
-        raise InputError("\n  ".join([f"{len(broken)} photos were skipped:", *broken.values()]))
+        raise InputError("\n  ".join([*title, *map(harmless, broken.values())]))

@@ -2,20 +2,23 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.cli.console import print_json, report_broken
-from relgraph.drawing.sources import Drawable, drawables
+from relgraph.drawing.sources import Drawable, drawables, files_read
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
+from relgraph.files import real_path
 from relgraph.graph import box_names, without_features
-from relgraph.io.export import graph_to_dict, printable
-from relgraph.io.graph_files import output_path, save_graph
+from relgraph.io.export import graph_to_dict
+from relgraph.io.graph_files import output_path, write_graph
+from relgraph.io.ids import ANY_STEM, ByImage, telling
 from relgraph.io.names import names_to_look_for
+from relgraph.io.outputs import is_output, require_free
 from relgraph.io.photos import find_photos, open_photo, photos_for, readable_photos
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.regions.config import (
@@ -29,6 +32,7 @@ from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import Precision, progress
+from relgraph.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +43,7 @@ def run_graph(
     photos: list[str],
     model: str | None,
     out: Path,
+    overwrite: bool,
     top: int | None,
     min_score: float | None,
     formats: list[str] | None,
@@ -53,9 +58,16 @@ def run_graph(
     config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
     formats = formats or ["json", "png"]
     found = find_photos(photos)
-    pictures = {output_path(out, key, "png").resolve() for key in found}  # from an earlier call
-    found = {image_id: path for image_id, path in found.items() if path.resolve() not in pictures}
+    pictures = {real_path(path) for path in _outputs(out, found, ["png"]) if is_output(path)}
+    found = {key: path for key, path in found.items() if real_path(path) not in pictures}
     own = OwnBoxes(boxes, found) if boxes else None
+    inputs = [
+        *found.values(),
+        names,
+        *(own.files if own else ()),
+        *labeller.model.run.path.iterdir(),
+    ]
+    require_free(_outputs(out, found, formats), inputs, overwrite)
     extractor = RegionExtractor(labeller.model.regions(config), boxes=own, precision=precision)
     if not (labeller.model.needs_features or config.attributes):
         try:
@@ -88,6 +100,7 @@ def run_draw(
     ids: list[str] | None,
     photos: list[str] | None,
     out: Path,
+    overwrite: bool,
     formats: list[str] | None,
     limit: int | None,
     edges: str,
@@ -100,20 +113,19 @@ def run_draw(
     names = ", ".join(map(str, sources))
     found = find_photos(photos or [])
     files = photos_for((item.file_name for item in listed), found)
-    chosen = _choose(listed, ids, names)
+    chosen, near = _choose(listed, ids, names), ByImage(found.items()).near
     if photos and not ids:
         chosen = [item for item in chosen if item.file_name in files]
-        if listed and not chosen:
-            raise InputError(f"{names}: none of its photos is there, such as {listed[0].file_name}")
-        if len(chosen) < len(listed):
-            log.info("%d images have no photo there, and are left out", len(listed) - len(chosen))
+        if lost := [item.file_name for item in listed if item.file_name not in files]:
+            example = telling(lost, found)
+            if not chosen:
+                raise InputError(f"{names}: none of its photos is there, such as {example}")
+            log.info("%d images have no photo there, and are left out: %s", len(lost), example)
     if not ids and limit is not None and len(chosen) > limit:
         log.info("taking the first %d of %d images; see --id and --limit", limit, len(chosen))
         chosen = chosen[:limit]
-    inputs = {path.resolve() for path in (*sources, *found.values())}
-    for path in (output_path(out, item.image_id, kind) for item in chosen for kind in formats):
-        if path.resolve() in inputs:
-            raise InputError(f"{path}: is one of the files being read; give another --out")
+    inputs = [*(file for source in sources for file in files_read(source)), *found.values()]
+    require_free(_outputs(out, (item.image_id for item in chosen), formats), inputs, overwrite)
 
     broken = {}
     bar = progress(chosen, "drawing", "graph")
@@ -121,7 +133,7 @@ def run_draw(
         top = shown.get("top", None if item.annotated else TOP)
         try:
             if photos and item.file_name not in files:
-                raise InputError(f"{item.file_name}: not among the photos")
+                raise InputError(f"{item.file_name}: not among the photos{near(item.file_name)}")
             photo = open_photo(files[item.file_name]) if photos else None
             graph = item.graph(photo)
         except InputError as error:
@@ -141,10 +153,16 @@ def _choose(listed: list[Drawable], ids: list[str] | None, names: str) -> list[D
     if len(by_id) < len(listed):
         [(twice, _)] = Counter(item.image_id for item in listed).most_common(1)
         raise InputError(f"{names}: two graphs have the id {twice!r}; give one source or --split")
-    known = {item.file_name: item for item in listed} | by_id
-    if missing := [key for key in ids or [] if key not in known]:
-        raise InputError(f"{names}: has no image {missing[0]!r}; one is {listed[0].image_id!r}")
-    return [known[key] for key in ids] if ids else listed
+    known = ByImage(({item.file_name: item for item in listed} | by_id).items())
+    chosen = {key: known.get(key, ANY_STEM) for key in ids or ()}
+    if missing := next((key for key, item in chosen.items() if not item), None):
+        like = known.near(missing) or f"; one is {listed[0].image_id!r}"
+        raise InputError(f"{names}: has no image {missing!r}{like}")
+    return list(filter(None, chosen.values())) or listed
+
+
+def _outputs(out: Path, ids: Iterable[str], formats: Sequence[str]) -> list[Path]:
+    return [output_path(out, image_id, kind) for image_id in ids for kind in formats]
 
 
 def run_extract(
@@ -190,7 +208,7 @@ def _write(
 
             draw_graph(graph, photo, path, top=top, min_score=min_score)
         else:
-            save_graph(graph, path)
+            write_graph(graph, path)
 
 
 def _triplets(graph: HeteroData, top: int | None, min_score: float | None) -> str:

@@ -8,6 +8,7 @@ from relgraph.relations.config import RelationConfig
 from relgraph.relations.evaluate import evaluate
 from relgraph.relations.model import locate
 from relgraph.settings import as_settings, load_config
+from relgraph.text import harmless
 
 TASKS = {"predcls": "PredCls", "sgdet": "SGDet"}
 
@@ -52,7 +53,7 @@ def _by_predicate(result: Mapping[str, Any], k: int, head: str) -> Iterator[str]
     for name, row in sorted(rows.items(), key=lambda item: -item[1]["triples"]):
         cells = [(row["predicate_detection"], "recall")]
         cells += [(row[task]["graph_constraint"], f"R@{k}") for task in tasks]
-        yield f"{name:{width}}{row['triples']:9}" + "".join(
+        yield f"{harmless(name):{width}}{row['triples']:9}" + "".join(
             f"{100 * cell['motifs'][key]:8.1f} /{100 * cell['frequency'][key]:6.1f}"
             for cell, key in cells
         )

@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 from relgraph.drawing.figure import save_figure
 from relgraph.drawing.sheet import FAINT_INK, INK, Look, font, font_warnings
 from relgraph.errors import InputError
-from relgraph.io.export import printable
 from relgraph.io.photos import open_photo
+from relgraph.text import printable
 
 log = logging.getLogger(__name__)
 

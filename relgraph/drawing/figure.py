@@ -23,9 +23,10 @@ from relgraph.drawing.sheet import Half, Label, Look, font_warnings
 from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
 from relgraph.drawing.tags import place_tags
 from relgraph.errors import InputError
-from relgraph.files import atomic
-from relgraph.io.export import printable
+from relgraph.files import as_path, buffered
+from relgraph.io.outputs import require_free
 from relgraph.io.photos import Photo, open_photo
+from relgraph.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,8 @@ def draw_graph(
         mentions: The caption's noun phrases, as a captioner's ``mentions`` gives them. Each gets
             the colour of its box, which is then always shown.
     """
+    if path is not None and isinstance(photo, str | Path):
+        require_free([as_path(path)], [photo], overwrite=True)
     boxed = [mention for mention in mentions if mention["box"] is not None]
     mentioned = [box for mention in boxed for box in (mention["box"], *mention.get("others", ()))]
     if strays := [box for box in mentioned if not 0 <= box < len(graph["box"].xyxy)]:
@@ -122,7 +125,7 @@ def draw_graph(
         second.apply_aspect()
         root = figure.canvas.figure
         if path is not None:
-            save_figure(root, Path(path))
+            save_figure(root, as_path(path))
     return root
 
 
@@ -156,8 +159,8 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
 def save_figure(figure: Figure, path: Path, **options: Any) -> None:
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
-    with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), atomic(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:].lower(), **options)
+    with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), buffered(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), **options)
 
 
 def _draw_photo(half: Half, image: Image.Image, summary: Summary, pixels: Array) -> None:

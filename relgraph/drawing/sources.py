@@ -12,8 +12,10 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError
 from relgraph.graph import MAX_ATTRIBUTES
 from relgraph.io.graph_files import graph_from_dict, is_graph_file, read_graphs
-from relgraph.io.relations import AnnotatedImage, read_relations
+from relgraph.io.photos import full_size
+from relgraph.io.relations import COMPANIONS, AnnotatedImage, read_relations
 from relgraph.io.store import RegionStore, list_shards
+from relgraph.io.units import warn_of_misfit
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,14 @@ def drawables(source: Path, edges: str, split: str | None) -> list[Drawable]:
     ]
 
 
+def files_read(source: Path) -> list[Path]:
+    """All that :func:`drawables` may open. A relation file has its names and sizes beside it."""
+    if source.is_dir():
+        return list(source.rglob("*.json"))
+    beside = (source.with_name(f"{name}.json") for name in COMPANIONS)
+    return [source] if is_graph_file(source) else [source, *beside]
+
+
 def _pick(graphs: RegionStore | list[HeteroData], row: int, _: object) -> HeteroData:
     return graphs[row]
 
@@ -63,7 +73,9 @@ def _attributes(image: AnnotatedImage, box: int) -> list[str]:
 def _graph(image: AnnotatedImage, photo: Image.Image | None) -> HeteroData:
     """Without a stated size, take the photo's or, failing that, the extent of the boxes."""
     extent = [max([1.0, *(box[side] for box in image.boxes)]) for side in (2, 3)]
-    width, height = image.size or (photo.size if photo else extent)
+    width, height = image.size or (full_size(photo) if photo else extent)
+    if photo and not image.size:
+        warn_of_misfit(f"image {image.image_id}", image.boxes, (width, height))
     boxes = [
         {"label": label, "xyxy": xyxy, "attributes": _attributes(image, number)}
         for number, (label, xyxy) in enumerate(zip(image.labels, image.boxes, strict=True))

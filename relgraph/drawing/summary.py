@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.io.export import graph_to_dict, printable
+from relgraph.io.export import graph_to_dict
 from relgraph.regions.words import default_names
+from relgraph.text import printable
 
 TOP = 6
 MAX_SHOWN = 100  # of relations, and of boxes that are in none

@@ -1,6 +1,5 @@
 """Scene graphs as plain data, and in other programs' formats. Only forward edges are exported."""
 
-import re
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -8,6 +7,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, attribute_words
+from relgraph.text import printable
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -106,11 +106,6 @@ def to_dot(graph: HeteroData) -> str:
     ]
     head = [f"digraph {_quoted(str(graph.image_id))} {{", "  node [shape=box, style=rounded];"]
     return "\n".join([*head, *nodes, *edges, "}", ""])
-
-
-def printable(text: str) -> str:
-    """One line, without the characters that XML forbids or a terminal obeys."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "?", " ".join(text.split()))
 
 
 def _quoted(text: str) -> str:

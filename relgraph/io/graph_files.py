@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.files import atomic, check_version, expecting, read_json, write_json
+from relgraph.files import as_path, check_version, expecting, read_json, write_json, write_text
 from relgraph.geometry import as_boxes
 from relgraph.graph import UNKNOWN, make_graph, moved_boxes, set_attributes, set_edges
 from relgraph.io.export import (
@@ -23,12 +24,14 @@ from relgraph.io.export import (
     decimals,
     edges_by_score,
     graph_to_dict,
-    printable,
     to_dot,
     to_graphml,
 )
+from relgraph.io.outputs import digest
 from relgraph.io.photos import Photo, photo_path
+from relgraph.io.units import warn_of_misfit
 from relgraph.recipe import STALE
+from relgraph.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +43,24 @@ def save_graph(graph: HeteroData, path: str | Path) -> None:
     """Write a scene graph as ``.json``, ``.graphml`` or ``.dot``; the suffix picks the format.
 
     JSON keeps everything, features included, and :func:`load_graph` reads it back. For a picture,
-    use :func:`draw_graph`.
+    use :func:`draw_graph`. A changed graph that is saved over its file counts as edited, so no
+    command replaces it without ``--overwrite``.
     """
-    path = Path(path)
+    path, before = as_path(path), None
+    with suppress(InputError, AttributeError):
+        if path.suffix.lower() == ".json" and path.is_file():
+            before = (content := read_json(path)).get("digest") or digest(content)
+    write_graph(graph, path, before)
+
+
+def write_graph(graph: HeteroData, path: Path, before: str | None = None) -> None:
+    """``before`` is the digest of the file that this graph is an edit of."""
     suffix = path.suffix.lower()
     if suffix == ".json":
-        write_json(path, {"version": VERSION} | graph_to_dict(graph) | _extras(graph))
+        content = {"version": VERSION} | graph_to_dict(graph) | _extras(graph)
+        write_json(path, content | {"digest": before or digest(content)})
     elif write := {".graphml": to_graphml, ".dot": to_dot, ".gv": to_dot}.get(suffix):
-        with atomic(path) as temporary:
-            temporary.write_text(write(graph), "utf-8")
+        write_text(path, write(graph))
     else:
         raise InputError(f"{path}: use .json, .graphml or .dot, or draw_graph for a picture")
 
@@ -79,7 +91,7 @@ def load_graph(path: str | Path, *, photo: Photo | None = None) -> HeteroData:
 
     Name the graph's ``photo`` so that a captioner can compute the features that the file lacks.
     """
-    graphs = read_graphs(Path(path))
+    graphs = read_graphs(as_path(path))
     if len(graphs) != 1:
         raise InputError(f"{path}: holds {len(graphs)} graphs, not one")
     graphs[0].photo = photo_path(photo) or photo or ""
@@ -96,6 +108,8 @@ def read_graphs(path: Path) -> list[HeteroData]:
                 graphs.append(graph_from_dict(record))
             except InputError as error:
                 raise InputError(f"{path}: {error}") from error
+            boxes, size = graphs[-1]["box"].xyxy.tolist(), graphs[-1]["image"].wh[0].tolist()
+            warn_of_misfit(f"{path}, image {graphs[-1].image_id}", boxes, size)
     return graphs
 
 
@@ -114,8 +128,8 @@ def graph_from_dict(record: dict[str, Any]) -> HeteroData:
     """Only the keys of ``graph_to_dict`` are needed, and scores may be left out."""
     boxes, relations = record["boxes"], record["relations"]
     size = float(record["width"]), float(record["height"])
-    if not all(0 < side < math.inf for side in size):
-        raise InputError(f"width and height must be above 0, not {size}")
+    if not all(1e-9 < side < 2**31 for side in size):
+        raise InputError(f"width and height must be above 0 and below 2^31, not {size}")
     order = list(map(int, record.get("edge_order", [])))
     if sorted(order) == list(range(len(relations))):  # else relations were added or taken out
         relations = [relations[number] for number in order]
@@ -130,10 +144,13 @@ def graph_from_dict(record: dict[str, Any]) -> HeteroData:
     recipe = record.get("recipe") or {}
     if not isinstance(recipe, dict):
         raise InputError(f"its recipe must be a JSON object, not {recipe!r:.60}")
-    if isinstance(record["image_id"], list | dict):
-        raise InputError(f"image_id must be a name or a number, not {record['image_id']!r:.60}")
+    image_id = record["image_id"]
+    if not (
+        isinstance(image_id, str | int) or (type(image_id) is float and math.isfinite(image_id))
+    ):
+        raise InputError(f"image_id must be a name or a number, not {image_id!r:.60}")
     graph = make_graph(
-        record["image_id"],
+        image_id,
         size,
         xyxy,
         label,

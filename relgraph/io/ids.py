@@ -2,11 +2,12 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from functools import cache
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from itertools import islice, product
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from relgraph.errors import InputError
@@ -17,6 +18,11 @@ Rule = Sequence[tuple[Key, Key]]
 """Ways to match, the closest first: the key of a known name, and of the one that is asked for."""
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".avif"}
+SUFFIXES |= {".heic", ".heif"}
+SUFFIX = rf"\.(?i:{'|'.join(sorted(suffix[1:] for suffix in SUFFIXES))})"
+_LAST_SUFFIX = re.compile(rf"(?<=[^/]){SUFFIX}\Z")
+_NUMBER = re.compile(r"(?i:coco_\w+_)?0*([0-9]+)")
+_COCO = re.compile(r"(coco_\w+_)?[0-9]{12}")
 
 
 def as_id(value: object, strict: bool = False) -> str:
@@ -44,49 +50,79 @@ def _slashed(name: str) -> str:
     return name.replace("\\", "/")
 
 
-@cache
-def _ending(depth: int) -> Key:
-    return lambda name: "/".join(_slashed(name).split("/")[-depth:])
+def folded(name: str) -> str:
+    """The same for any letter case, and for composed and decomposed accents."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", _slashed(name)).casefold())
+
+
+def _last(name: str) -> str:
+    return _slashed(name).rpartition("/")[2]
+
+
+def _bare(name: str) -> str:
+    return _LAST_SUFFIX.sub("", name)
 
 
 def _stem(name: str) -> str:
     """A name without its folders and, if it has a photo's suffix, without that."""
-    path = PurePosixPath(_slashed(name))
-    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+    return _bare(_last(name))
 
 
 def _short_id(name: str) -> str:
     """``val2014/COCO_val2014_000000000042.jpg``, ``000000000042`` and ``42.png`` give "42"."""
-    number = re.fullmatch(r"(?:COCO_\w+_)?0*([0-9]+)", bare := _stem(name))
-    return number[1] if number else bare
+    number = _NUMBER.fullmatch(stem := _stem(name))
+    return number[1] if number else stem
+
+
+def _folded_stem(name: str) -> str:
+    return folded(_stem(name))
+
+
+def _folded_id(name: str) -> str:
+    return folded(_short_id(name))
+
+
+def _coco_number(name: str) -> str:
+    """For a bare number, or one of COCO's names. ``42.jpg`` is another data set's photo."""
+    counts = _last(name).isdecimal() or _COCO.fullmatch(_folded_stem(name))
+    return _short_id(name) if counts else f"/{name}"
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", _folded_stem(_bare(name)))
 
 
 def listed_id(name: str) -> str:
     """A name without folder, suffix, case or leading zeros. COCO's ids keep ``coco:`` in front."""
-    name = name.strip().lower()
-    if (path := PureWindowsPath(name)).suffix in SUFFIXES:
-        name = path.stem
+    name = folded(name.strip())
+    name = name if _bare(name) == name else _stem(name)
     if number := re.fullmatch(r"(coco: *|coco_[a-z]+\d{4}_)?0*(\d+)(\.0+)?", name):
         return f"coco:{number[2]}" if number[1] else number[2]
     return name
 
 
-def _loosely(key: Key) -> Rule:
-    """The very name; else the same key; else a Flickr8k name for its bare number, or back."""
+def _same(*keys: Key) -> list[tuple[Key, Key]]:
+    return [(key, key) for key in keys]
+
+
+def _flickr(key: Key) -> list[tuple[Key, Key]]:
+    """A Flickr8k name for its bare number, or back."""
 
     def number(name: str) -> str:
         return re.sub(r"^([0-9]{7,})_[0-9a-f]{10}$", r"\1", key(name))
 
-    return [(str, str), (key, key), (number, key), (key, number)]
+    return [(number, key), (key, number)]
 
 
-EXACT: Rule = [(str, str)]
-ANY_ID = _loosely(_short_id)  # 42 finds COCO_val2014_000000000042.jpg
-ANY_STEM = _loosely(lambda name: _stem(name).lower())  # a.jpg finds x/A.png
-SHORT_ID: Rule = [(_short_id, _short_id)]
-LISTED_ID: Rule = [(listed_id, listed_id)]
-NO_FOLDERS: Rule = [(_ending(1), str)]  # a.jpg finds x/a.jpg, but y/a.jpg does not
-FLICKR_NUMBER: Rule = [(lambda name: Path(name).stem.split("_")[0], str)]
+EXACT: Rule = _same(str)
+# 42 finds COCO_val2014_000000000042.jpg and 42.png, and so does 42.jpg.
+ANY_ID: Rule = _same(str, _short_id, folded, _folded_id) + _flickr(_folded_id)
+# a.jpg finds x/A.png, but 42.jpg does not find COCO's.
+ANY_STEM: Rule = _same(str, folded, _folded_stem) + _flickr(_folded_stem) + _same(_coco_number)
+SHORT_ID: Rule = _same(_short_id, _folded_id)
+LISTED_ID: Rule = _same(listed_id)
+NO_FOLDERS: Rule = [(_last, str)]  # a.jpg finds x/a.jpg, but y/a.jpg does not
+FLICKR_NUMBER: Rule = [(lambda name: Path(name).stem.split("_")[0], str), *_same(_folded_stem)]
 
 
 class ByImage(Generic[T]):
@@ -95,64 +131,129 @@ class ByImage(Generic[T]):
     def __init__(self, items: Iterable[tuple[str | int, T]]) -> None:
         self._names: list[str] = []
         self._values: dict[str, T] = {}
-        self._tables: dict[Key, dict[str, list[str]]] = {}
+        self._tables: dict[tuple[Key, int], dict[str, list[str]]] = {}
         for name, value in items:
             self._names.append(str(name))
             self._values[str(name)] = value
 
-    def _under(self, key: Key, wanted: str) -> list[str]:
-        """The names whose ``key`` is ``wanted``. Names are compared here and nowhere else."""
-        if key not in self._tables:
-            self._tables[key] = defaultdict(list)
+    def _under(self, key: Key, wanted: str, folders: int = 0) -> list[str]:
+        """The names whose last ``folders`` and ``key`` are ``wanted``."""
+        if (key, folders) not in self._tables:
+            table = self._tables[key, folders] = defaultdict[str, list[str]](list)
             for name in self._names:
-                self._tables[key][key(name)].append(name)
-        return self._tables[key].get(wanted, [])
+                table[_folders(name, folders) + key(name)].append(name)
+        return self._tables[key, folders].get(wanted, [])
 
     def matches(self, name: str | int, rule: Rule) -> list[str]:
         """The known names that fit ``name`` in the first of the rule's ways that finds any."""
         return next(filter(None, (self._under(key, ask(str(name))) for key, ask in rule)), [])
 
     def get(self, name: str | int, rule: Rule = ANY_ID) -> T | None:
-        """The value for ``name``, if there is one. Matches that disagree are an error."""
-        names = self.matches(name, rule)
-        if rival := next((n for n in names[1:] if self._values[n] != self._values[names[0]]), None):
-            raise InputError(f"image {name} could be {names[0]} or {rival}")
-        return self._values[names[0]] if names else None
+        """The value for ``name``, if any. Folders decide among several; else it is an error."""
+        name, names = str(name), list[str]()
+        for key, ask in rule:
+            for folders in range(_slashed(name).count("/") + 1):
+                if not (closer := self._under(key, _folders(name, folders) + ask(name), folders)):
+                    break
+                if len(names := closer) == 1:
+                    break
+            if names:
+                value = self._values[names[0]]
+                if rival := next(
+                    (n for n in islice(names, 1, None) if self._values[n] != value), None
+                ):
+                    raise InputError(f"image {name} could be {names[0]} or {rival}")
+                return value
+        return None
 
     def only(self, name: str | int, rule: Rule) -> T | None:
         """The value for ``name``, if it has exactly one match."""
         names = self.matches(name, rule)
         return self._values[names[0]] if len(names) == 1 else None
 
+    def near(self, name: str | int) -> str:
+        """What to add to the message that ``name`` was not found; empty if nothing is like it."""
+        names = self.matches(name, _same(_folded_id, _letters))
+        listed = " and ".join(names[:2]) + f", of {len(names)}" * (len(names) > 2)
+        return f" (near {'matches' if names[1:2] else 'match'}: {listed})" if names else ""
+
     def of_photos(self, photos: Mapping[str, Path | None], nested: bool = False) -> dict[str, T]:
         """Each photo's value, by its id. A stored photo has no path.
 
         A photo and a name go together if the name is the photo's id or, failing that, if each is
         the other's only best match, counted from the end of the path. With ``nested``, one may
-        have more folders in front than the other, but not different ones.
+        have more folders in front than the other, but not different ones. What is left over is
+        tried in any letter case and Unicode form, then without a suffix, then as COCO's number.
         """
-        claims: dict[str, dict[float, list[str]]] = {}
-        for image_id, path in photos.items():
-            names, fit = self._closest(image_id, path)
-            if len(names) == 1:
-                claims.setdefault(names[0], {}).setdefault(fit, []).append(image_id)
-        found = {}
-        for name, by_fit in claims.items():
-            image_id, *rivals = by_fit[fit := max(by_fit)]
-            if not rivals and (not nested or fit > min(name.count("/"), image_id.count("/"))):
-                found[image_id] = self._values[name]
-        return found
-
-    def _closest(self, image_id: str, path: Path | None) -> tuple[list[str], float]:
-        """The names that end most like a photo's path, and the number of parts that they share."""
-        exact = self._under(str, image_id)
-        if same := self._under(_slashed, image_id):
-            return exact or same, math.inf
-        parts = path.absolute().parts if path else image_id.split("/")
-        names, fit = list[str](), 0
-        for depth in range(1, len(parts) + 1):
-            closer = self._under(_ending(depth), "/".join(parts[-depth:]))
-            if not closer or (exact and exact[0] not in closer):
+        found: dict[str, str] = {}
+        taken: set[str] = set()
+        for whole, spell in product([True] if nested else [True, False], _SPELLINGS):
+            if len(found) in (len(photos), len(self._values)):
                 break
-            names, fit = closer, depth
-        return exact or names, fit
+            for image_id, name in _pairs(photos, self._names, spell, whole):
+                if image_id not in found and name not in taken and _may_be(image_id, name):
+                    found[image_id] = name
+                    taken.add(name)
+        return {image_id: self._values[name] for image_id, name in found.items()}
+
+
+def telling(missed: Sequence[str], known: Iterable[str | int]) -> str:
+    """One of the names that were not found, for a message: the first that has a near match."""
+    near = ByImage((name, None) for name in known).near
+    return next((name + hint for name in missed if (hint := near(name))), missed[0])
+
+
+def _folders(name: str, count: int) -> str:
+    return "/".join([*folded(name).split("/")[:-1][-count:], ""]) if count else ""
+
+
+_SPELLINGS: list[Key] = [
+    _slashed,
+    folded,
+    lambda name: _bare(folded(name)),
+    lambda name: "".join(folded(name).rpartition("/")[:2]) + _folded_id(name),
+]
+
+
+def _may_be(one: str, other: str) -> bool:
+    """Whether two names that one of the spellings makes equal can be one photo's."""
+    names = one, other = folded(_last(one)), folded(_last(other))
+    if one == other or _bare(one) == other or one == _bare(other):
+        return True
+    return any(map(str.isdecimal, names)) or all(_COCO.fullmatch(_bare(name)) for name in names)
+
+
+def _pairs(
+    photos: Mapping[str, Path | None], names: Sequence[str], spell: Key, whole: bool
+) -> Iterator[tuple[str, str]]:
+    """The photos and names that are each other's only best match, when both are spelt so."""
+    same: dict[str, list[str]] = defaultdict(list)
+    endings: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        same[spelt := spell(name)].append(name)
+        for ending in _endings(spelt):
+            endings[ending].append(name)
+    exact = set(names)
+    claims: dict[str, dict[float, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for image_id, path in photos.items():
+        best, fit = [image_id] if image_id in exact else same.get(spell(image_id), []), math.inf
+        if not best:
+            whole_path = spell(path.absolute().as_posix() if path else image_id)
+            for depth, ending in enumerate(_endings(whole_path), start=1):
+                if ending not in endings:
+                    break
+                best, fit = endings[ending], depth
+        if len(best) == 1:
+            claims[best[0]][fit].append(image_id)
+    for name, by_fit in claims.items():
+        image_id, *rivals = by_fit[fit := max(by_fit)]
+        if not rivals and (not whole or fit > min(_slashed(name).count("/"), image_id.count("/"))):
+            yield image_id, name
+
+
+def _endings(path: str) -> Iterator[str]:
+    """``x/y/a`` gives ``a``, ``y/a`` and ``x/y/a``."""
+    start = len(path)
+    while start >= 0:
+        start = path.rfind("/", 0, start)
+        yield path[start + 1 :]

@@ -5,25 +5,32 @@ import logging
 import struct
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import count
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, lacks_memory
+from relgraph.files import as_path
 from relgraph.io.ids import SUFFIXES, ByImage
 
 log = logging.getLogger(__name__)
 
 Photo = str | Path | Image.Image
-UNREADABLE = {".heic", ".heif"}  # found all the same, so that they are named rather than missed
 MAX_PIXELS = 150_000_000
+KEPT_PIXELS = 4096**2  # the most that a detector can be set to see
+_FULL_SIZE = "relgraph size"
+_HEIC = (".heic", ".heif")
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, RuntimeError, EOFError, struct.error)
 
 
 def find_photos(paths: Iterable[str | Path]) -> dict[str, Path]:
     """Map ids to photos: a file's id is its name, or its path inside the folder that was given."""
     photos: dict[str, Path] = {}
-    for path in map(Path, paths):
+    for path in map(as_path, paths):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         for image_id, file in (_in_folder(path) if path.is_dir() else {path.name: path}).items():
@@ -40,7 +47,7 @@ def _in_folder(folder: Path) -> dict[str, Path]:
     for file in sorted(folder.rglob("*")):
         inside = file.relative_to(folder)
         hidden = any(part.startswith(".") for part in inside.parts)
-        named = file.suffix.lower() in SUFFIXES | UNREADABLE and not hidden
+        named = file.suffix.lower() in SUFFIXES and not hidden
         if named and (file.is_file() or not file.exists()):  # a dead link is a broken photo
             found[inside.as_posix()] = file
     if not found:
@@ -67,7 +74,7 @@ def photos_for(
 
 def photo_path(photo: Photo | None) -> str:
     """What a graph keeps of its photo. A Pillow image is not kept: graphs stay small."""
-    return "" if photo is None or isinstance(photo, Image.Image) else str(Path(photo).absolute())
+    return "" if photo is None or isinstance(photo, Image.Image) else str(as_path(photo).absolute())
 
 
 def photo_name(photo: Photo) -> str:
@@ -75,31 +82,81 @@ def photo_name(photo: Photo) -> str:
 
 
 def open_photo(photo: Photo) -> Image.Image:
-    """Return the photo as a viewer shows it: upright, in RGB, with white behind transparency."""
-    too_large = f"has more than {MAX_PIXELS // 10**6} megapixels, the limit; scale it down"
+    """Return the photo as a viewer shows it: upright, in RGB, with white behind transparency.
+
+    A very large one is halved until it has ``KEPT_PIXELS``. Boxes go by its :func:`full_size`.
+    """
     if isinstance(photo, Image.Image):
         if not 0 < photo.width * photo.height <= MAX_PIXELS:
-            raise InputError(f"the photo {too_large if all(photo.size) else 'has no pixels'}")
-        return _as_shown(photo)
+            raise InputError(f"the photo {_too_large() if all(photo.size) else 'has no pixels'}")
+        return _as_shown(photo, full_size(photo))
+    with _opened(photo) as image:
+        size, factor = image.size, _factor(image)
+        if factor > 1:  # a JPEG can be decoded small
+            image.draft(None, (max(size[0] // factor, 1), max(size[1] // factor, 1)))
+        return _as_shown(image, size)
+
+
+def full_size(photo: Image.Image) -> tuple[int, int]:
+    """The width and height of what :func:`open_photo` was given."""
+    return photo.info.get(_FULL_SIZE, photo.size)
+
+
+def size_on_disk(path: Path) -> tuple[int, int]:
+    """The same from a file's header."""
+    with _opened(path, decoded=False) as image:
+        return image.size[::-1] if _is_turned(image) and image.format != "TIFF" else image.size
+
+
+@contextmanager
+def _opened(photo: str | Path, decoded: bool = True) -> Iterator[Image.Image]:
+    reads_heic = _reads_heic()
     try:
         with (
             warnings.catch_warnings(action="ignore"),  # of large sizes, and of skipped metadata
-            Path(photo).open("rb") as file,  # given a name, Pillow garbles rotated grey TIFFs
-            Image.open(file) as image,
+            as_path(photo).open("rb") as file,  # given a name, Pillow garbles rotated grey TIFFs
         ):
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
-                raise Image.UnidentifiedImageError
-            return _as_shown(image)
+            heic = file.peek(12)[4:11] == b"ftyphei" or Path(photo).suffix.lower() in _HEIC
+            with Image.open(file) as image:
+                if decoded and image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
+                    raise Image.UnidentifiedImageError
+                yield image
     except Image.DecompressionBombError as error:
-        raise InputError(f"{photo}: {too_large}") from error
+        raise InputError(f"{photo}: {_too_large()}") from error
     except Image.UnidentifiedImageError as error:
-        advice = "; convert it to JPEG" if Path(photo).suffix.lower() in UNREADABLE else ""
-        raise InputError(f"{photo}: not a photo in a format that can be read{advice}") from error
-    except (OSError, SyntaxError, ValueError, TypeError, RuntimeError, struct.error) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = "not a photo in a format that can be read"
+        if heic and not reads_heic:
+            cause = 'HEIC needs pillow-heif; run `pip install "relgraph[heic]"`'
+        raise InputError(f"{photo}: {cause}") from error
+    except _DAMAGE as error:
+        if lacks_memory(error):
+            raise
+        cause = getattr(error, "strerror", None) or str(error)
         raise InputError(f"{photo}: cannot read this photo: {cause}") from error
+
+
+@cache
+def _reads_heic() -> bool:
+    with suppress(ImportError):
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+        return True
+    return False
+
+
+def _too_large() -> str:
+    return f"has more than {MAX_PIXELS // 10**6} megapixels, the limit; scale it down"
+
+
+def _factor(image: Image.Image) -> int:
+    return next(2**n for n in count() if image.width * image.height <= KEPT_PIXELS * 4**n)
+
+
+def _is_turned(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
 def readable_photos(
@@ -123,13 +180,22 @@ def skip_broken(broken: Mapping[str, str], photos: int) -> None:
         log.warning("skipping %s", message)
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _as_shown(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """``size`` is the full one, before any rotation."""
+    image.load()  # a TIFF turns itself now
+    size = size[::-1] if _is_turned(image) else size
+    plain = image.mode in ("RGB", "RGBA", "L", "LA", "CMYK") and "transparency" not in image.info
+    if plain and _factor(image) > 1:  # first, as each step below makes a copy
+        image = image.reduce(_factor(image))
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # Pillow's own conversion clips at 255
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image = image.reduce(_factor(image)) if _factor(image) > 1 else image
+    image.info[_FULL_SIZE] = size
+    return image
 
 
 def _eight_bits(grey: np.ndarray) -> np.ndarray:

@@ -2,9 +2,10 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Faults:
 
     def __init__(self, path: Path, skip: bool | None = None, named: float = 20) -> None:
         self.path, self.skip, self.named, self.count = path, skip, named, 0
+        self.left_out = Counter[str]()  # what is sound, but not to be used
 
     @contextmanager
     def at(self, place: str, row: object = None, image: object = None) -> Iterator[None]:
@@ -53,6 +55,8 @@ class Faults:
             log.warning("skipping %s", message)
 
     def report(self) -> None:
+        for what, count in (+self.left_out).items():
+            log.warning("%s: left out %d %s", self.path, count, what)
         if self.count:
             log.warning(
                 "%s: skipped %d corrupt row%s", self.path, self.count, "s" * (self.count > 1)
@@ -63,7 +67,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
     for number, line in _pieces(path, MAX_LINE + 1):
         if len(line) > MAX_LINE:
             raise _too_long(path, number)
-        yield number, line
+        yield number, line.removeprefix("\ufeff")  # where files were joined
 
 
 def head(path: Path) -> list[tuple[int, str]]:
@@ -133,6 +137,38 @@ def events(path: Path) -> Iterator[tuple[str, Any]]:
 def entries(path: Path) -> Iterator[tuple[str, Any]]:
     """The keys and values of a file that holds one object."""
     return _Stream(path).parse(ijson.kvitems, "")
+
+
+def members(path: Path, opens: Callable[[str], bool]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    """The place, keys and value of each member of a file's object, a list's items one by one.
+
+    An object under a key that ``opens`` gives its own members.
+    """
+    stream = _Stream(path, by_line=True)
+    parsed = stream.parse(ijson.basic_parse)
+
+    def whole(event: str, value: Any) -> Any:
+        builder, depth = ijson.ObjectBuilder(), 0
+        while True:
+            builder.event(event, value)
+            if not (depth := depth + event.startswith("start") - event.startswith("end")):
+                return builder.value
+            event, value = next(parsed)
+
+    def inside(keys: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+        for _, key in takewhile(lambda pair: pair[0] == "map_key", parsed):
+            first = next(parsed)
+            if first[0] == "start_map" and len(keys) < 3 and opens(key):
+                yield from inside((*keys, key))
+                continue
+            listed = takewhile(lambda pair: pair[0] != "end_array", parsed)
+            for pair in listed if first[0] == "start_array" else [first]:
+                item = whole(*pair)
+                yield f"line {stream.line} (under {key:.80})", (*keys, key), item
+
+    next(parsed)
+    yield from inside(())
+    next(parsed, None)  # anything after the object is an error
 
 
 def section(path: Path, key: str) -> Any:

@@ -1,6 +1,9 @@
 """The HDF5 files of a region store. ``docs/features.md`` describes their layout."""
 
 import json
+import math
+import re
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,13 +18,14 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.files import atomic, check_version
+from relgraph.files import buffered, check_version
 from relgraph.geometry import position_code
 from relgraph.graph import EDGE, MAX_ATTRIBUTES, UNKNOWN, Direction, Names, assemble
 
 VERSION = 1
 _IDENTITY = ("ids", "integer_ids", "hashes")
 _UNREADABLE = "not a readable part of a region store"
+_DAMAGE = (OSError, RuntimeError, LookupError, ValueError, TypeError, AttributeError, struct.error)
 _POSITION = position_code(torch.eye(4), torch.ones(2)).numpy()  # the code is a linear map
 
 
@@ -80,7 +84,7 @@ def write_edges(path: Path, graphs: Iterable[HeteroData], source: str | None = N
 
 
 def _write(path: Path, arrays: Mapping[str, Any], about: Mapping[str, Any]) -> None:
-    with atomic(path) as temporary, h5py.File(temporary, "w") as file:
+    with buffered(path) as content, h5py.File(content, "w") as file:
         file.attrs["version"] = VERSION
         file.attrs["about"] = json.dumps(about)
         for name, array in arrays.items():
@@ -100,6 +104,7 @@ class Shard:
             check_version(path, int(file.attrs["version"]), VERSION)
             if any(_lies_elsewhere(file, name) for name in file):
                 raise InputError(f"{path}: {_UNREADABLE}: it refers to another file")
+            _check_heaps(path, file)
             self.about, self.names, self.recipe = _parse(file.attrs["about"])
             arrays = {name: array for name, array in file.items() if name not in _IDENTITY}
             self._offsets = {name: arrays[name][:] for name in arrays if name.endswith("offsets")}
@@ -107,6 +112,7 @@ class Shard:
                 name: (array.id.get_offset(), array.dtype, array.shape[1:])
                 for name, array in arrays.items()
             }
+            _check_layout(file, self._offsets)
 
     def strings(self, name: str) -> list[str]:
         with self._hdf5() as file:
@@ -130,6 +136,8 @@ class Shard:
             scores=(first_box, boxes),
             cells=(first_cell, cells),
         )
+        self._check(image_id, wh, 1e-9, math.inf)
+        self._check(image_id, label, UNKNOWN, len(self.names.classes))
         scale = np.concatenate([wh, wh], axis=1)
         box, cell = (
             {"x": features, "xyxy": xyxy, "pos": (xyxy / scale) @ _POSITION}
@@ -137,6 +145,7 @@ class Shard:
         )
         if "attributes" in self._places:
             [attributes] = self._read(attributes=(first_box, boxes))
+            self._check(image_id, attributes, UNKNOWN, len(self.names.attributes))
             box["attributes"] = attributes.astype(np.int64)
         else:
             box["attributes"] = np.full((boxes, MAX_ATTRIBUTES), UNKNOWN, np.int64)
@@ -145,6 +154,8 @@ class Shard:
         else:
             span = edges._span("offsets", row)
             pairs, predicate, certainty = edges._read(pairs=span, predicates=span, scores=span)
+            edges._check(image_id, pairs, 0, boxes)
+            edges._check(image_id, predicate, 0, len(edges.names.predicates))
         parts: dict[Any, dict[str, np.ndarray]] = {
             "image": {"x": x[:1], "wh": wh},
             "box": box | {"label": label.astype(np.int64), "score": score},
@@ -163,7 +174,13 @@ class Shard:
         }
         return assemble(image_id, names, self.recipe, tensors)
 
+    def _check(self, image_id: str | int, numbers: np.ndarray, low: float, stop: float) -> None:
+        if numbers.size and not low <= numbers.min() <= numbers.max() < stop:
+            raise InputError(f"{self.path}: {_UNREADABLE}: the row of image {image_id} is damaged")
+
     def _span(self, offsets: str, row: int) -> tuple[int, int]:
+        if row + 1 >= len(self._offsets[offsets]):
+            raise InputError(f"{self.path}: {_UNREADABLE}: it has too few rows")
         start, stop = self._offsets[offsets][row : row + 2].tolist()
         return start, stop - start
 
@@ -187,8 +204,53 @@ class Shard:
         try:
             with h5py.File(self.path, "r", locking=False) as file:
                 yield file
-        except (OSError, KeyError, json.JSONDecodeError) as error:
+        except InputError:
+            raise
+        except _DAMAGE as error:
             raise InputError(f"{self.path}: {_UNREADABLE}: {error}") from error
+
+
+def _check_layout(file: h5py.File, offsets: Mapping[str, np.ndarray]) -> None:
+    """Rows are read by their offsets, so those must fit the arrays."""
+    if any(ends[0] or (np.diff(ends) < 0).any() for ends in offsets.values()):
+        raise ValueError("its offsets are damaged")
+    if "offsets" in offsets:
+        edges = offsets["offsets"][-1]
+        shapes = {"pairs": (edges, 2), "predicates": (edges,), "scores": (edges,)}
+    else:
+        images = len(file["ids"])
+        boxes, cells = (offsets[f"{kind}_offsets"][images] for kind in ("box", "cell"))
+        shapes = {"sizes": (images, 2), "boxes": (boxes, 4), "cells": (cells, 4)}
+        shapes |= {"labels": (boxes,), "scores": (boxes,)}
+        shapes["features"] = images + boxes + cells, file["features"].shape[1]
+        shapes |= {"attributes": (boxes, MAX_ATTRIBUTES)} if "attributes" in file else {}
+    for name, shape in shapes.items():
+        array = file[name]
+        number = array.dtype.kind in "fiu" and array.dtype.isnative and array.dtype.itemsize <= 8
+        beyond = (array.id.get_offset() or 0) + array.id.get_storage_size() > file.id.get_filesize()
+        if array.shape != shape or not number or beyond:
+            raise ValueError(f"its array `{name}` is damaged")
+
+
+def _check_heaps(path: Path, file: h5py.File) -> None:
+    """HDF5 keeps text in heaps, and never returns from reading one that has been zeroed."""
+    with path.open("rb") as raw:
+        starts = {found.start() for found in re.finditer(b"GCOL\1", raw.read(2**13))}  # `about`
+        for array in (file[name] for name in ("ids", "hashes") if name in file):
+            if array.dtype.kind == "O" and (offset := array.id.get_offset()):
+                raw.seek(offset)
+                starts |= {
+                    start for [start] in struct.iter_unpack("<4xQ4x", raw.read(16 * len(array)))
+                }
+        for start in filter(None, starts):
+            raw.seek(start)
+            [size], place = struct.unpack("<8xQ", raw.read(16)), 0
+            heap = raw.read(min(size, file.id.get_filesize()))[: size - 16]
+            while place + 16 <= len(heap):
+                number, length = struct.unpack_from("<H6xQ", heap, place)
+                if not 0 < (step := 16 + -(-length // 8) * 8 if number else length) <= size:
+                    raise ValueError("its text is damaged")
+                place += step
 
 
 def _lies_elsewhere(file: h5py.File, name: str) -> bool:

@@ -4,17 +4,20 @@ import logging
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch_geometric.data import Dataset, HeteroData
 
 from relgraph.errors import InputError
-from relgraph.files import atomic, read_text
+from relgraph.files import as_path, read_text, write_text
 from relgraph.graph import Names
+from relgraph.io.ids import ByImage
 from relgraph.io.shards import Shard, write_regions
 from relgraph.recipe import Recipe
 
@@ -46,7 +49,7 @@ class RegionStore(Dataset):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(transform=transform)
-        self.path, self._dtype = Path(path).absolute(), dtype
+        self.path, self._dtype = as_path(path).absolute(), dtype
         self._shards = [Shard(shard) for shard in list_shards(self.path)]
         if not self._shards:
             raise InputError(
@@ -125,7 +128,8 @@ class RegionStore(Dataset):
             return super().__getitem__(index)
         if (row := self._by_id.get(index, -1)) not in self.indices():
             like = f"; its ids are like {self._locate(self.indices()[0])[2]!r}" if len(self) else ""
-            raise KeyError(f"{self.path}: has no image {index!r}{like}")
+            near = ByImage(self._by_id.items()).near(index)
+            raise KeyError(f"{self.path}: has no image {index!r}{near or like}")
         return self.transform(self.get(row)) if self.transform else self.get(row)
 
     @cached_property
@@ -195,8 +199,7 @@ def first_edges(store: Path) -> str | None:
 def keep_first_edges(store: Path, adding: str) -> None:
     """Call this before adding a set of edges, so that the store goes on opening as it did."""
     if (first := first_edges(store)) and first != adding and len(_labellers(store)) == 1:
-        with atomic(store / FIRST_EDGES) as temporary:
-            temporary.write_text(f"{first}\n", "utf-8")
+        write_text(store / FIRST_EDGES, f"{first}\n")
 
 
 def shard_graphs(shard: Path) -> Iterator[HeteroData]:
@@ -228,10 +231,24 @@ def add_shard(
     store: Path, graphs: Sequence[HeteroData], hashes: Sequence[str], recipe: Mapping[str, Any]
 ) -> None:
     """Append rows. The name sorts after every shard so far, and no other process can pick it."""
-    number = max((int(shard.name.split("-")[1]) for shard in list_shards(store)), default=0) + 1
-    write_regions(
-        store / f"regions-{number:06d}-{uuid.uuid4().hex[:12]}.h5", graphs, hashes, recipe
-    )
+    with nullcontext() if list_shards(store) else _locked(store):  # the first decides the recipe
+        if shards := list_shards(store):  # another process may have begun it since this one did
+            Recipe.of(**recipe).check_same(store, stored_recipe(store))
+        number = max((int(shard.name.split("-")[1]) for shard in shards), default=0) + 1
+        write_regions(
+            store / f"regions-{number:06d}-{uuid.uuid4().hex[:12]}.h5", graphs, hashes, recipe
+        )
+
+
+@contextmanager
+def _locked(store: Path) -> Iterator[None]:
+    store.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(store / ".lock"):
+            yield
+    finally:
+        with suppress(OSError):
+            (store / ".lock").unlink()
 
 
 def stored_recipe(store: Path) -> Recipe:

@@ -15,6 +15,7 @@ from relgraph.geometry import as_boxes
 from relgraph.graph import box_names, make_graph, without_features
 from relgraph.hub import cached_revision, is_hub_name
 from relgraph.io.photos import Photo, open_photo, photo_name, photo_path
+from relgraph.io.units import warn_of_misfit
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.recipe import OWN_BOXES, Recipe
 from relgraph.regions.config import (
@@ -87,6 +88,7 @@ def graph_from_boxes(
         raise InputError(f"there are {len(boxes)} boxes but {len(labels)} labels")
     if len(size) != 2 or not all(0 < side < math.inf for side in size):
         raise InputError(f"size must be a width and a height above 0, not {size}")
+    warn_of_misfit("graph_from_boxes", boxes.tolist(), size)
     classes = tuple(dict.fromkeys(labels))
     numbers = torch.tensor([classes.index(label) for label in labels], dtype=torch.long)
     labeller = _labeller(model)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from relgraph.errors import InputError
-from relgraph.files import Paths, as_paths
+from relgraph.files import Paths, as_path, as_paths
 from relgraph.io.shards import write_edges
 from relgraph.io.store import (
     RegionStore,
@@ -45,7 +45,7 @@ def label(
         name: What to call those; by default, ``own``.
         skip_corrupt: Warn of each corrupt row in them, and go on without it.
     """
-    path = Path(store)
+    path = as_path(store)
     if edges and model:
         raise InputError("give either --model or --edges")
     if edges:

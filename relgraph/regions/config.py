@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from relgraph.errors import InputError, require_positive, require_share
+from relgraph.files import real_path
 from relgraph.io.relations import plain_name
 from relgraph.recipe import FASTER_RCNNS, OPTIONAL, OWN_BOXES, TORCHVISION, Recipe
 from relgraph.settings import override
@@ -213,7 +214,7 @@ def located(model: str) -> str:
 
 def _located_file(file: Path) -> str:
     """The Hugging Face cache links each name to a file without the suffix that tells its format."""
-    real = file.resolve()
+    real = real_path(file)
     return str(file.absolute() if file.suffix == ".safetensors" != real.suffix else real)
 
 

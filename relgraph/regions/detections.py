@@ -28,15 +28,15 @@ def input_size(photo: Image.Image, config: DetectorConfig) -> tuple[int, int]:
     return math.ceil(config.size * stretch), math.ceil(config.size / stretch)
 
 
-def clipped(xyxy: Tensor, photo: Image.Image) -> Tensor:
-    return xyxy.clamp(min=0).minimum(xyxy.new_tensor(photo.size).tile(2))
+def clipped(xyxy: Tensor, size: tuple[int, int]) -> Tensor:
+    return xyxy.clamp(min=0).minimum(xyxy.new_tensor(size).tile(2))
 
 
 def select(found: dict[str, Tensor], photo: Image.Image, config: DetectorConfig) -> Detections:
     """Keep the best of a detector's ``boxes``, ``labels`` and ``scores`` that lie in the photo."""
     from torchvision.ops import nms  # slow to import, and a user's own boxes do without it
 
-    xyxy = clipped(found["boxes"].cpu(), photo)
+    xyxy = clipped(found["boxes"].cpu(), photo.size)
     visible = (sides(xyxy) > 0).all(-1)
     xyxy, label, score = (part.cpu()[visible] for part in (xyxy, found["labels"], found["scores"]))
     best = nms(xyxy, score, config.max_overlap)[: config.max_boxes]

@@ -15,7 +15,7 @@ from torch import distributed
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.files import Paths, as_paths
+from relgraph.files import Paths, as_path, as_paths
 from relgraph.graph import box_names
 from relgraph.io.photos import content_hash, find_photos, readable_photos, skip_broken
 from relgraph.io.store import (
@@ -30,12 +30,12 @@ from relgraph.recipe import OWN_BOXES
 from relgraph.regions.config import RegionConfig, RegionSettings, region_settings
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
-from relgraph.runtime import Precision, chunks, default_device, progress
+from relgraph.runtime import Precision, default_device, progress
 from relgraph.settings import as_flags
+from relgraph.training.interrupts import saving
 
 log = logging.getLogger(__name__)
 
-BATCH_SIZE = 4
 SHARD_ROWS = 4096
 SHARD_SECONDS = 120  # the most work that a killed extraction loses
 
@@ -57,16 +57,16 @@ def extract(
         photos: A file or a folder, or a list of them.
         out: The store, which is created or brought up to date.
         names: Look for these names only.
-        boxes: Your own boxes in COCO instances files, in place of the detector's.
+        boxes: Your own boxes, in place of the detector's: COCO files, or VOC or YOLO folders.
         regions: Settings, as ``--regions.KEY`` gives them: ``{"preset": "open"}``.
         precision: That of the detector and the backbone.
     """
-    found, files = find_photos(as_paths(photos)), as_paths(boxes)
+    found, files, out = find_photos(as_paths(photos)), as_paths(boxes), as_path(out)
     settings = region_settings(RegionSettings(), as_flags(regions or {}, "regions"), names, files)
-    config, own = config_for(Path(out), settings), OwnBoxes(files, found) if files else None
-    broken = fill_store(found, Path(out), config, boxes=own, precision=precision)
+    config, own = config_for(out, settings), OwnBoxes(files, found) if files else None
+    broken = fill_store(found, out, config, boxes=own, precision=precision)
     skip_broken(broken, len(found))
-    return just_filled(Path(out))
+    return just_filled(out)
 
 
 def config_for(store: Path, settings: RegionSettings) -> RegionConfig:
@@ -122,15 +122,15 @@ def fill_store(
             pending.clear()
 
     flushed_at = time.monotonic()
-    try:
+    with saving(flush) as signals:
         opened = readable_photos(progress(missing.items(), "extracting", "photo"), broken)
-        for batch in chunks(opened, BATCH_SIZE):
-            pending += extractor(dict(batch), broken)
+        for batch in extractor.batches(opened):
+            pending += extractor(batch, broken)
+            if signals:
+                break
             if len(pending) >= SHARD_ROWS or time.monotonic() - flushed_at > SHARD_SECONDS:
                 flush()
                 flushed_at = time.monotonic()
-    finally:
-        flush()
     warn_of_unfound(config.names, seen)
     for image_id in broken.keys() & stored.keys():
         broken[image_id] += " (the store still holds its earlier version)"

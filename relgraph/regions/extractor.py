@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -11,10 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.geometry import MAX_BOXES, as_boxes, grid_cells, position_code
 from relgraph.graph import box_names, make_graph, set_attributes
 from relgraph.hub import cached_revision
+from relgraph.io.photos import full_size
 from relgraph.recipe import FASTER_RCNNS, OWN_BOXES, Recipe
 from relgraph.regions.attributes import ATTRIBUTES, AttributeModel
 from relgraph.regions.config import (
@@ -24,7 +25,7 @@ from relgraph.regions.config import (
     RegionConfig,
     prompted_size,
 )
-from relgraph.regions.detections import Detections
+from relgraph.regions.detections import Detections, clipped
 from relgraph.regions.namer import Namer
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import Precision, choose_dtype, chunks, default_device
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 LIMITS = {"max_boxes": MAX_BOXES, "size": 4096, "grid": 32}
+GPU_BATCH = 4
 
 
 class RegionExtractor:
@@ -141,14 +143,20 @@ class RegionExtractor:
 
         return FasterRCNN(self.config, self.device, self.dtype)
 
+    def batches(
+        self, photos: Iterable[tuple[str, Image.Image]]
+    ) -> Iterator[dict[str, Image.Image]]:
+        """As many as go through the models together, so that no more are decoded at a time."""
+        return map(dict, chunks(photos, 1 if self.device.type == "cpu" else GPU_BATCH))
+
+    @if_memory_runs_out("lower --regions.size, --regions.max_boxes or --regions.grid")
     def __call__(
         self, photos_by_id: Mapping[str, Image.Image], broken: dict[str, str] | None = None
     ) -> list[HeteroData]:
         """Given ``broken``, a photo with unusable boxes or features is noted there and left out."""
         faults: dict[str, str] = {}
         graphs = []
-        for batch in chunks(photos_by_id, 1 if self.device.type == "cpu" else len(photos_by_id)):
-            photos = {image_id: photos_by_id[image_id] for image_id in batch}
+        for photos in self.batches(photos_by_id.items()):
             views: dict[str, View] = {}
             if self._namer or self._attributes:
                 views = dict(zip(photos, self._siglip.views(list(photos.values())), strict=True))
@@ -164,12 +172,13 @@ class RegionExtractor:
         broken: dict[str, str] | None = None,
         views: Mapping[str, "View"] | None = None,
     ) -> dict[str, Tensor]:
-        """Features for each photo's regions, rounded as a store rounds them.
+        """Features for each photo's regions, which are in its full size.
 
-        So a photo and its stored row give one caption.
+        They are rounded as a store rounds them, so a photo and its stored row give one caption.
         """
         if not self.backbone:
             return {}
+        regions = {key: xyxy / _shrunk(photos[key]) for key, xyxy in regions.items()}
         if views and self.backbone is self._siglip:
             described = [views[key](xyxy) for key, xyxy in regions.items()]
         else:
@@ -191,7 +200,7 @@ class RegionExtractor:
         graph, xyxy = copy.copy(graph), as_boxes(graph["box"].xyxy).cpu()
         wh = graph["image"].wh[0].float().cpu()
         whole, cells = (grid_cells(side, *wh.tolist()) for side in (1, self.grid))
-        regions = torch.cat([whole, xyxy, cells]) * (torch.tensor(photo.size) / wh).tile(2)
+        regions = torch.cat([whole, xyxy, cells]) * (torch.tensor(full_size(photo)) / wh).tile(2)
         name = str(graph.image_id)
         rows = self.describe({name: photo}, {name: regions})[name].float()
         graph["image"].x, *rest = rows.split([1, len(xyxy), len(cells)])
@@ -203,14 +212,13 @@ class RegionExtractor:
     def _find(
         self, photos: Mapping[str, Image.Image], views: Mapping[str, "View"], faults: dict[str, str]
     ) -> dict[str, Detections]:
-        if namer := self._namer:
-            proposed = cast("PromptedDetector", self.detector).propose(list(photos.values()))
-            return {
-                key: namer.choose(namer.candidates(boxes, views[key], photo.size), self.config)
-                for (key, photo), boxes in zip(photos.items(), proposed, strict=True)
-            }
         if not self.boxes:
-            return dict(zip(photos, self.detector(list(photos.values())), strict=True))
+            return {
+                key: boxes._replace(xyxy=clipped(boxes.xyxy * _shrunk(photo), full_size(photo)))
+                for (key, photo), boxes in zip(
+                    photos.items(), self._detect(photos, views), strict=True
+                )
+            }
         found = {}
         for image_id, photo in photos.items():
             try:
@@ -219,6 +227,17 @@ class RegionExtractor:
                 faults[image_id] = str(error)
         return found
 
+    def _detect(
+        self, photos: Mapping[str, Image.Image], views: Mapping[str, "View"]
+    ) -> list[Detections]:
+        if not (namer := self._namer):
+            return self.detector(list(photos.values()))
+        proposed = cast("PromptedDetector", self.detector).propose(list(photos.values()))
+        return [
+            namer.choose(namer.candidates(boxes, views[key], photo.size), self.config)
+            for (key, photo), boxes in zip(photos.items(), proposed, strict=True)
+        ]
+
     def _graphs(
         self,
         photos: Mapping[str, Image.Image],
@@ -226,16 +245,17 @@ class RegionExtractor:
         found: Mapping[str, Detections],
         faults: dict[str, str],
     ) -> list[HeteroData]:
-        cells = {key: grid_cells(self.grid, *photos[key].size) for key in found}
+        sizes = {key: full_size(photos[key]) for key in found}
+        cells = {key: grid_cells(self.grid, *sizes[key]) for key in found}
         regions = {
-            key: torch.cat([grid_cells(1, *photos[key].size), found[key].xyxy, cells[key]])
+            key: torch.cat([grid_cells(1, *sizes[key]), found[key].xyxy, cells[key]])
             for key in found
         }
         features = self.describe(photos, regions, faults, views)
         graphs = [
             make_graph(
                 key,
-                photos[key].size,
+                sizes[key],
                 boxes.xyxy,
                 boxes.label,
                 (self.boxes or self.detector).classes,
@@ -249,10 +269,16 @@ class RegionExtractor:
         ]
         for graph in graphs:
             if self._attributes:
-                key, xyxy = graph.image_id, graph["box"].xyxy
+                key = graph.image_id
+                xyxy = graph["box"].xyxy / _shrunk(photos[key])
                 words = self._attributes.describe(photos[key], xyxy, views[key], box_names(graph))
                 set_attributes(graph, words, ATTRIBUTES)
         return graphs
+
+
+def _shrunk(photo: Image.Image) -> Tensor:
+    """By how much, for each of a box's sides; 1 for all but a very large photo."""
+    return (torch.tensor(full_size(photo)) / torch.tensor(photo.size)).tile(2)
 
 
 def warn_of_unfound(names: Sequence[str] | None, found: Iterable[str]) -> None:
@@ -270,4 +296,4 @@ def _report(faults: Mapping[str, str], broken: dict[str, str] | None) -> None:
     if broken is not None:
         broken.update(faults)
     elif faults:
-        raise InputError("\n".join(faults.values()))
+        raise InputError("\n  ".join(faults.values()))

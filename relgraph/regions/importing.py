@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.files import Paths, as_paths
+from relgraph.files import Paths, as_path, as_paths
 from relgraph.geometry import best_matches
 from relgraph.graph import UNKNOWN, make_graph
 from relgraph.io.features.formats import read_features
@@ -29,6 +29,7 @@ from relgraph.regions.config import DetectorConfig, MatchConfig
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.runtime import progress
 from relgraph.settings import as_flags, override
+from relgraph.training.interrupts import saving
 
 log = logging.getLogger(__name__)
 
@@ -107,14 +108,14 @@ class Importer:
     def run(self, rows: Iterable[Row], skip_corrupt: bool = False) -> int:
         """Import ``rows``, and return the number of their images that the store now holds."""
         seen, faults = set[str](), Faults(self.store, skip_corrupt, named=math.inf)
-        try:
+        with saving(self._flush) as signals:
             for row in progress(rows, "importing", "image"):
+                if signals:
+                    break
                 if str(row.image_id) in seen:
                     self.remarks["rows repeat an earlier row's id, and are left out"] += 1
                 elif self._add(row, faults):
                     seen.add(str(row.image_id))
-        finally:
-            self._flush()
         faults.report()
         for remark, count in self.remarks.items():
             log.warning("%d %s", count, remark)
@@ -174,7 +175,8 @@ class Importer:
         if regions.boxes is None:
             raise InputError("has no boxes for the detector's to be matched with")
         if (photo := self.sizes.photo(row.image_id)) is None:
-            raise InputError("has no photo in --photos for the detector")
+            near = self.sizes.near(row.image_id)
+            raise InputError(f"has no photo in --photos for the detector{near}")
         return photo
 
     def _recipe_of(self, regions: Regions) -> Recipe:
@@ -230,10 +232,10 @@ def import_features(
         skip_corrupt: Warn of each corrupt row, and go on without it.
         regions: That detector's settings, as ``--regions.KEY`` gives them.
     """
-    out, files, folders = Path(out), as_paths(features), as_paths(photos)
+    out, files, folders = as_path(out), as_paths(features), as_paths(photos)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: is a file, and a store is a folder")
-    rows = read_features(files, Path(boxes) if boxes else None)
+    rows = read_features(files, as_path(boxes) if boxes else None)
     known = Sizes(as_paths(sizes), folders)
     named = _classes(classes, folders, as_flags(regions or {}, "regions"))
     if not (count := Importer(out, known, named, name).run(rows, skip_corrupt)):
@@ -251,4 +253,4 @@ def _classes(
         return DetectorClasses(override(MatchConfig(), flags, "regions"))
     if flags:
         raise InputError(f"{flags[0].split('=')[0]} has no effect without --classes detector")
-    return ScoreClasses(Path(classes)) if classes else None
+    return ScoreClasses(as_path(classes)) if classes else None

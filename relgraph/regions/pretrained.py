@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out, lacks_memory
 from relgraph.hub import download_advice
 
 
@@ -61,8 +61,11 @@ def _loading(name: str, revision: str | None) -> Iterator[None]:
     logging.set_verbosity_error()  # both default models print harmless warnings as they load
     logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
     try:
-        yield
+        with if_memory_runs_out(f"{name} does not fit; free some, or choose a smaller model"):
+            yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if lacks_memory(error):
+            raise
         raise InputError(
             f"{name}: cannot load this model. {_explained(name, revision, error)}"
         ) from error

@@ -92,7 +92,7 @@ class PromptedDetector:
         require_finite(self.config.detector, logits, centre, extent)
         unit = torch.cat([centre - extent / 2, centre + extent / 2], -1)
         return [
-            Proposals(clipped(boxes * torch.tensor(canvas.size).tile(2), photo), *rest)
+            Proposals(clipped(boxes * torch.tensor(canvas.size).tile(2), photo.size), *rest)
             for photo, canvas, boxes, *rest in zip(
                 photos, canvases, unit, logits, embedding, strict=True
             )

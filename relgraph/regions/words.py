@@ -16,9 +16,10 @@ import yaml
 from torch import Tensor
 
 from relgraph.errors import InputError
-from relgraph.files import read_text
+from relgraph.files import expecting, read_text
 from relgraph.recipe import Recipe
 from relgraph.runtime import choose_dtype, chunks, default_device, progress
+from relgraph.training.interrupts import saving
 from relgraph.training.run import open_tensors, save_tensors
 
 log = logging.getLogger(__name__)
@@ -70,19 +71,19 @@ def kept_vectors(
 
     def save() -> None:
         try:
-            save_vectors(cache_folder() / file, kept)
+            if len(kept) > saved:
+                save_vectors(cache_folder() / file, kept)
         except InputError as error:
             log.warning("cannot keep the embeddings for next time: %s", error)
 
-    try:
+    with saving(save) as signals:
         for key, vector in embed(new) if new else ():
             kept[key] = vector.half()
+            if signals:
+                break
             if time.monotonic() - saved_at > SAVE_SECONDS:
                 save()
                 saved, saved_at = len(kept), time.monotonic()
-    finally:
-        if len(kept) > saved:
-            save()
     return kept
 
 
@@ -142,9 +143,9 @@ def save_vectors(path: Path, vectors: dict[str, Tensor]) -> None:
 def _read(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         return {}
-    with open_tensors(path) as file:
+    with open_tensors(path) as file, expecting(path, "a table of vectors"):
         names, vectors = json.loads(file.metadata()["names"]), file.get_tensor("vectors").clone()
-    return dict(zip(names, vectors, strict=True))
+        return dict(zip(names, vectors, strict=True))
 
 
 _shipped = cache(_read)

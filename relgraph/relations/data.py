@@ -16,7 +16,7 @@ from relgraph.files import expecting, read_json, read_text
 from relgraph.geometry import MAX_BOXES
 from relgraph.graph import UNKNOWN, Names
 from relgraph.io.ids import LISTED_ID, ByImage, as_id, listed_id
-from relgraph.io.relations import AnnotatedImage, iter_relations, plain_name, split_file
+from relgraph.io.relations import AnnotatedImage, has_val, iter_relations, plain_name
 from relgraph.relations.config import LabelConfig
 from relgraph.splits import fingerprint, shuffled
 
@@ -69,14 +69,20 @@ def _entries(path: Path) -> list[str]:
 
 
 def read_train_and_val(
-    path: Path, val_share: float, exclusion: Exclusion, skip_corrupt: bool
+    path: Path, val_share: float, exclusion: Exclusion, skip_corrupt: bool, own_val: bool = True
 ) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
-    def read(split: str) -> list[AnnotatedImage]:
+    """Without ``own_val``, an HDF5 file's validation images count as training images."""
+
+    def read(split: str | None) -> list[AnnotatedImage]:
         return list(exclusion.filter(iter_relations(path, split, skip_corrupt=skip_corrupt)))
 
-    images = read("train")
-    if split_file(path, "val"):
-        return images, read("val")
+    if own_val and has_val(path):
+        return read("train"), read("val")
+    if own_val:
+        images = read("train")
+    else:
+        test = {image.image_id for image in read("test")}
+        images = [image for image in read(None) if image.image_id not in test]
     ids = shuffled(image.image_id for image in images if image.triples)
     held_out = set(ids[: math.ceil(val_share * len(ids))])
     return (

@@ -16,7 +16,8 @@ from PIL import Image
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out
+from relgraph.files import as_path
 from relgraph.geometry import intersection, sides
 from relgraph.graph import UNKNOWN
 from relgraph.intervals import FEW_IMAGES, share_interval, warn_of_few
@@ -293,21 +294,22 @@ def evaluate(
     loaded, exclusion = RelationModel.load(model), Exclusion(str(exclude) if exclude else None)
     if balance is not None:
         loaded.config.predict = replace(loaded.config.predict, balance=balance)
-    folder = PhotoFolder(Path(photos)) if photos else None
+    folder = PhotoFolder(as_path(photos)) if photos else None
     detector = None
     if photos and sgdet:
         settings = loaded.detector_settings(override(DetectorSettings(), flags, "regions"), "open")
         detector = DetectorConfig.chosen(settings, "open")
     evaluation = Evaluation(loaded, k, folder, detector)
-    images = exclusion.filter(iter_relations(Path(relations), "test", skip_corrupt=skip_corrupt))
-    for batch in chunks(progress(images, "scoring", "image"), batch_size):
-        evaluation.update(batch)
+    images = exclusion.filter(iter_relations(as_path(relations), "test", skip_corrupt=skip_corrupt))
+    with if_memory_runs_out("lower --batch-size"):
+        for batch in chunks(progress(images, "scoring", "image"), batch_size):
+            evaluation.update(batch)
     exclusion.report()
     if folder and (example := evaluation.without_photo):
         if not evaluation.counts["images"]:
             raise folder.lacks(example)
         message = "%s: has no photo for %d images, such as %s; they are left out"
-        log.warning(message, photos, evaluation.counts["without_photo"], example.image_id)
+        log.warning(message, photos, evaluation.counts["without_photo"], folder.missed(example))
     if not evaluation.counts["images"]:
         raise InputError(
             f"{relations}: has no relation in the classes and predicates of this model"

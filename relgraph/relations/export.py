@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from relgraph.files import as_path
 from relgraph.regions.config import OWL_VIT
 from relgraph.relations.model import RelationModel
 from relgraph.training.card import recorded_terms
@@ -10,17 +11,18 @@ from relgraph.training.config import RuntimeConfig
 from relgraph.training.export import Export, exporting
 
 
-def export(run: str | Path, out: str | Path) -> None:
+def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None:
     """Write what using a relation model needs, with a card, as ``relgraph export`` does.
 
     Args:
         run: A run made by ``relgraph train``.
         out: A new folder. It serves wherever the run does, and holds no path of this machine.
+        overwrite: Write into a folder that is not empty, in place of any earlier export.
     """
     model = RelationModel.load(run)
     terms = recorded_terms(model.run.path)
     used = [model.backbone, model.network.word_channels and OWL_VIT]
-    with exporting(model.run, Path(out)) as folder:
+    with exporting(model.run, as_path(out), overwrite) as folder:
         add_relation_model(folder, model)
         folder.add_card(model.run, "relgraph graph PHOTO --model MODEL", used, terms)
 

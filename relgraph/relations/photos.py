@@ -15,8 +15,9 @@ from torch_geometric.data import Data
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells
 from relgraph.io.ids import ANY_STEM, ByImage
-from relgraph.io.photos import content_hash, find_photos, open_photo
+from relgraph.io.photos import content_hash, find_photos, full_size, open_photo
 from relgraph.io.relations import AnnotatedImage
+from relgraph.io.units import warn_of_misfit
 from relgraph.relations.model import GRID
 from relgraph.runtime import default_device, progress
 from relgraph.training.run import load_tensors, save_tensors
@@ -38,14 +39,26 @@ class PhotoFolder:
         name = PureWindowsPath(image.file_name or image.image_id)  # takes either kind of slash
         return self._by_name.get(name.as_posix(), ANY_STEM)
 
+    def missed(self, image: AnnotatedImage) -> str:
+        """An image that has no photo here, for a message."""
+        name = image.file_name or image.image_id
+        return name + self._by_name.near(name)
+
     def lacks(self, example: AnnotatedImage) -> InputError:
-        name = example.file_name or example.image_id
+        name = self.missed(example)
         return InputError(f"{self.path}: has a photo for none of the images, such as {name}")
 
 
 def on_photo(xyxy: Tensor, image: AnnotatedImage, photo: Image.Image) -> Tensor:
     """Move annotated boxes onto a photo that may have been resized since."""
-    return xyxy * (torch.tensor(photo.size) / torch.tensor(image.size or photo.size)).tile(2)
+    return xyxy * (torch.tensor(full_size(photo)) / torch.tensor(_size(image, photo))).tile(2)
+
+
+def _size(image: AnnotatedImage, photo: Image.Image) -> tuple[float, float]:
+    """The size that the boxes go by. If the file states it, they have been checked against it."""
+    if not image.size:
+        warn_of_misfit(f"image {image.image_id}", image.boxes, full_size(photo))
+    return image.size or full_size(photo)
 
 
 class BoxFeatures:
@@ -62,7 +75,7 @@ class BoxFeatures:
 
     def describe(self, photo: Image.Image, graph: Data) -> None:
         """Give a graph, whose boxes are in the photo's pixels, its features."""
-        _attach(graph, self._rows(photo, graph.xyxy, photo.size), photo.size)
+        _attach(graph, self._rows(photo, graph.xyxy, full_size(photo)), full_size(photo))
 
     def of_annotations(self, path: Path, image: AnnotatedImage, graph: Data) -> None:
         """The same for annotated boxes, through the cache."""
@@ -72,7 +85,7 @@ class BoxFeatures:
             saved = load_tensors(self.cache / name)
         else:
             photo = open_photo(path)
-            size = image.size or photo.size
+            size = _size(image, photo)
             saved = {"x": self._rows(photo, graph.xyxy, size), "size": torch.tensor(size)}
             if self.cache:
                 save_tensors(self.cache / name, saved)
@@ -109,5 +122,5 @@ def add_features(
         _attach(graph, zeros, (1, 1))
     if missing:
         message = "%s: has no photo for %d images, such as %s; they train without features"
-        log.warning(message, photos.path, len(missing), missing[0][0].image_id)
+        log.warning(message, photos.path, len(missing), photos.missed(missing[0][0]))
     return channels

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from relgraph.errors import InputError
-from relgraph.files import Paths, as_paths
+from relgraph.files import Paths, as_path, as_paths, real_path
 from relgraph.graph import Names
 from relgraph.io.photos import content_hash
+from relgraph.io.relations import AnnotatedImage
 from relgraph.nn import Motifs
 from relgraph.plugins import HEADS
 from relgraph.regions.config import located
@@ -43,6 +44,8 @@ PRIOR_SHARE = 0.25  # the frequency bias starts from a weakened prior, since the
 IMAGES_TO_STANDARDISE_BY = 5000
 MAX_TABLE = 100_000_000
 
+Split = tuple[list[AnnotatedImage], list[AnnotatedImage]]
+
 
 def train_relations(
     config: str | Path,
@@ -61,13 +64,14 @@ def train_relations(
         settings: Values that replace the config's, such as ``{"photos": "photos/"}``.
         skip_corrupt: Warn of corrupt records, and leave them out.
     """
-    if config == "starter" and _began_as_coco80(Path(out)):
+    out = as_path(out)
+    if config == "starter" and _began_as_coco80(out):
         config = "coco80"  # such a run was begun when that config had this name
     file = find_config(str(config), "relgraph")
     chosen = load_config(RelationConfig, file, as_flags(settings or {}))
     if relations:
         chosen.data = [RelationSet(str(path)) for path in as_paths(relations)]
-    train(chosen, Path(out), skip_corrupt)
+    train(chosen, out, skip_corrupt)
 
 
 def _began_as_coco80(out: Path) -> bool:
@@ -92,6 +96,7 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
         for s in sources
     ]
     exclusion.report()
+    splits = _as_begun(splits, config, out, skip_corrupt)
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
     names = choose_names(train_images, config.labels)
     train_pairs = LabelMap(names, config.labels).encode(train_images)
@@ -152,6 +157,22 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
         fit([stage], run, config.seed, config.runtime)
 
 
+def _as_begun(splits: list[Split], config: RelationConfig, out: Path, skip: bool) -> list[Split]:
+    """An earlier release held out a share of an HDF5 file too, and its runs go on with that."""
+    if not (out / "data.json").is_file() or not (run := Run(out, "relations")).has_trained:
+        return splits
+    if (recorded := run.read("data")) == {"fingerprint": fingerprint(splits)}:
+        return splits
+    paths, exclusion = [Path(s.relations) for s in config.data], Exclusion(config.exclude)
+    earlier = [
+        read_train_and_val(path, config.val_share, exclusion, skip, own_val=False)
+        if path.suffix.lower() in (".h5", ".hdf5") or any(path.glob("*.h5"))
+        else split
+        for path, split in zip(paths, splits, strict=True)
+    ]
+    return earlier if recorded == {"fingerprint": fingerprint(earlier)} else splits
+
+
 def _words(names: Names, config: RelationConfig, out: Path) -> torch.Tensor | None:
     """The classes' text vectors, or ``None`` for a class table. A run goes on as it began."""
     table = config.model.class_table or began_with_table(out)
@@ -179,7 +200,7 @@ def _located(config: RelationConfig) -> RelationConfig:
     """Spell each path so that the run can be resumed and used from any directory."""
 
     def locate(path: str) -> str:
-        return str(Path(path).resolve())
+        return str(real_path(path))
 
     return replace(
         config,

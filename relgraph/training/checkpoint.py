@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from relgraph.errors import InputError
 from relgraph.files import expecting
-from relgraph.training.run import open_tensors, save_tensors
+from relgraph.training.run import open_tensors, require_sound, save_tensors
 
 
 @dataclass
@@ -57,18 +57,20 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     with open_tensors(path) as file:
         values = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        require_sound(path, values)
         with expecting(path, "a checkpoint"):
             values |= json.loads((file.metadata() or {}).get("plain", "{}"))
     for name, value in values.items():
-        part, key = name.rsplit("/", 1)
+        part, _, key = name.rpartition("/")
         parts[part][key] = value
     try:
         model.load_state_dict(parts["model"])
     except RuntimeError as error:
         raise InputError(f"{path}: does not fit the model in its run's config") from error
-    state = {
-        int(part.removeprefix("optimizer/")): values
-        for part, values in parts.items()
-        if part.startswith("optimizer/")
-    }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    with expecting(path, "a checkpoint"):
+        state = {
+            int(part.removeprefix("optimizer/")): values
+            for part, values in parts.items()
+            if part not in ("model", "position")
+        }
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from relgraph.errors import InputError
-from relgraph.files import atomic
+from relgraph.files import buffered
 from relgraph.training.run import Run
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ class Curves:
             self.board.close()
 
     def _draw(self, entries: Sequence[Entry]) -> None:
-        with atomic(self.run.path / "curves.png") as temporary:
-            plot(entries, self.monitors, self.lowest).savefig(temporary, format="png")
+        with buffered(self.run.path / "curves.png") as file:
+            plot(entries, self.monitors, self.lowest).savefig(file, format="png")
 
     def _send(self, entries: Sequence[Entry]) -> None:
         self.board = self.board or _new_board(self.run.path / "tensorboard")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import yaml
 
 from relgraph.errors import InputError
-from relgraph.files import read_json, read_text, write_json
+from relgraph.files import read_json, read_text, real_path, write_json
 from relgraph.recipe import OWN_BOXES
 from relgraph.settings import RUN, flatten
 from relgraph.training.card import best_scores, write_card
@@ -80,18 +81,21 @@ def _without_origin(values: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def exporting(run: Run, out: Path) -> Iterator[Export]:
+def exporting(run: Run, out: Path, overwrite: bool = False) -> Iterator[Export]:
     """Yield an empty export, which becomes ``out`` only if the block ends well."""
     run.require_weights()
-    if out.is_file() or any(out.glob("[!.]*")):
-        raise InputError(f"{out}: is not empty; export to a new folder")
+    _require_room(run, out, overwrite)
     folder = out / f".{uuid.uuid4().hex}.tmp"
     made = not out.exists()
     folder.mkdir(parents=True)
     try:
-        yield Export(folder)
+        yield (export := Export(folder))
         _warn_of_paths(folder)
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "run.json"):
+        entries = sorted(folder.iterdir(), key=lambda entry: entry.name == "run.json")
+        replaced = _in_the_way(out, entries, [run.path, *export._copies])
+        for number, path in enumerate(replaced):  # they go with the temporary folder
+            path.rename(folder / f".{number}")
+        for entry in entries:
             entry.rename(out / entry.name)
     finally:
         shutil.rmtree(folder)
@@ -99,6 +103,31 @@ def exporting(run: Run, out: Path) -> Iterator[Export]:
             out.rmdir()
     size = sum(file.stat().st_size for file in out.rglob("[!.]*") if file.is_file())
     log.info("wrote %s (%.1f MB); read its README.md before you share it", out, size / 1e6)
+
+
+def _require_room(run: Run, out: Path, overwrite: bool) -> None:
+    if out.is_file():
+        raise InputError(f"{out}: is a file, and an export is a folder")
+    if real_path(out) == real_path(run.path) or (out / run.log.name).exists():
+        raise InputError(f"{out}: is a run, which an export never replaces; choose a new folder")
+    if any(out.glob("[!.]*")) and not overwrite:
+        raise InputError(f"{out}: is not empty; export to a new folder, or add --overwrite")
+
+
+def _in_the_way(out: Path, entries: Sequence[Path], read: Sequence[str | Path]) -> list[Path]:
+    """What has an entry's name, and what is left of an earlier export. No other folder goes."""
+    earlier = (out / "run.json").exists()
+    names = [
+        "run.json",
+        "labeller",
+        MODELS,
+        *(f"{name}.json" for name in RECORDS.split()),
+    ] * earlier
+    paths = [out / name for name in dict.fromkeys([*names, *(entry.name for entry in entries)])]
+    for path in filter(Path.is_dir, paths):
+        if not earlier or any(real_path(p).is_relative_to(real_path(path)) for p in read):
+            raise InputError(f"{path}: is a folder in the export's way; export somewhere else")
+    return list(filter(os.path.lexists, paths))
 
 
 def _warn_of_paths(folder: Path) -> None:

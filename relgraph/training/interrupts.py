@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -32,3 +32,13 @@ def deferred_signals() -> Iterator[list[int]]:
     if received:
         signal.raise_signal(received[0])
         raise KeyboardInterrupt  # where its handler returns
+
+
+@contextmanager
+def saving(save: Callable[[], None]) -> Iterator[list[int]]:
+    """As :func:`deferred_signals`, and ``save`` however the block ends."""
+    with deferred_signals() as signals:
+        try:
+            yield signals
+        finally:
+            save()

@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out
+from relgraph.files import as_path
 from relgraph.plugins import Scalar, Table
 from relgraph.runtime import autocast, progress
 from relgraph.training.batches import Epoch
@@ -74,7 +75,7 @@ def fit(
     }
     if not stages or len(configs) < len(stages):
         raise InputError("fit needs a stage with epochs above 0, and each needs a name of its own")
-    with Run.begin(Path(run), _OwnTask(seed=seed, stages=configs)) as begun:
+    with Run.begin(as_path(run), _OwnTask(seed=seed, stages=configs)) as begun:
         begun.record("data", {stage.name: stage.images for stage in stages})
         _fit(stages, begun, seed, runtime)
         together(partial(begun.load_weights, stages[-1].model))
@@ -100,7 +101,9 @@ def _fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) -
                     training.save()
                 elif saved:
                     training.resume(saved)
-                finished = training.finish(curves)
+                advice = f"lower --{stage.name}.batch_size, or raise --{stage.name}.accumulate"
+                with if_memory_runs_out(advice):
+                    finished = training.finish(curves)
             on_main(curves.update)
             if not finished:
                 signals.append(signal.SIGTERM)  # for a process that got none of its own

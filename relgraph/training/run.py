@@ -22,6 +22,7 @@ from relgraph.files import (
     read_json,
     read_text,
     write_json,
+    write_text,
 )
 from relgraph.plugins import require_plugins
 from relgraph.settings import RUN, as_dict, flatten, load_config, located_in_run
@@ -149,8 +150,7 @@ class Run:
     def log_epoch(self, entry: dict[str, Any]) -> None:
         """Add a line, in place of any that an interrupted try at the same epoch left."""
         entries = {(e["stage"], e["epoch"]): e for e in (*self.read_log(), entry)}
-        with atomic(self.log) as temporary:
-            temporary.write_text("".join(json.dumps(e) + "\n" for e in entries.values()), "utf-8")
+        write_text(self.log, "".join(json.dumps(e) + "\n" for e in entries.values()))
 
     def require_weights(self) -> None:
         if not self.weights.exists():
@@ -158,11 +158,12 @@ class Run:
 
     def read_weights(self) -> dict[str, Tensor]:
         self.require_weights()
-        return load_tensors(self.weights)
+        return require_sound(self.weights, load_tensors(self.weights))
 
     def load_weights(self, model: nn.Module) -> None:
+        weights = self.read_weights()
         try:
-            model.load_state_dict(self.read_weights())
+            model.load_state_dict(weights)
         except RuntimeError as error:
             raise InputError(f"{self.weights}: does not fit the model in {self.config}") from error
 
@@ -187,8 +188,7 @@ class Run:
 
 
 def _write_yaml(path: Path, content: object) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
+    write_text(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
 
 def _copy(source: Path, target: Path, ignore: Callable[[Path, list[str]], set[str]]) -> None:
@@ -213,8 +213,16 @@ def save_tensors(
         raise InputError(f"{path}: {error.strerror}; its last good copy is kept") from error
 
 
+def require_sound(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Training never saves NaN, so a file that has any is damaged."""
+    if name := next((name for name, t in tensors.items() if t.isnan().any()), None):
+        raise InputError(f"{path}: is damaged: {name} holds NaN")
+    return tensors
+
+
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
+    path.open("rb").close()  # safetensors names neither the file nor the true cause
     try:
         with safe_open(path, "pt") as file:
             yield file

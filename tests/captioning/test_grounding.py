@@ -20,6 +20,13 @@ def unit(x):
     return x / x.norm()
 
 
+def test_one_images_nan_stays_out_of_the_others_scores(build, collate, graphs, captions):
+    model, own = build(grounding=True), sum(map(len, captions[0]))
+    sound = model(collate(graphs, captions)).logits
+    graphs[0]["image"].x[0, 0] = torch.nan
+    torch.testing.assert_close(model(collate(graphs, captions)).logits[own:], sound[own:])
+
+
 def test_scores_equal_a_plain_loop(build, batch, graphs, captions):
     model = build(grounding=True)
     encoder, decoder, sequences = model.encoder, model.decoder, batch.captions.sequences

@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 from captioning.config import CaptionConfig, CaptionSet
-from relgraph import InputError
+from relgraph import InputError, load_graph, save_graph
+from relgraph.relations.config import RelationConfig
 from relgraph.settings import as_flags, load_config
 
 
@@ -81,3 +82,23 @@ def test_of_a_flag_given_twice_the_last_counts(tmp_path):
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"c\.yaml.*{message}"):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["2024", "007", "1.10", "2024-05-01", "no"])
+def test_a_folder_that_looks_like_another_value_stays_text(tmp_path, name):
+    (tmp_path / "a.yaml").write_text(f"photos: {name}\ndata: [{{relations: {name}}}]\nseed: 7")
+    config = load_config(RelationConfig, tmp_path / "a.yaml", [f"--exclude={name}"])
+    assert (config.photos, config.data[0].relations, config.exclude) == (name, name, name)
+    assert config.seed == 7
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, cli, cases):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.yaml").write_text("data: [{relations: ~/a.json}]\nexclude: ~draft.txt")
+    config = load_config(RelationConfig, tmp_path / "a.yaml", as_flags({"photos": "~/p"}))
+    assert (config.data[0].relations, config.photos) == (f"{home}/a.json", f"{home}/p")
+    assert config.exclude == "~draft.txt"
+    cli("relgraph", "draw", cases / "hico-det", "--out=~/graphs", "--format", "json")
+    save_graph(load_graph("~/graphs/a.jpg.json"), "~/b.json")
+    assert {path.name for path in tmp_path.iterdir()} == {"a.yaml", "home"}

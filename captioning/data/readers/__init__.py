@@ -4,22 +4,33 @@ import logging
 from pathlib import Path
 
 from captioning.data.readers.coco import (
+    is_coco,
     is_karpathy,
     read_coco,
     read_image_list,
     read_karpathy,
     read_results,
 )
+from captioning.data.readers.columns import ADVICE, EXPECTED, Columns, Named, as_columns
 from captioning.data.readers.flickr import NUMBERED_NAME, read_flickr
-from captioning.data.readers.images import SPLITS, CaptionedImage, Catalogue, shown
-from captioning.data.readers.records import EXPECTED, is_record, read_json_lines, read_json_list
+from captioning.data.readers.images import SPLITS, CaptionedImage, Catalogue
+from captioning.data.readers.records import (
+    is_record_line,
+    read_json_lines,
+    read_json_list,
+    read_json_object,
+)
 from captioning.data.readers.table import find_table, read_table
 from relgraph.errors import InputError
+from relgraph.files import expecting
 from relgraph.io.reading import Faults, head
 
 __all__ = [
     "CaptionedImage",
     "Catalogue",
+    "Columns",
+    "as_columns",
+    "caption_files",
     "read_captions",
     "read_catalogue",
     "read_image_list",
@@ -34,20 +45,27 @@ _OTHER_NAMES = ["*.csv", "*.tsv", "*.json", "*.jsonl", "captions.txt"]
 _NOT_TEXT = {".xlsx", ".xls", ".ods", ".numbers", ".parquet"}
 
 
-def read_captions(path: Path, skip_corrupt: bool = False) -> list[CaptionedImage]:
+def read_captions(
+    path: Path, skip_corrupt: bool = False, columns: Columns = None
+) -> list[CaptionedImage]:
     """Read a caption file, or a folder that holds one. Images without a caption are left out.
 
     A corrupt row raises an ``InputError``, or with ``skip_corrupt`` is left out with a warning.
     """
-    return list(read_catalogue(path, skip_corrupt))
+    return list(read_catalogue(path, skip_corrupt, columns))
 
 
-def read_catalogue(path: Path, skip_corrupt: bool = False) -> Catalogue:
+def read_catalogue(path: Path, skip_corrupt: bool = False, columns: Columns = None) -> Catalogue:
     """As :func:`read_captions`, without holding the captions in memory."""
     if path.is_dir():
-        return _read_folder(path, skip_corrupt)
+        if (files := caption_files(path)) and files[0].parent != path:
+            return _read_splits(files, skip_corrupt, columns)
+        if len(files) != 1:
+            found = ", ".join(file.name for file in files[:5]) or "no caption file"
+            raise InputError(f"{path}: is a folder with {found}; name the caption file")
+        path = files[0]
     faults = Faults(path, skip_corrupt)
-    images = _read_file(faults)
+    images = _read_file(faults, tuple(as_columns(columns).items()))
     faults.report()
     bare = [image.file_name for image in images if not image.captions]
     if len(bare) == len(images):
@@ -57,7 +75,7 @@ def read_catalogue(path: Path, skip_corrupt: bool = False) -> Catalogue:
     return Catalogue(image for image in images if image.captions) if bare else images
 
 
-def _read_file(faults: Faults) -> Catalogue:
+def _read_file(faults: Faults, named: Named) -> Catalogue:
     path, suffix = faults.path, faults.path.suffix.lower()
     if suffix in _NOT_TEXT:
         raise InputError(f"{path}: {suffix} files are not read; save it as CSV, in UTF-8")
@@ -66,28 +84,37 @@ def _read_file(faults: Faults) -> Catalogue:
     number, line = start[0][0], start[0][1].strip()
     if suffix in (".json", ".jsonl", ".ndjson") or line.startswith(("{", "[{")) or line == "[":
         if line.startswith("["):
-            return read_json_list(faults)
-        if suffix in (".jsonl", ".ndjson") or is_record(line):
-            return read_json_lines(faults)
-        return read_karpathy(faults) if is_karpathy(path) else read_coco(faults)
-    if table := find_table(start):
-        return read_table(faults, table)
-    if any(NUMBERED_NAME.search(text) for _, text in start):
+            return read_json_list(faults, named)
+        if suffix in (".jsonl", ".ndjson") or _has_lines(start, named):
+            return read_json_lines(faults, named)
+        if not named and is_karpathy(path):
+            return read_karpathy(faults)
+        coco = "records" not in dict(named) and is_coco(path, named)
+        return (read_coco if coco else read_json_object)(faults, named)
+    with expecting(path, "a table that can be read"):
+        table = find_table(start, named)
+    if table:
+        return read_table(faults, table, named)
+    if not named and any(NUMBERED_NAME.search(text) for _, text in start):
         return read_flickr(faults)
+    wanted = " and ".join(repr(name) for _, name in named) or EXPECTED
     raise InputError(
-        f"{path}, line {number}: expected a header row that names {EXPECTED}, not {shown(line)}"
+        f"{path}, line {number}: expected a header row that names {wanted}, not {line!r:.200}; "
+        f"{ADVICE}, or without a header by their numbers"
     )
 
 
-def _read_folder(folder: Path, skip_corrupt: bool) -> Catalogue:
+def _has_lines(start: list[tuple[int, str]], named: Named) -> bool:
+    """Whether this is JSON Lines, under whatever suffix."""
+    first, second = start[0][1].strip(), start[1][1] if start[1:] else ""
+    return is_record_line(first, named) or (first[-1] == "}" and second.startswith("{"))
+
+
+def caption_files(folder: Path) -> list[Path]:
+    """The files that a folder may stand for."""
     files = next(filter(None, (_files(folder, names) for names in _NAMES)), [])
     parts = [file for file in _files(folder, [f"*/{name}" for name in _NAMES[1]]) if _split(file)]
-    if parts and not files:
-        return _read_splits(parts, skip_corrupt)
-    if len(files := files or _files(folder, _OTHER_NAMES)) != 1:
-        found = ", ".join(file.name for file in files[:5]) or "no caption file"
-        raise InputError(f"{folder}: is a folder with {found}; name the caption file")
-    return read_catalogue(files[0], skip_corrupt)
+    return files or parts or _files(folder, _OTHER_NAMES)
 
 
 def _files(folder: Path, patterns: list[str]) -> list[Path]:
@@ -99,11 +126,11 @@ def _split(file: Path) -> str | None:
     return SPLITS.get(file.parent.name.lower())
 
 
-def _read_splits(files: list[Path], skip_corrupt: bool) -> Catalogue:
+def _read_splits(files: list[Path], skip_corrupt: bool, columns: Columns) -> Catalogue:
     """A Hugging Face image folder with ``train/metadata.jsonl``, ``test/metadata.jsonl``, ..."""
     images = Catalogue()
     for file in files:
-        for image in read_catalogue(file, skip_corrupt):
+        for image in read_catalogue(file, skip_corrupt, columns):
             name = f"{file.parent.name}/{image.file_name}"
             if image.image_id == image.file_name and not image.numbered:
                 image.image_id = name

@@ -4,7 +4,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from captioning.data.readers.columns import Named
 from captioning.data.readers.images import (
+    SPLITS,
     CaptionedImage,
     Catalogue,
     as_caption,
@@ -14,24 +16,32 @@ from captioning.data.readers.images import (
     as_split,
     peek,
     shown,
+    usable,
 )
+from captioning.data.readers.records import captions_of, fields_of, is_record
 from relgraph.errors import InputError
 from relgraph.files import read_json
 from relgraph.io.reading import Faults, rows
+from relgraph.io.relations.records import stated_name
 
 _KARPATHY_IDS = ("cocoid", "imgid", "filename")
 
 
-def read_coco(faults: Faults) -> Catalogue:
-    images, place = _images(faults), None
+def is_coco(path: Path, named: Named) -> bool:
+    """Whether its annotations are captions, of the images in another list."""
+    notes = (row for row in _first(path, "annotations") if peek(row, "image_id") is not None)
+    return any(is_record(row, named) for row in notes) and any(
+        peek(row, "id") is not None for row in _first(path, "images")
+    )
+
+
+def read_coco(faults: Faults, named: Named) -> Catalogue:
+    images = _images(faults)
     for place, row in rows(faults.path, "annotations", by_line=True):
         with faults.at(place, image=peek(row, "image_id")):
             if (image := images.edit(as_image_id(as_object(row)["image_id"])[0])) is None:
                 raise ValueError("has a caption but is not in `images`")
-            if caption := as_caption(row["caption"]):
-                image.captions.append(caption)
-    if place is None:
-        raise InputError(f"{faults.path}: holds no captions: 'annotations' is missing or empty")
+            image.captions += captions_of(fields_of(row, named), list(row.values()), faults)
     return images
 
 
@@ -47,10 +57,11 @@ def _images(faults: Faults) -> Catalogue:
     for place, row in rows(faults.path, "images", by_line=True):
         with faults.at(place, image=peek(row, "id", "file_name")):
             image_id, numbered = as_image_id(as_object(row)["id"])
-            if images.edit(image_id):
+            name = as_file_name(stated_name(row) or image_id)
+            split = SPLITS.get(str(row.get("split")).lower())
+            image = images.add(CaptionedImage(image_id, name, [], split, numbered))
+            if (image.file_name, image.split) != (name, split):
                 raise ValueError("two images have this id")
-            name = as_file_name(row.get("file_name") or image_id)
-            images.add(CaptionedImage(image_id, name, numbered=numbered))
     return images
 
 
@@ -73,28 +84,31 @@ def read_results(path: Path) -> dict[str, str]:
 
 
 def is_karpathy(path: Path) -> bool:
-    first = islice(rows(path, "images", by_line=True), 20)
-    return any(peek(row, "sentences") is not None for _, row in first)
+    return any(peek(row, "sentences") is not None for row in _first(path, "images"))
+
+
+def _first(path: Path, key: str) -> list[Any]:
+    return [row for _, row in islice(rows(path, key, by_line=True), 20)]
 
 
 def read_karpathy(faults: Faults) -> Catalogue:
     images = Catalogue()
     for place, row in rows(faults.path, "images", by_line=True):
         with faults.at(place, image=peek(row, *_KARPATHY_IDS)):
-            image = _karpathy_image(as_object(row))
+            image = _karpathy_image(as_object(row), faults)
             if images.add(image) is not image:
                 raise ValueError("two images have this id")
     return images
 
 
-def _karpathy_image(row: dict[str, Any]) -> CaptionedImage:
+def _karpathy_image(row: dict[str, Any], faults: Faults) -> CaptionedImage:
     name = as_file_name(row["filename"])
     if row.get("filepath"):
         name = f"{as_file_name(row['filepath']).rstrip('/')}/{name}"
     image_id, numbered = as_image_id(peek(row, *_KARPATHY_IDS))
     if not isinstance(row["sentences"], list):
         raise ValueError(f"`sentences` is {shown(row['sentences'])}, not a list")
-    sentences = [pair for pair in map(_sentence, row["sentences"]) if pair[0]]
+    sentences = [pair for pair in map(_sentence, row["sentences"]) if usable(pair[0], faults)]
     tokens = [words for _, words in sentences if words is not None]
     return CaptionedImage(
         image_id,

@@ -7,15 +7,16 @@ from pathlib import Path
 from captioning.data.readers.images import (
     CaptionedImage,
     Catalogue,
-    as_caption,
     as_file_name,
     shown,
     skip_title,
+    usable,
 )
+from relgraph.io.ids import ByImage
 from relgraph.io.reading import Faults, head, lines
 
 NUMBERED_NAME = re.compile(r"\S#\d")
-_NUMBER = re.compile(r'(?<=.)#\d++"?(?=\s|$)')
+_NUMBER = re.compile(r'(?<=.)(?:#[a-z]{2,3})?#\d++"?(?=\s|$)')  # Flickr8k-CN has `#enc#0`
 _SPLITS = {"train": "train", "dev": "val", "test": "test"}
 
 
@@ -34,10 +35,8 @@ def read_flickr(faults: Faults) -> Catalogue:
                     "expected the two columns of a Flickr token file "
                     f"(`name.jpg#0`, a tab, a caption), not {shown(line)}"
                 )
-            name, caption = as_file_name(name), as_caption(text)
-            image = images.add(CaptionedImage(name, name))
-            if caption:
-                image.captions.append(caption)
+            name, captions = as_file_name(name), usable(text, faults)
+            images.add(CaptionedImage(name, name)).captions += captions
     return with_split_lists(images, faults.path.parent)
 
 
@@ -63,4 +62,5 @@ def with_split_lists(images: Catalogue, folder: Path) -> Catalogue:
     }
     if not listed:
         return images
-    return Catalogue(replace(image, split=listed.get(image.file_name)) for image in images)
+    splits = ByImage(listed.items()).of_photos({i.file_name: None for i in images}, nested=True)
+    return Catalogue(replace(image, split=splits.get(image.file_name)) for image in images)

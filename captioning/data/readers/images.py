@@ -6,18 +6,23 @@ import re
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from relgraph.io.ids import as_id
+from relgraph.io.reading import Faults
 
 log = logging.getLogger(__name__)
 
 MAX_CAPTION = 10_000  # characters
 IN_MEMORY = 2**22  # bytes; a smaller catalogue never touches the disk
+CROWDED = 32  # captions; such an image stays in memory, or each further row would rewrite it
+# Error values in any language, and what data frames write for a gap.
+SHEET_ERROR = re.compile(r"#[¡¿]?[^\sa-z#]+[!?]|#(N/[AD]|NV|N/B|\u041d/\u0414)|Err:\d+")
+_GAP = re.compile(r"nan|null|none|n/?a|<na>", re.IGNORECASE)
 _values = attrgetter("image_id", "file_name", "captions", "split", "numbered", "tokens")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 SPLITS = {
@@ -61,6 +66,8 @@ class Catalogue:
         self._places, self._end = array("q"), 0
         self._numbers: dict[str, int] = {}
         self._open: CaptionedImage | None = None
+        self._crowded: dict[int, CaptionedImage] = {}
+        self.first_ids: dict[str, tuple[str, bool]] = {}  # by file, where ids may number the rows
         for image in images:
             self.add(image)
 
@@ -77,7 +84,8 @@ class Catalogue:
         if image_id not in self._numbers:
             return None
         if self._open is None or self._open.image_id != image_id:
-            self._open = self[self._numbers[image_id]]
+            self._write()
+            self._open = self._crowded.get(number := self._numbers[image_id]) or self[number]
         return self._open
 
     def __len__(self) -> int:
@@ -85,6 +93,8 @@ class Catalogue:
 
     def __getitem__(self, number: int) -> CaptionedImage:
         self._write()
+        if image := self._crowded.get(number):
+            return replace(image, captions=list(image.captions))
         self._file.seek(self._places[number])
         return CaptionedImage(*json.loads(self._file.readline().decode()))
 
@@ -92,10 +102,12 @@ class Catalogue:
         return map(self.__getitem__, range(len(self)))
 
     def _write(self) -> None:
-        if image := self._open:
+        if (image := self._open) and len(image.captions) > CROWDED:
+            self._crowded[self._numbers[image.image_id]] = image
+        elif image:
             self._places[self._numbers[image.image_id]] = self._file.seek(self._end)
             self._end += self._file.write(f"{json.dumps(_values(image))}\n".encode())
-            self._open = None
+        self._open = None
 
 
 def skip_title(path: Path, start: Sequence[tuple[int, str]], first: int) -> None:
@@ -129,6 +141,8 @@ def as_file_name(value: object) -> str:
     """With ``/`` between folders, as photos' ids have, wherever the file was written."""
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"the file name is {shown(value)}")
+    if SHEET_ERROR.fullmatch(value):
+        raise ValueError("a spreadsheet's error value stands in place of the image")
     return value.strip().replace("\\", "/").removeprefix("./")
 
 
@@ -143,6 +157,15 @@ def as_caption(value: object) -> str:
     if "\0" in value or _HALF_CHARACTER.search(value):
         raise ValueError(f"the caption holds a broken character: {shown(value)}")
     return " ".join(value.split())
+
+
+def usable(value: object, faults: Faults) -> list[str]:
+    """The caption in a cell, if it has one."""
+    caption = "nan" if value != value else as_caption(value)
+    if SHEET_ERROR.fullmatch(caption) or _GAP.fullmatch(caption):
+        faults.left_out["captions that are error values, such as #N/A or nan"] += 1
+        return []
+    return [caption] * bool(caption)
 
 
 def as_split(value: object) -> str | None:

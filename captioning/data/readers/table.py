@@ -7,19 +7,19 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from captioning.data.readers.flickr import split_line, with_split_lists
+from captioning.data.readers.columns import Fields, Named, find_fields, plain
+from captioning.data.readers.flickr import NUMBERED_NAME, split_line, with_split_lists
 from captioning.data.readers.images import MAX_CAPTION, Catalogue, skip_title
-from captioning.data.readers.records import Fields, add_record, find_fields
-from relgraph.io.ids import typed_id
+from captioning.data.readers.records import add_record
+from relgraph.io.ids import SUFFIX, typed_id
 from relgraph.io.reading import MAX_LINE, Faults, head, lines
 
 _SEPARATORS = "\t|;,"
-_EXTENSION = r"\.(?:jpe?g|png|webp|gif|bmp|tiff?)"
-_PHOTO = re.compile(rf"([^\t]*{_EXTENSION})(?:#\d+)?", re.IGNORECASE)
+_PHOTO = re.compile(rf"([^\t]*{SUFFIX})(?:(?:#[a-z]{{2,3}})?#\d+)?")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _LIST = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern})\s*+,?)*+\]")
 
@@ -33,17 +33,23 @@ class Table:
     """Empty for a table of just a photo and a caption, which needs none."""
 
 
-def find_table(start: Sequence[tuple[int, str]]) -> Table | None:
+def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
     """Look for the header among a file's first lines. A Flickr token file is not a table."""
     tokens = [n for n, line in start if re.fullmatch("[^,;|]+", split_line(line.strip())[0])]
-    for (number, line), separator in product(start, _SEPARATORS):
-        if tokens and number >= tokens[0]:
-            break
-        cells = [cell.strip() for cell in next(csv.reader([line], **_dialect(separator)))]
-        if fields := find_fields(tuple(cells)):
+    rows = [
+        (
+            number,
+            separator,
+            [cell.strip() for cell in next(csv.reader([line], **_dialect(separator)))],
+        )
+        for (number, line), separator in product(start, _SEPARATORS)
+        if not tokens or number < tokens[0]
+    ]
+    for number, separator, cells in rows:
+        if fields := find_fields(tuple(cells), named, guess=False):
             if not tokens or sum(map(bool, cells)) > 2:
                 return Table(separator, fields, number, cells)
-        elif len(cells) > 1 and _PHOTO.fullmatch(cells[0]):
+        elif len(cells) > 1 and not named and _PHOTO.fullmatch(cells[0]):
             if tokens or any(cells[2:]) or not any(map(str.isalpha, cells[1])):
                 continue
             # Under a header that is not understood, the second column could be anything.
@@ -51,25 +57,55 @@ def find_table(start: Sequence[tuple[int, str]]) -> Table | None:
             if any(sum(bool(cell.strip()) for cell in row) > 1 for row in above):
                 break
             return Table(separator, Fields(0, None, (1,)), number, [])
+    wide = [row for row in rows if sum(map(bool, row[2])) > 1]
+    for number, separator, cells in wide:
+        if named and all(re.fullmatch(r"[\d+]+", name) for _, name in named):
+            header = [str(column) for column in range(1, len(cells) + 1)]
+            if fields := find_fields(tuple(header), named):
+                return Table(separator, fields, number, header)
+        elif _is_id_and_caption(cells) and not named:
+            if number == wide[0][0] and not NUMBERED_NAME.search(cells[0]):
+                return Table(separator, Fields(0, None, (1,)), number, [])
+            break
+        elif re.search(SUFFIX, " ".join(cells)):  # the rows have begun
+            break
+        elif fields := find_fields(tuple(cells), named):
+            return Table(separator, fields, number, cells)
     return None
+
+
+def _is_id_and_caption(cells: list[str]) -> bool:
+    """No header has a digit or a suffix in its first name, and a sentence for its second."""
+    sentence = re.search(r"[^\W\d] +\w|[^\x00-\u2e7f]", cells[1]) and not _PHOTO.fullmatch(cells[1])
+    return bool(sentence and re.fullmatch(r"\S*(\d\S*|\.\w{2,4})", cells[0]) and not any(cells[2:]))
 
 
 def _dialect(separator: str) -> dict[str, Any]:
     return {"delimiter": separator, "skipinitialspace": True}
 
 
-def read_table(faults: Faults, table: Table) -> Catalogue:
+def read_table(faults: Faults, table: Table, named: Named) -> Catalogue:
     images = Catalogue()
     skip_title(faults.path, head(faults.path), table.first_line)
     for number, cells, fault in _records(faults, table):
         cells = [cell.strip() for cell in cells]
-        if not fault and (not any(cells) or cells == table.header):
+        if not fault and not any(cells):
+            continue
+        if not fault and (fields := _repeated_header(cells, table, named)):
+            table = replace(table, fields=fields, header=cells)
             continue
         with faults.at(f"line {number}", image=table.fields.image(cells)):
             if fault:
                 raise ValueError(fault)
-            add_record(images, table.fields, _values(cells, table))
+            add_record(images, table.fields, _values(cells, table), faults)
     return with_split_lists(images, faults.path.parent)
+
+
+def _repeated_header(cells: list[str], table: Table, named: Named) -> Fields | None:
+    """Where two files were joined, the second may have its columns in another order."""
+    if re.search(r"[\d.]", str(table.fields.image(cells))) and cells != table.header:
+        return None
+    return find_fields(tuple(cells), named, {*map(plain, cells)} == {*map(plain, table.header)})
 
 
 def _records(faults: Faults, table: Table) -> Iterator[tuple[int, list[str], str]]:
@@ -77,7 +113,7 @@ def _records(faults: Faults, table: Table) -> Iterator[tuple[int, list[str], str
     source = (pair for pair in lines(faults.path) if pair[0] >= table.first_line)
     ahead: deque[tuple[int, str]] = deque()
     separator = re.escape(table.separator)
-    new_row = re.compile(rf'(?:^"?\d+|{_EXTENSION}(?:#\d+)?)"? *{separator}', re.IGNORECASE)
+    new_row = re.compile(rf'(?:^"?\d+|{SUFFIX}(?:#\d+)?)"? *{separator}', re.IGNORECASE)
 
     def text(line: str) -> Iterator[str]:
         size = 0
@@ -115,18 +151,18 @@ def _values(cells: list[str], table: Table) -> list[Any]:
         # One row of Kaggle's Flickr30k lacks the bar between the number and the caption.
         cells = [cells[0], *"".join(cells[1:]).split(maxsplit=1), ""]
     # With columns after the caption, even an empty extra cell means that the others have moved.
-    if any(cells[width:]) or (len(cells) > len(header) and fields.captions[-1] + 1 < width):
+    if any(cells[width:]) or (len(cells) > len(header) and max(fields.captions) + 1 < width):
         raise ValueError(
             f"has {len(cells)} columns, not {width}; "
             f"put double quotes around a caption that holds {table.separator!r}"
         )
-    if len(cells) <= fields.captions[0]:
+    if len(cells) <= min(fields.captions):
         raise ValueError(f"has no caption column; expected {table.separator!r} between columns")
     values: list[Any] = list(cells)
     for column, cell in enumerate(cells):
         if column in fields.captions:
             values[column] = _list_or_text(cell)
-        elif column in (fields.id, fields.file):
+        elif column in (fields.id, fields.file, fields.row_id if fields.guessed else None):
             values[column] = _name_or_number(cell)
     return values
 

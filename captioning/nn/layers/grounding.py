@@ -64,4 +64,5 @@ class MatchTrust(nn.Module):
         """``image`` [rows] numbers each row's image. One product spares a copy of its matches."""
         own = image[:, None] == torch.arange(len(matches), device=image.device)
         weights = own[..., None] * self.trust(hidden)[:, None]  # [rows, images, CUES]
+        matches = matches.nan_to_num(0)  # or one image's NaN, times 0, would reach every row
         return torch.addmm(logits, weights.flatten(1), matches.flatten(0, 1))

@@ -1,10 +1,12 @@
 """What an encoder hands to a decoder, and what a decoder reports on request."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from captioning.data.batch import Captions
 
 
 class Pointable(NamedTuple):
@@ -32,6 +34,17 @@ class Memory(NamedTuple):
         if self.mask is None:
             return regions.mean(1)
         return (regions * self.mask[..., None]).sum(1) / self.mask.sum(1, keepdim=True)
+
+
+def in_even_rows(captions: Captions, memory: Memory) -> tuple[Captions, Memory]:
+    """What a decoder is to read. The packed tokens stay in their order."""
+    if captions._even is None or (image := captions._image) is None:
+        return captions, memory
+    branches = {name: regions[image] for name, regions in memory.branches.items()}
+    mask, matches = (part if part is None else part[image] for part in memory[1:3])
+    words = memory.words and Pointable(*(part[image] for part in memory.words))
+    even = replace(captions._even, inputs=captions.inputs, targets=captions.targets)
+    return even, Memory(branches, mask, matches, words)
 
 
 @dataclass

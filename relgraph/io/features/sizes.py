@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from PIL import ExifTags, Image
 from torch import Tensor
 
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.features.rows import Regions, Size, as_size
 from relgraph.io.ids import ByImage, as_id
-from relgraph.io.photos import find_photos
+from relgraph.io.photos import find_photos, size_on_disk
 from relgraph.io.reading import events, rows
-from relgraph.io.relations.records import stated_size
+from relgraph.io.relations.records import stated_name, stated_size
+from relgraph.io.units import SLACK
 
 NOMINAL = 1000.0  # the side of an image that nothing gives a size in pixels
-SLACK = 1.1  # detectors' boxes may jut out of the image a little
 FROM_EXTENT = "have no known size, so it is their boxes' extent; --sizes or --photos gives it"
 FROM_NOTHING = (
     f"have no known size and no boxes in pixels, so they count as {NOMINAL:g} x {NOMINAL:g}; "
@@ -49,6 +48,9 @@ class Sizes:
     def photo(self, image_id: str | int) -> Path | None:
         return self._photos.get(self._file_names.get(str(image_id), image_id))
 
+    def near(self, image_id: str | int) -> str:
+        return self._photos.near(self._file_names.get(str(image_id), image_id))
+
     def place(self, image_id: str | int, regions: Regions) -> tuple[Size, Tensor, str | None]:
         """Return the size, the boxes in pixels, and a remark if the size is not in the row.
 
@@ -63,7 +65,7 @@ class Sizes:
         if size is None and (size := self._listed.get(image_id)):
             remark = "take their size from --sizes"
         if size is None and (photo := self.photo(image_id)):
-            size, remark = _photo_size(photo), "take their size from --photos"
+            size, remark = as_size(*size_on_disk(photo)), "take their size from --photos"
         if size is None:
             size = as_size(NOMINAL, NOMINAL) if shares else as_size(*extent)
             remark = FROM_NOTHING if shares else FROM_EXTENT
@@ -84,18 +86,7 @@ def _read_images(path: Path) -> Iterator[tuple[str | None, str | None, Size | No
     with expecting(path, "a COCO-style list of images"):
         bare = next(events(path))[0] == "start_array"
         for _, image in rows(path, "" if bare else "images"):
-            image_id, file_name = (
-                next((as_id(image[key]) for key in keys if image.get(key) is not None), None)
-                for keys in (("id", "image_id", "cocoid", "imgid"), ("file_name", "filename"))
-            )
-            yield image_id, file_name, stated_size(image)
-
-
-def _photo_size(path: Path) -> Size:
-    """The size as a viewer shows it, from the photo's header."""
-    try:
-        with Image.open(path) as photo:
-            turned = photo.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return as_size(*(photo.size[::-1] if turned else photo.size))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: cannot read this photo: {error}") from error
+            keys = [
+                key for key in ("id", "image_id", "cocoid", "imgid") if image.get(key) is not None
+            ]
+            yield as_id(image[keys[0]]) if keys else None, stated_name(image), stated_size(image)

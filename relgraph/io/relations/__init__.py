@@ -5,11 +5,12 @@ from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.files import expecting
-from relgraph.io.reading import Faults, events
-from relgraph.io.relations import coco, entities, psg, vg_sgg, visual_genome, vrd
+from relgraph.io.reading import Faults, events, section
+from relgraph.io.relations import coco, entities, hico, psg, vg_sgg, visual_genome, vrd
 from relgraph.io.relations.records import AnnotatedImage, plain_name
+from relgraph.io.units import SHARES, FileCheck, misfit
 
-__all__ = ["AnnotatedImage", "iter_relations", "plain_name", "read_relations", "split_file"]
+__all__ = ["AnnotatedImage", "has_val", "iter_relations", "plain_name", "read_relations"]
 
 Reader = Callable[[Path, str | None, Faults], Iterator[AnnotatedImage]]
 
@@ -19,12 +20,15 @@ SIGNS: list[tuple[str, Reader, str, set[str]]] = [
     ("PSG", psg.read, "{", {"thing_classes", "stuff_classes", "predicate_classes"}),
     ("PSG", psg.read, "{[{", {"pan_seg_file_name", "relations"}),
     ("PSG", psg.read_record, "{", {"pan_seg_file_name", "segments_info"}),
+    ("HICO-DET", hico.read, "{[{", {"boxes_h", "hoi"}),
     ("GQA", visual_genome.read_gqa, "{{", {"objects"}),
     ("VRD", vrd.read, "{[{{", {"category"}),
     ("Visual Genome", visual_genome.read, "[{", {"relationships"}),
 ]
 WITH_SPLITS = ("vg-sgg.h5", "vg-sgg-with-attri.h5", "psg.json")
-WITHOUT_SPLITS = ("scene_graphs.json", "relationships.json")
+PER_FOLDER = "_annotations.coco.json"
+WITHOUT_SPLITS = ("scene_graphs.json", "relationships.json", PER_FOLDER)
+COMPANIONS = ("rel", "image_data", "attributes", "objects", "predicates", "VG-SGG-dicts")  # .json
 
 
 def read_relations(
@@ -41,31 +45,69 @@ def iter_relations(
     A folder has a file for each split, VG150 and PSG mark theirs, and Flickr30k Entities lists
     them. Other files are read whole.
     """
+    path, seen = _home(path), set[str]()
     for file in _files(path, split) if path.is_dir() else [path]:
         name, read = _recognise(file)
-        faults = Faults(file, skip_corrupt)
+        faults, check = Faults(file, skip_corrupt), FileCheck(file)
         with expecting(file, f"a {name} relation file"):
-            yield from read(file, split, faults)
+            for image in read(file, split, faults):
+                _in_pixels(image, check)
+                if file.name == PER_FOLDER and path not in (file, file.parent):
+                    # Each split has its own photos, and may number them anew.
+                    image.file_name = image.file_name and f"{file.parent.name}/{image.file_name}"
+                    if image.image_id in seen:
+                        image.image_id = f"{file.parent.name}/{image.image_id}"
+                    seen.add(image.image_id)
+                yield image
         faults.report()
+        check.report()
 
 
-def split_file(path: Path, split: str) -> Path | None:
+def _in_pixels(image: AnnotatedImage, check: FileCheck) -> None:
+    size = image.size if misfit(image.boxes, image.size) == SHARES else None
+    check.add(image.image_id, image.boxes, image.size, "; they are scaled to it" * bool(size))
+    if size:
+        w, h = size
+        image.boxes = [(x1 * w, y1 * h, x2 * w, y2 * h) for x1, y1, x2, y2 in image.boxes]
+
+
+def has_val(path: Path) -> bool:
+    """Whether the data has a validation split of its own."""
+    if _split_file(path := _home(path), "val"):
+        return True
+    file = _files(path, "train")[0] if path.is_dir() else path
+    return _recognise(file)[1] is vg_sgg.read and vg_sgg.has_val(file)
+
+
+def _home(path: Path) -> Path:
+    """RelTR's ``rel.json`` stands for its folder."""
+    apart = path.name == "rel.json" and path.is_file() and _split_file(path.parent, "train")
+    return path.parent if apart and section(path, "images") is None else path
+
+
+def _split_file(path: Path, split: str) -> Path | None:
     """The file that holds a folder's ``train``, ``val`` or ``test`` split, if there is one."""
     if entities.is_entities(path):
         return entities.split_list(path, split)
-    return _first(path, [f"{split}.json", f"annotations_{split}.json", f"{split}_scenegraphs.json"])
+    names = ["{}.json", "annotations_{}.json", "{}_scenegraphs.json", "instances_{}2015.json"]
+    inner = (path / name / PER_FOLDER for name in {"val": ("val", "valid")}.get(split, [split]))
+    return _first(path, [name.format(split) for name in names]) or next(
+        filter(Path.is_file, inner), None
+    )
 
 
 def _files(folder: Path, split: str | None) -> list[Path]:
     if entities.is_entities(folder):
         return [folder]
     splits = [split] if split else ["train", "val", "test"]
-    if files := [file for name in splits if (file := split_file(folder, name))]:
+    if files := [file for name in splits if (file := _split_file(folder, name))]:
         return files
     if file := _first(folder, WITH_SPLITS + (WITHOUT_SPLITS if "train" in splits else ())):
         return [file]
+    found = ", ".join(sorted(file.name for file in folder.glob("[!.]*"))[:6]) or "nothing"
     raise InputError(
-        f"{folder}: has no {splits[0]}.json or annotations_{splits[0]}.json; name the file itself"
+        f"{folder}: has no {splits[0]}.json, annotations_{splits[0]}.json or "
+        f"{splits[0]}/{PER_FOLDER}, but {found}; name the file itself"
     )
 
 
@@ -81,7 +123,7 @@ def _recognise(path: Path) -> tuple[str, Reader]:
         if not path.exists():
             raise InputError(f"{path}: No such file or directory")
         return "VG150", vg_sgg.read
-    inside = ""
+    inside, found = "", dict[str, None]()
     for event, value in events(path):
         if event in ("start_map", "start_array"):
             inside += "{" if event == "start_map" else "["
@@ -90,10 +132,13 @@ def _recognise(path: Path) -> tuple[str, Reader]:
         elif event == "map_key":
             if inside == "{" and value == "idx_to_label":
                 raise InputError(f"{path}: holds only VG150's names; give VG-SGG.h5, beside it")
+            if len(found) < 8 and inside in ("{", "[{"):
+                found[f"{value!r:.40}"] = None
             for name, read, place, keys in SIGNS:
                 if inside == place and value in keys:
                     return name, read
     raise InputError(
-        f"{path}: not a relation file in a known format (COCO-style, VRD, Visual Genome, VG150, "
-        "GQA, PSG or a Flickr30k Entities folder); docs/relations.md has their layouts"
+        f"{path}: not a relation file in a known format (COCO-style, RelTR, VRD, Visual Genome, "
+        "VG150, GQA, PSG, HICO-DET or a Flickr30k Entities folder). Its keys are "
+        f"{', '.join(found) or 'none'}; docs/relations.md has the layouts"
     )

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from xml.etree import ElementTree
 
 from relgraph.errors import InputError
 from relgraph.files import expecting, read_text
 from relgraph.io.ids import FLICKR_NUMBER, ByImage
 from relgraph.io.reading import Faults
 from relgraph.io.relations.phrases import Phrase, parse
-from relgraph.io.relations.records import AnnotatedImage, Box, stated_size
+from relgraph.io.relations.records import AnnotatedImage, Box, read_voc
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +54,11 @@ class SceneFiles:
         if not is_entities(folder):
             raise InputError(f"{folder}: is not an Entities folder, with Sentences and Annotations")
         self.sentences, self.annotations = _files(folder)
+        self._ids = ByImage((key, key) for key in self.sentences if key in self.annotations)
 
     def id_of(self, photo: str) -> str | None:
-        ids = (Path(photo).stem, *(key(photo) for key, _ in FLICKR_NUMBER))
-        return next((i for i in ids if i in self.sentences and i in self.annotations), None)
+        ways = [(str, lambda name: Path(name).stem), *((ask, key) for key, ask in FLICKR_NUMBER)]
+        return self._ids.only(photo, ways)
 
     def of_photo(self, photo: str) -> Scene | None:
         if (image_id := self.id_of(photo)) is None:
@@ -118,23 +118,16 @@ def _ids(folder: Path, split: str | None, present: list[str]) -> list[str]:
 
 
 def _scene(image_id: str, sentences: Path, annotation: Path) -> Scene:
-    try:
-        root = ElementTree.parse(annotation).getroot()
-    except ElementTree.ParseError as error:
-        raise ValueError(f"{annotation.name} is not valid XML: {error}") from error
+    _, size, objects = read_voc(annotation)
     entities: dict[str, Entity] = {}
-    for item in root.iterfind("object[bndbox]"):
-        sides = {side.tag: side.text or "" for side in item.iterfind("bndbox/*")}
-        x1, y1, x2, y2 = (float(sides[key]) for key in ("xmin", "ymin", "xmax", "ymax"))
-        for chain in item.iterfind("name"):  # pixels count from 1
-            entity = entities.setdefault((chain.text or "").strip(), Entity())
-            entity.boxes.append((x1 - 1, y1 - 1, x2, y2))
+    for chains, box in objects:
+        for chain in chains:
+            entities.setdefault(chain, Entity()).boxes.append(box)
     triples, lines = [], [line for line in read_text(sentences).splitlines() if line.strip()]
     for phrases, said in map(parse, lines):
         for phrase in (phrase for phrase in phrases if phrase.chain in entities):
             entities[phrase.chain].phrases.append(phrase)
         triples += [(s.chain, p, o.chain) for s, p, o in said if {s.chain, o.chain} <= {*entities}]
-    size = stated_size({side.tag: side.text for side in root.iterfind("size/*")})
     mentioned = {key: entity for key, entity in entities.items() if entity.phrases}
     return Scene(image_id, size, mentioned, triples, lines)
 

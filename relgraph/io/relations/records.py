@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
+from xml.etree import ElementTree
 
 from relgraph.io.ids import as_id
 
@@ -38,6 +40,12 @@ class AnnotatedImage:
         self.boxes.append(box)
         self.labels.append(label)
         return len(self.boxes) - 1
+
+    def box_for(self, box: Box, label: str) -> int:
+        """Where objects have no ids, those with equal class and box are one."""
+        known = (n for n, other in enumerate(self.boxes) if other == box)
+        number = next((n for n in known if self.labels[n] == label), None)
+        return self.add_box(box, label) if number is None else number
 
     def describe(self, box: int, attributes: object) -> None:
         """Add to a box's attributes. Visual Genome has blank and repeated ones."""
@@ -79,6 +87,33 @@ def four_numbers(values: object) -> Box:
 def from_xywh(values: object) -> Box:
     x, y, w, h = four_numbers(values)
     return x, y, x + w, y + h
+
+
+def from_corner_pixels(values: object) -> Box:
+    """The first and the last pixel of a box, counted from 1."""
+    x1, y1, x2, y2 = four_numbers(values)
+    return x1 - 1, y1 - 1, x2, y2
+
+
+def read_voc(path: Path) -> tuple[str, tuple[float, float] | None, list[tuple[list[str], Box]]]:
+    """The photo's name, its size, and each box with its names, from a Pascal VOC file."""
+    try:
+        root = ElementTree.parse(path).getroot()
+    except ElementTree.ParseError as error:
+        raise ValueError(f"{path.name} is not valid XML: {error}") from error
+    objects = []
+    for item in root.iterfind("object[bndbox]"):
+        sides = {side.tag: side.text or "" for side in item.iterfind("bndbox/*")}
+        box = from_corner_pixels([sides[key] for key in ("xmin", "ymin", "xmax", "ymax")])
+        objects.append(([(name.text or "").strip() for name in item.iterfind("name")], box))
+    size = stated_size({side.tag: side.text for side in root.iterfind("size/*")})
+    return root.findtext("filename", "").strip(), size, objects
+
+
+def stated_name(row: Mapping[str, Any]) -> str | None:
+    """The photo's file, under any of the keys that tools give it."""
+    keys = ("file_name", "filename", "file_path", "image_path", "img_path", "image_name", "path")
+    return next((as_id(row[key]) for key in keys if row.get(key)), None)
 
 
 def stated_size(row: Mapping[str, Any]) -> tuple[float, float] | None:

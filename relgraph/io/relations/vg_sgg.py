@@ -1,6 +1,7 @@
 """VG150: ``VG-SGG.h5``, beside ``VG-SGG-dicts.json`` and ``image_data.json``."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,39 +11,66 @@ from relgraph.io.reading import Faults
 from relgraph.io.relations.records import AnnotatedImage, look_up, plain_name
 from relgraph.io.relations.visual_genome import read_image_data
 
-WITHOUT_A_ROW = {"1592", "1722", "4616", "4617"}  # their photos are corrupt
-TEST = 2
+WITHOUT_A_ROW = {"1592", "1722", "4616", "4617"}  # in VG150, where their photos are corrupt
+VG150_IMAGES, VG150_VAL = 108_073, 5000
+SPLITS = {0: "train", 1: "val", 2: "test"}
 
 
 def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
-    import h5py  # slow to load, and `--help` imports this package
-
     classes, predicates = read_names(_dictionary(path))
     attributes = read_json(_dictionary(path)).get("idx_to_attribute", {})
-    about = path.parent / "image_data.json"
-    images = [image for image in read_image_data(about) if image.image_id not in WITHOUT_A_ROW]
+    with _opened(path) as file:
+        images, splits = _listed(path, file)
+        tables = {k: file[k] for k in ("boxes_1024", "labels", "relationships", "predicates")}
+        boxes, relations = (
+            list(zip(file[f"img_to_first_{k}"][:], file[f"img_to_last_{k}"][:], strict=True))
+            for k in ("box", "rel")
+        )
+        images.reverse()  # popped, so that an image is freed once the caller is done with it
+        for row, part in enumerate(splits):
+            image = images.pop()
+            if split in (None, part):
+                with faults.at(f"row {row}, image {image.image_id}"):
+                    _add_boxes(image, tables, boxes[row], classes)
+                    if attributes and "attributes" in file:
+                        _add_attributes(image, file["attributes"], boxes[row], attributes)
+                    _add_triples(image, tables, relations[row], boxes[row][0], predicates)
+                    yield image
+
+
+def has_val(path: Path) -> bool:
+    with expecting(path, "a VG150 relation file"), _opened(path) as file:
+        return "val" in _listed(path, file)[1]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import h5py  # slow to load, and `--help` imports this package
+
     try:
         with h5py.File(path) as file:
-            splits = file["split"][:]
-            if len(splits) != len(images):
-                raise InputError(f"{path}: has {len(splits)} images, but {about} has {len(images)}")
-            tables = {k: file[k] for k in ("boxes_1024", "labels", "relationships", "predicates")}
-            boxes, relations = (
-                list(zip(file[f"img_to_first_{k}"][:], file[f"img_to_last_{k}"][:], strict=True))
-                for k in ("box", "rel")
-            )
-            images.reverse()  # popped, so that an image is freed once the caller is done with it
-            for row, part in enumerate(splits):
-                image = images.pop()
-                if split in (None, "test" if part == TEST else "train"):
-                    with faults.at(f"row {row}, image {image.image_id}"):
-                        _add_boxes(image, tables, boxes[row], classes)
-                        if attributes and "attributes" in file:
-                            _add_attributes(image, file["attributes"], boxes[row], attributes)
-                        _add_triples(image, tables, relations[row], boxes[row][0], predicates)
-                        yield image
-    except OSError as error:
+            yield file
+    except (OSError, RuntimeError) as error:
         raise InputError(f"{path}: not a readable HDF5 file: {error}") from error
+
+
+def _listed(path: Path, file: Any) -> tuple[list[AnnotatedImage], list[str | None]]:
+    """Each row's image and split. VG150's own habits hold only for a file that shows them."""
+    about = path.parent / "image_data.json"
+    images = listed = list(read_image_data(about))
+    numbers = file["split_rel" if "split_rel" in file else "split"][:].ravel().tolist()
+    if len(listed) != len(numbers):
+        images = [image for image in listed if image.image_id not in WITHOUT_A_ROW]
+    if len(images) != len(numbers):
+        raise InputError(f"{path}: has {len(numbers)} images, but {about} has {len(listed)}")
+    splits = list(map(SPLITS.get, numbers))
+    related = (file["img_to_first_rel"][:] >= 0) & (file["img_to_first_box"][:] >= 0)
+    rows = [row for row, part in enumerate(splits) if part == "train" and related[row]]
+    genome = len(images) in (VG150_IMAGES, len(listed) - len(WITHOUT_A_ROW))
+    if genome and "val" not in splits and len(rows) > VG150_VAL:
+        for row in rows[:VG150_VAL]:
+            splits[row] = "val"
+    return images, splits
 
 
 def read_names(path: Path) -> tuple[dict[str, str], dict[str, str]]:
@@ -59,7 +87,8 @@ def read_names(path: Path) -> tuple[dict[str, str], dict[str, str]]:
 def _dictionary(path: Path) -> Path:
     """``VG-SGG-with-attri.h5`` comes with ``VG-SGG-dicts-with-attri.json``."""
     own = path.with_name(path.stem.replace("VG-SGG", "VG-SGG-dicts") + ".json")
-    return own if "VG-SGG" in path.stem and own.exists() else path.parent / "VG-SGG-dicts.json"
+    names = [own] * ("VG-SGG" in path.stem) + [path.with_name(f"{path.stem}-dicts.json")]
+    return next(filter(Path.exists, names), path.parent / "VG-SGG-dicts.json")
 
 
 def _add_boxes(

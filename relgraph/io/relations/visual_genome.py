@@ -1,19 +1,21 @@
 """Visual Genome (``relationships.json`` or ``scene_graphs.json``), and GQA's cleaned graphs."""
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from relgraph.files import expecting
-from relgraph.io.ids import as_id
+from relgraph.io.ids import SUFFIX, as_id
 from relgraph.io.reading import Faults, entries, rows
 from relgraph.io.relations.records import (
     AnnotatedImage,
     from_xywh,
     look_up,
     plain_name,
+    stated_name,
     stated_size,
 )
 
@@ -30,7 +32,7 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
     for place, row in rows(path):
         with faults.at(place, row):
             image_id = as_id(row["image_id"])
-            blank = known.get(image_id) or AnnotatedImage(image_id, file_name=f"{image_id}.jpg")
+            blank = known.get(image_id) or _image(image_id, row)
             image = replace(blank, boxes=[], labels=[], triples=[], attributes={})
             place = f"{place}, image {image_id}"
             numbers: dict[str, int] = {}
@@ -76,20 +78,25 @@ def _read_attributes(path: Path) -> dict[str, list[str]]:
 
 
 def read_image_data(path: Path) -> Iterator[AnnotatedImage]:
-    """Each image's id, size and COCO id, without annotations."""
+    """Each image's id, name, size and COCO id, without annotations."""
     with expecting(path, "Visual Genome's list of images"):
         for _, row in rows(path):
-            image_id = as_id(row["id"] if "id" in row else row["image_id"])
-            coco_id = as_id(row["coco_id"]) if row.get("coco_id") else None
-            yield AnnotatedImage(
-                image_id, file_name=f"{image_id}.jpg", size=stated_size(row), coco_id=coco_id
-            )
+            yield _image(as_id(row["id"] if "id" in row else row["image_id"]), row)
+
+
+def _image(image_id: str, row: dict[str, Any]) -> AnnotatedImage:
+    """Visual Genome's photos are named by their ids, so that holds where a row names none."""
+    url = str(row.get("url")).rpartition("/")[2]
+    own = next((name for name in (url, image_id) if re.search(rf"{SUFFIX}$", name)), None)
+    name = stated_name(row) or own or f"{image_id}.jpg"
+    coco_id = as_id(row["coco_id"]) if row.get("coco_id") else None
+    return AnnotatedImage(image_id, file_name=name, size=stated_size(row), coco_id=coco_id)
 
 
 def read_gqa(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
     for image_id, row in entries(path):
         with faults.at(f"image {image_id}"):
-            image = AnnotatedImage(image_id, file_name=f"{image_id}.jpg", size=stated_size(row))
+            image = _image(image_id, row)
             numbers = {}
             for key, box in row["objects"].items():
                 with faults.at(f"image {image_id}, object {key}"):

@@ -7,7 +7,6 @@ from relgraph.files import expecting, read_json
 from relgraph.io.reading import Faults, entries
 from relgraph.io.relations.records import (
     AnnotatedImage,
-    Box,
     four_numbers,
     look_up,
     numbered,
@@ -22,17 +21,14 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
     for name, relations in entries(path):
         with faults.at(f"image {name}"):
             image = AnnotatedImage(name, file_name=name, size=sizes.get(Path(name).stem))
-            numbers: dict[tuple[Box, str], int] = {}
             for number, relation in enumerate(relations, start=1):
                 with faults.at(f"image {name}, relation {number}"):
                     predicate = look_up(predicates, relation["predicate"], "predicate")
                     ends = []
                     for end in (relation["subject"], relation["object"]):
                         y1, y2, x1, x2 = four_numbers(end["bbox"])
-                        key = ((x1, y1, x2, y2), look_up(classes, end["category"], "category"))
-                        if key not in numbers:
-                            numbers[key] = image.add_box(*key)
-                        ends.append(numbers[key])
+                        label = look_up(classes, end["category"], "category")
+                        ends.append(image.box_for((x1, y1, x2, y2), label))
                     image.triples.append((ends[0], predicate, ends[1]))
             yield image
 

@@ -209,7 +209,12 @@ def test_the_limit_on_a_caption(tmp_path, kind):
         ("a.csv", "image_id,image,caption\n1,a.jpg,x\n1,b.jpg,y", "line 3.*a.jpg"),
         ("a.csv", "image,author\na.jpg,Ann", "expected a header"),
         ("a.xlsx", "PK", "save it as CSV"),
-        ("a.json", '{"images": [\n{"id": 1},\n{"id": "1"}]}', "line 3.*image 1: two images"),
+        (
+            "a.json",
+            '{"images": [\n{"id": 1},\n{"id": "1", "file_name": "b.jpg"}],'
+            '"annotations": [{"image_id": 1, "caption": "x"}]}',
+            "line 3.*image 1: two images",
+        ),
         ("a.json", '{"images": [\n{"id": 1},\n]}', "line 3: not valid JSON"),
         ("a.json", "[" * 100_000, "open brackets"),
         ("a.json", '{"images": [{"filename": "a", "sentences": [{"tokens": "x"}]}]}', "tokens"),

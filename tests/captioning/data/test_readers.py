@@ -50,8 +50,13 @@ def test_coco(tmp_path):
         (read_captions, "a.txt", b"", "no captions"),
         (read_captions, "a.txt", "a.jpg#0\tcafé".encode("cp1252"), "UTF-8"),
         (read_captions, "a.json", b'{"images": [', "not valid JSON"),
-        (read_captions, "a.json", b'{"images": []}', "'annotations' is missing"),
-        (read_captions, "a.json", b'{"images": [], "annotations": [{"image_id": 3}]}', "image 3"),
+        (read_captions, "a.json", b'{"images": []}', "holds no captions"),
+        (
+            read_captions,
+            "a.json",
+            b'{"images": [{"id": 1}], "annotations": [{"image_id": 3, "caption": "x"}]}',
+            "image 3: .*not in `images`",
+        ),
         (read_results, "a.json", b"[]", "at least one"),
         (read_results, "a.json", b'[{"image_id": 1, "caption": null}]', "not text"),
         (

@@ -8,7 +8,7 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
 from captioning.metrics import official
-from captioning.metrics.scores import score_captions
+from captioning.metrics.scores import rouge_l, score_captions
 
 CAPTIONS = ["A dog runs\ron the grass.", "two cats\u2028sleep on a bed"]
 REFERENCES = [["a dog runs on the\x0bbeach", "a brown dog"], ["Two cats sleep on a sofa!"]]
@@ -26,6 +26,23 @@ def test_random_corpora_score_as_in_pycocoevalcap(seed):
     bleu, rouge, cider = (m().compute_score(references, captions)[0] for m in (Bleu, Rouge, Cider))
     ours = score_captions([text for [text] in captions.values()], list(references.values()))
     assert list(ours.values()) == pytest.approx([*bleu, rouge, cider], abs=1e-6)
+
+
+def test_long_captions_have_the_rouge_of_the_plain_table():
+    rng = random.Random(0)
+    ours, theirs = (" ".join(rng.choices("abcdefg", k=words)) for words in (200, 333))
+    rouge = Rouge().compute_score({0: [theirs]}, {0: [ours]})[0]
+    assert rouge_l(ours.split(), [theirs.split()]) == pytest.approx(rouge)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("java"), reason="pycocoevalcap needs Java")
+def test_meteor_where_java_writes_decimal_commas(monkeypatch, cases):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")
+    files = (cases / "meteor-comma-locale" / name for name in ("results.json", "refs.json"))
+    pairs = zip(*(json.loads(file.read_text()) for file in files), strict=True)
+    groups = official._tokenize([[row["caption"] for row in pair] for pair in pairs])
+    assert official._run("METEOR", groups) == pytest.approx(0.266, abs=5e-4)
 
 
 def test_empty_captions_score_nothing():

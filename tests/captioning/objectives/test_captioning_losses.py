@@ -32,6 +32,30 @@ def test_both_paths_equal_a_plain_loop(build, batch, captions, paths, context):
         assert terms[name].count == len(targets)
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"grounding": True},
+        {"duplex": {"context": "target", "jitter": 0}},
+        {"decoder": "updown", "duplex": {"context": "draft", "feedback": True}},
+    ],
+)
+def test_an_image_with_many_captions_pads_no_other_and_changes_no_loss(
+    build, collate, graphs, captions, parts
+):
+    model = build(**parts)
+    captions[1] = [[*torch.randint(4, 11, (n % 4 + 1,)).tolist(), END] for n in range(60)]
+    batch = collate(graphs, captions)
+    rows, width, _ = batch.captions._even.padded.shape
+    assert rows * width <= 3 * sum(map(len, captions)) < batch.captions.padded[..., 0].numel()
+    found = []
+    for even in (batch.captions._even, None):
+        batch.captions._even, batch.captions._image = even, even and batch.captions._image
+        total = loss(cross_entropy(model)(batch))
+        found.append([total, *torch.autograd.grad(total, list(model.encoder.parameters()))])
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("decoder", ["transformer", "gru"])
 def test_the_joint_objective_equals_a_plain_loop(build, batch, graphs, decoder):
     model, gates = build(decoder=decoder), []

@@ -127,7 +127,7 @@ def test_a_query_with_a_gap_is_a_triplet(cli, store):
         ("--photos photos", "give a sentence"),
         ("dog", "give --photos or --store"),
         ("dog --store photos", "not a region store"),
-        ("dog --photos photos --sheet photos/00.png", "one of the photos being searched"),
+        ("dog --photos photos --sheet photos/00.png", "one of the files being read"),
         ("dog --photos photos --sheet sheet.docx", "cannot write a picture of this type"),
         ("dog --photos photos --sheet sheet.png --top 101", "the limit for a sheet is 100"),
         ("dog --store store --sheet sheet.png", "give --photos too"),

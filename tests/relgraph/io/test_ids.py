@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from relgraph.errors import InputError
-from relgraph.io.ids import SHORT_ID, ByImage
+from relgraph.io.ids import ANY_STEM, SHORT_ID, ByImage, telling
 
 
 def test_a_flickr8k_name_and_its_number_find_each_other():
@@ -65,8 +65,67 @@ def test_ids_are_found_as_in_plain_loops():
             same = [n for n in known if image_of[Path(n).name] == image_of[Path(name).name]]
             only = same[0] if len(same) == 1 else None
             assert index.only(name, SHORT_ID) == only
+            for depth in range(2, len(Path(name).parts) + 1):  # folders decide among several
+                folders = Path(name).parts[-depth:-1]
+                same = [n for n in same if Path(n).parts[-depth:-1] == folders] or same
+            only = same[0] if len(same) == 1 else None
             if name not in known and len(same) > 1:
                 with pytest.raises(InputError, match="could be"):
                     index.get(name)
             else:
                 assert index.get(name) == (name if name in known else only)
+
+
+COCO = "COCO_val2014_000000000042.jpg"
+
+
+@pytest.mark.parametrize(
+    ("names", "photos", "paired"),
+    [
+        (["IMG_0001.jpg"], ["IMG_0001.JPG"], ["IMG_0001.jpg"]),
+        (["Caf\u00e9/\u00c4.jpg"], ["cafe\u0301/a\u0308.jpg"], ["Caf\u00e9/\u00c4.jpg"]),
+        (["a", "b.jpg"], ["x/A.png", "b"], ["a", "b.jpg"]),
+        (["42", "7"], [f"val/{COCO}", "000000000007.jpg"], ["42", "7"]),
+        ([COCO], ["000000000042.jpg"], [COCO]),
+        (["a.jpg", "A.jpg"], ["A.jpg", "a.jpg"], ["A.jpg", "a.jpg"]),
+        (["x/a.JPG", "y/a.jpg"], ["x/a.jpg"], ["x/a.JPG"]),
+        (["a"], ["a.jpg", "a.png"], [None, None]),
+        (["a.jpg"], ["A.jpg", "a.JPG"], [None, None]),
+        (["a.jpg"], ["a.png"], [None]),
+        (["a.jpg"], ["a.jpg.png"], [None]),
+        (["42.jpg"], [COCO], [None]),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_other_spellings_pair_if_just_one_fits(names, photos, paired, nested):
+    found = ByImage((name, name) for name in names).of_photos(dict.fromkeys(photos), nested)
+    assert list(map(found.get, photos)) == paired
+    if not found:
+        assert f"near match{'es' * (len(photos) > 1)}: {' and '.join(photos)})" in telling(
+            names, photos
+        )
+
+
+def test_another_data_sets_number_is_not_cocos():
+    index = ByImage([(COCO, 1)])
+    assert [index.get(name, ANY_STEM) for name in ("42", "000000000042.png", "42.jpg")] == [
+        1,
+        1,
+        None,
+    ]
+
+
+def test_many_folders_with_one_file_name_cost_no_comparisons_of_all_pairs():
+    class Counted(str):
+        comparisons = 0
+        __hash__ = str.__hash__
+
+        def __ne__(self, other):
+            Counted.comparisons += 1
+            return str.__ne__(self, other)
+
+    folders = [f"{number}/a.jpg" for number in range(300)]
+    index = ByImage((name, Counted(name)) for name in folders)
+    assert [index.get(f"data/{name.upper()}") for name in folders] == folders
+    assert list(index.of_photos({f"x/{name}": None for name in folders}).values()) == folders
+    assert Counted.comparisons <= len(folders)

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from relgraph import InputError
+from relgraph.io import photos
 from relgraph.io.ids import ByImage
-from relgraph.io.photos import find_photos, open_photo, readable_photos
+from relgraph.io.photos import find_photos, full_size, open_photo, readable_photos, size_on_disk
 
 
 def test_ids_are_paths_inside_the_folder(tmp_path):
@@ -113,13 +114,14 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
         open_photo(tmp_path / "a.bmp")
 
 
-def test_what_cannot_be_opened_is_named_rather_than_missed(tmp_path):
+def test_what_cannot_be_opened_is_named_rather_than_missed(tmp_path, monkeypatch):
+    monkeypatch.setattr(photos, "_reads_heic", lambda: False)
     (tmp_path / "a.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     (tmp_path / "b.jpg").symlink_to(tmp_path / "gone")
     Image.new("L", (1, 1)).save(tmp_path / "c.jpg", "EPS")
     broken = {}
     assert not list(readable_photos(find_photos([tmp_path]).items(), broken))
-    assert "convert it to JPEG" in broken["a.HEIC"]
+    assert 'needs pillow-heif; run `pip install "relgraph[heic]"`' in broken["a.HEIC"]
     assert "No such file" in broken["b.jpg"]
     assert "not a photo" in broken["c.jpg"]
 
@@ -141,3 +143,38 @@ def test_photos_match_names_only_where_there_is_no_doubt(tmp_path, ids, names, m
         {key: tmp_path / "photos" / key for key in ids}
     )
     assert [found.get(key) for key in ids] == matched
+
+
+@pytest.mark.parametrize("suffix", ["heic", "HEIF", "avif"])
+def test_phone_photos_open(tmp_path, suffix):
+    photos._reads_heic()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (64, 32), "red").save(tmp_path / f"a.{suffix}", exif=exif.tobytes())
+    [path] = find_photos([tmp_path]).values()
+    assert open_photo(path).size == size_on_disk(path) == (32, 64)
+    assert open_photo(path).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=8)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize(
+    ("suffix", "mode"), [("jpg", "RGB"), ("png", "RGBA"), ("png", "P"), ("tiff", "I;16")]
+)
+def test_a_large_photo_is_opened_small(tmp_path, monkeypatch, suffix, mode, orientation):
+    pixels, exif = np.zeros((130, 301), np.uint8), Image.Exif()
+    pixels[:64, :152], exif[0x0112] = 255, orientation
+    image = Image.fromarray(pixels * np.uint16(257) if mode == "I;16" else pixels).convert(mode)
+    image.save(path := tmp_path / f"a.{suffix}", exif=exif)
+    whole = open_photo(path)
+    monkeypatch.setattr(photos, "KEPT_PIXELS", 3000)
+    for small in (open_photo(path), open_photo(open_photo(path)), open_photo(whole)):
+        assert sorted(small.size) == [33, 76]
+        assert full_size(small) == whole.size == size_on_disk(path)
+        assert np.abs(np.asarray(small, float) - whole.resize(small.size)).mean() < 6
+
+
+def test_a_large_jpeg_is_never_decoded_whole(tmp_path, monkeypatch):
+    Image.new("RGB", (400, 200)).save(tmp_path / "a.jpg")
+    monkeypatch.setattr(photos, "KEPT_PIXELS", 5000)
+    monkeypatch.setattr(photos, "_as_shown", lambda image, size: (image.size, size))
+    assert open_photo(tmp_path / "a.jpg") == ((100, 50), (400, 200))

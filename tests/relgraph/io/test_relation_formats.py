@@ -9,8 +9,9 @@ import h5py
 import numpy as np
 import pytest
 
-from relgraph import InputError
-from relgraph.io.relations import AnnotatedImage, iter_relations, read_relations, vg_sgg
+from relgraph import InputError, train_relations
+from relgraph.io.relations import AnnotatedImage, has_val, iter_relations, read_relations, vg_sgg
+from relgraph.relations import data as relation_data
 
 CLASSES, PREDICATES = ["person", "horse", "café"], ["on", "next to"]
 
@@ -264,3 +265,115 @@ def test_the_real_samples(data):
 
     classes, predicates = vg_sgg.read_names(samples / "VG-SGG-dicts.json")
     assert (len(classes), len(predicates), classes["1"]) == (150, 50, "airplane")
+
+
+def drawn(cli, source, out, *flags):
+    cli("relgraph", "draw", source, "--out", out, "--format", "json", *flags)
+    return {file.stem: json.loads(file.read_text()) for file in sorted(out.rglob("*.json"))}
+
+
+def said(graph):
+    names = [box["label"] for box in graph["boxes"]]
+    return [(names[r["subject"]], r["predicate"], names[r["object"]]) for r in graph["relations"]]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["sgg-benchmark-folder/data", "reltr-rel-json/data", "reltr-rel-json/data/rel.json"],
+)
+def test_folders_of_coco_files(cli, cases, tmp_path, source):
+    graphs = drawn(cli, cases / source, tmp_path)
+    assert {key: said(g) for key, g in graphs.items()} == {
+        str(n): [("cup", "on", "shelf")] for n in range(6)
+    }
+    assert [image.image_id for image in read_relations(cases / source, "val")] == ["3"]
+    assert has_val(cases / source)
+
+
+def test_splits_that_each_count_from_the_same_id(tmp_path):
+    for split in ("train", "valid"):
+        (tmp_path / split).mkdir()
+        write_coco(tmp_path / split, scenes(1)).rename(tmp_path / split / "_annotations.coco.json")
+    found = [(image.image_id, image.file_name) for image in read_relations(tmp_path)]
+    assert found == [("5000", "train/5000.jpg"), ("valid/5000", "valid/5000.jpg")]
+
+
+def test_hico_det(cli, cases, tmp_path):
+    graph = drawn(cli, cases / "hico-det/test.json", tmp_path / "out")["a.jpg"]
+    assert said(graph) == [("person", "sit_on", "bench")]
+    content = json.loads((cases / "hico-det/test.json").read_text())
+    content["verbs"].append("no_interaction")
+    content["annotation"] = [
+        {k: v * 2 for k, v in content["annotation"][0].items()} | {"verb": [1, 0]}
+    ]
+    dump(tmp_path / "instances_train2015.json", content)
+    [image] = read_relations(tmp_path, "train")
+    assert (image.boxes, image.triples) == ([(9, 9, 60, 90), (39, 49, 150, 95)], [(0, "sit_on", 1)])
+
+
+def test_an_own_h5_file_names_its_photos_and_splits(cases):
+    images = read_relations(cases / "h5-file-name/data")
+    assert [(i.image_id, i.file_name) for i in images] == [
+        (f"{n}", f"{n + 1}.jpg") for n in range(3)
+    ]
+    parts = (read_relations(cases / "h5-split-rel/data", s) for s in ("test", "val", "train"))
+    assert ["".join(image.image_id for image in part) for part in parts] == ["12", "3", "456"]
+
+
+def test_an_own_h5_file_keeps_the_ids_that_vg150_lacks(tmp_path):
+    images = scenes()
+    images[0].image_id, images[0].file_name = "1592", "1592.jpg"
+    write_vg150(tmp_path, images)
+    dump(tmp_path / "image_data.json", json.loads((tmp_path / "image_data.json").read_text())[1:])
+    assert read_relations(tmp_path) == images
+
+
+def train_and_val(path):
+    parts = relation_data.read_train_and_val(path, 0.1, relation_data.Exclusion(None), False)
+    return [[int(image.image_id) - 5000 for image in part] for part in parts]
+
+
+def test_vg150_validates_on_its_first_images_that_have_relations(tmp_path, monkeypatch):
+    file = write_vg150(tmp_path, scenes(8))
+    monkeypatch.setattr(vg_sgg, "VG150_VAL", 3)
+    assert len(train_and_val(file)[1]) == 1  # a share, as of any data set
+    monkeypatch.setattr(vg_sgg, "VG150_IMAGES", 8)
+    assert train_and_val(file) == train_and_val(tmp_path) == [[1, 4, 5, 6], [0, 2, 3]]
+
+
+@pytest.mark.slow
+def test_a_vg150_run_that_held_out_a_share_goes_on_with_it(tmp_path, monkeypatch, caplog):
+    file, settings = write_vg150(tmp_path, scenes(8)), {"xe.epochs": 1, "model.width": 8}
+    train_relations("motifs", tmp_path / "run", relations=file, settings=settings)
+    monkeypatch.setattr(vg_sgg, "VG150_VAL", 3)
+    monkeypatch.setattr(vg_sgg, "VG150_IMAGES", 8)
+    with caplog.at_level("INFO", "relgraph"):
+        train_relations("motifs", tmp_path / "run", relations=file, settings=settings)
+    assert "5 training and 1 validation images" in caplog.text
+
+
+def test_shares_become_pixels_with_a_warning(cases, caplog):
+    assert read_relations(cases / "small/rel_norm.json")[0].boxes[1] == (150, 105, 370, 240)
+    assert "image 1 and 1 more: the boxes are all within 0 to 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("size", "warning"),
+    [
+        ((256, 512), ""),
+        ((2, 2), "wholly outside"),
+        ((125, 125), "far beyond"),
+        ((900, 900), "corner"),
+    ],
+)
+def test_boxes_that_do_not_fit_their_images_get_a_warning(tmp_path, caplog, size, warning):
+    for image in (images := scenes()):
+        image.size = size
+    assert read_relations(write_gqa(tmp_path, images)) == images
+    assert warning in caplog.text
+    assert bool(caplog.text) == bool(warning)
+
+
+def test_a_refusal_names_the_keys_that_were_found(tmp_path):
+    with pytest.raises(InputError, match=r"HICO-DET.*Its keys are 'scenes', 'version'"):
+        read_relations(dump(tmp_path / "a.json", {"scenes": [], "version": 1}))

@@ -1,4 +1,6 @@
 import shutil
+import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from torchvision.ops import box_iou
 
 from relgraph import InputError, RegionStore
-from relgraph.io.photos import find_photos
+from relgraph.io.photos import find_photos, open_photo
+from relgraph.io.store import stored_hashes
 from relgraph.regions import extraction
 from relgraph.regions.config import DetectorConfig, RegionConfig
 from relgraph.regions.extractor import RegionExtractor
@@ -77,7 +80,7 @@ def test_an_interrupted_extraction_keeps_its_work(
     photos = find_photos([write_photos(tmp_path / "photos", 6)])
 
     def interrupted(items, *_):
-        yield from list(items)[: extraction.BATCH_SIZE]
+        yield from list(items)[:4]
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -230,3 +233,59 @@ def test_offline_the_message_says_what_to_download(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(InputError, match="hf download facebook/detr-resnet-50"):
         RegionExtractor(RegionConfig())({"a": Image.new("RGB", (4, 4))})
+
+
+def test_a_large_photos_boxes_are_in_its_own_pixels(config, tmp_path, write_photos, monkeypatch):
+    small = open_photo(write_photos(tmp_path, 1) / "00.png")
+    small.resize((160, 120), Image.Resampling.NEAREST).save(tmp_path / "large.png")
+    monkeypatch.setattr("relgraph.io.photos.KEPT_PIXELS", 40 * 30)
+    extractor, large = RegionExtractor(config), open_photo(tmp_path / "large.png")
+    a, b = extractor({"a": small, "b": large})
+    assert (large.size, b["image"].wh.tolist()) == ((40, 30), [[160, 120]])
+    for graph in (b, extractor.with_features(b, large)):
+        for kind in ("box", "cell"):
+            torch.testing.assert_close(graph[kind].xyxy, 4 * a[kind].xyxy)
+            torch.testing.assert_close(graph[kind].x.half(), a[kind].x, atol=2e-3, rtol=0)
+
+
+def test_a_cpu_decodes_one_photo_at_a_time(config, tmp_path, write_photos, seen, monkeypatch):
+    done = []
+    monkeypatch.setattr(
+        "relgraph.io.photos.open_photo", lambda path: done.append(len(seen)) or open_photo(path)
+    )
+    photos = find_photos([write_photos(tmp_path / "photos", 4)])
+    extraction.fill_store(photos, tmp_path / "store", config, device=torch.device("cpu"))
+    assert done == [0, 1, 2, 3]
+
+
+def test_sigterm_saves_the_photos_that_are_done(config, tmp_path, write_photos, monkeypatch):
+    photos, stored = find_photos([write_photos(tmp_path / "photos", 4)]), []
+
+    def terminated(items, *_):
+        for number, item in enumerate(items):
+            if number == 1:
+                signal.raise_signal(signal.SIGTERM)
+            yield item
+
+    monkeypatch.setattr(extraction, "progress", terminated)
+    before = signal.signal(signal.SIGTERM, lambda *_: stored.extend(stored_hashes(tmp_path / "s")))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            extraction.fill_store(photos, tmp_path / "s", config, device=torch.device("cpu"))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert stored == ["00.png", "01.png"]
+
+
+def test_two_recipes_cannot_both_begin_a_store(config, tmp_path, write_photos, monkeypatch):
+    photos = find_photos([write_photos(tmp_path / "photos", 2)])
+
+    def overtaken(items, *_):
+        monkeypatch.undo()
+        extraction.fill_store(photos, tmp_path / "store", replace(config, grid=5))
+        return items
+
+    monkeypatch.setattr(extraction, "progress", overtaken)
+    with pytest.raises(InputError, match="grid is 5, not 2"):
+        extraction.fill_store(photos, tmp_path / "store", config)
+    assert [len(graph["cell"].x) for graph in RegionStore(tmp_path / "store")] == [25, 25]

@@ -113,3 +113,79 @@ def test_a_model_trained_on_photos_gets_its_features(cli, tmp_path, photos, inst
     assert (graph["box"].x.shape, graph[EDGE].num_edges) == ((2, 16), 2)
     assert (graph["box"].x - saved["box"].x).abs().max() < 2e-3
     assert graph[EDGE].score.tolist() == pytest.approx(saved[EDGE].score.tolist(), abs=1e-3)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+
+
+def voc(name, xmin=11):
+    box = f"<bndbox><xmin>{xmin}</xmin><ymin>7</ymin><xmax>30.0</xmax><ymax>24</ymax></bndbox>"
+    return (
+        f"<annotation><filename>{name}</filename><size><width>40</width><height>30</height></size>"
+        f"<object><name>red horse</name>{box}<part><name>head</name>{box}</part></object>"
+        "</annotation>"
+    )
+
+
+YOLO, NAMES = "1 0.5 0.5 0.5 0.6\n", "person\nred horse\n"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"00.xml": voc("renamed.png")},
+        {"Annotations/x.XML": voc("00.PNG"), "ImageSets/train.txt": "00"},
+        {"00.txt": YOLO, "classes.txt": NAMES},
+        {"obj_train_data/00.txt": YOLO, "obj.names": NAMES, "train.txt": "data/00.png"},
+        {"labels/train/00.txt": f"\ufeff{YOLO}\r\n", "data.yaml": "names: [person, red horse]"},
+        {"00.txt": "1 0.25 0.2 0.75 0.2 0.5 0.8", "data.yaml": "names: {1: red horse}"},
+        {"00.txt": "1 .5 .5 .5 .6 .1 .1 2", "data.yaml": "{names: [a, red horse], kpt_shape: [1]}"},
+    ],
+    ids=["labelimg voc", "devkit", "labelimg yolo", "cvat", "ultralytics", "polygon", "pose"],
+)
+def test_voc_and_yolo_folders(tmp_path, photos, files):
+    write(tmp_path / "own", files)
+    boxes = OwnBoxes([tmp_path / "own"], find_photos([photos]))
+    found = boxes("00.png", PHOTO)
+    assert found.xyxy.tolist() == [pytest.approx([10, 6, 30, 24])]
+    assert [boxes.classes[label] for label in found.label] == ["red horse"]
+
+
+def test_each_split_of_a_yolo_folder_has_its_own_labels(tmp_path, write_photos, caplog):
+    for split in ("train", "val"):
+        write_photos(tmp_path / "images" / split, 2)
+    labels = {"labels/train/00.txt": YOLO, "labels/val/00.txt": "0 .5 .5 1 1 0.25"}
+    write(tmp_path, labels | {"data.yaml": "names: [person, horse]"})
+    for given in ([tmp_path], [tmp_path / "labels/train", tmp_path / "labels/val"]):
+        boxes = OwnBoxes(given, photos := find_photos([tmp_path / "images"]))
+        found = [boxes(key, PHOTO) for key in photos]
+        assert [own.label.tolist() for own in found] == [[1], [], [0], []]
+        assert found[2].score.tolist() == [0.25]
+    assert "has no labels for 2 photos, such as train/01.png" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"00.txt": YOLO}, "put classes.txt or data.yaml in it"),
+        ({"00.txt": "1 20 15 20 18", "classes.txt": NAMES}, "00.txt, line 1.*shares from 0 to 1"),
+        ({"00.txt": "\n2 .5 .5 .1 .1", "classes.txt": NAMES}, "line 2: class 2 is not listed"),
+        ({"00.xml": voc("00.png")[:-9]}, "00.xml.*not valid XML"),
+        ({"00.xml": voc("00.png", xmin=35)}, "object 1 has the inverted box"),
+        ({"0 0.xml": voc("")}, r"none of these photos, such as 00.png \(near match: own/0 0\)"),
+        ({"a.csv": ""}, "has .csv files.*Pascal VOC"),
+    ],
+)
+def test_faults_in_a_folder(tmp_path, photos, files, message):
+    write(tmp_path / "own", files)
+    with pytest.raises(InputError, match=message):
+        OwnBoxes([tmp_path / "own"], find_photos([photos]))("00.png", PHOTO)
+
+
+def test_an_image_that_is_declared_twice_alike_is_one(photos, instances):
+    content = json.loads((file := instances({"file_name": "00.PNG"})).read_text())
+    file.write_text(json.dumps(content | {"images": content["images"] * 2}))
+    assert len(OwnBoxes([file], find_photos([photos]))("00.png", PHOTO).xyxy) == 2

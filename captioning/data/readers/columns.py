@@ -1,0 +1,120 @@
+"""Telling from a table's header, or from an object's keys, where each part of a row is."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from relgraph.errors import InputError
+
+Columns = str | Mapping[str, str] | None
+Named = tuple[tuple[str, str], ...]  # the user's columns, as a key for the cache
+
+PARTS = ("image", "id", "caption", "split", "records")
+EXPECTED = "the image (`image` or `file_name`) and the caption (`caption` or `text`)"
+ADVICE = "name them with --columns image=NAME,caption=NAME"
+
+# Whole names in order of preference, in lower case and without spaces, hyphens or underscores.
+_FILES = "filename imagename imagefilename imagefile imagepath image img photo picture file"
+_FILES += " filepath path"
+_IDS = "imageid cocoid imgid photoid"
+_CAPTIONS = "caption text sentence raw description comment"
+_UNUSED = {"isrejected", "isprecanned", "rejected", "precanned", "ignore"}
+
+# Failing those, what a name of a few words contains.
+_OF_IMAGE = r"image|photo(?!grapher)|picture|file ?name|\b(img|pic|file|path)s?\b"
+_OF_CAPTION = r"caption|sentence|description|paragraph|\b(text|alt|report|comment)s?\b"
+_NUMBER = r"\b(id|uid|key|index|idx|number|no)$"
+_REMARK = (  # a name about the image or the caption, and not for it
+    r"^(n|num|has|is) |\b(ids|count|num|length|len|scores?|tokens|lang|language|type|date|time"
+    r"|source|author|width|height|size|format|license|labels?|class|classes|hash|url|link)$"
+)
+
+
+def as_columns(given: Columns) -> dict[str, str]:
+    """``"image=photo,caption=de"``, or the same as a mapping."""
+    if isinstance(given, str):
+        given = dict(pair.partition("=")[::2] for pair in re.split(r",(?=[\w ]+=)", given))
+    columns = {str(part).strip().lower(): str(name).strip() for part, name in (given or {}).items()}
+    if wrong := [part for part, name in columns.items() if part not in PARTS or not name]:
+        raise InputError(
+            f"columns are named as PART=NAME, where PART is one of {', '.join(PARTS)}; "
+            f"{wrong[0]!r:.60} is not"
+        )
+    return columns
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Where each part of a row is."""
+
+    file: int | None
+    id: int | None
+    captions: tuple[int, ...]
+    split: int | None = None
+    row_id: int | None = None
+    """A plain ``id`` beside the file's name. It may only number the rows."""
+    unused: tuple[int, ...] = ()
+    """Flags that mark a row as not to be used."""
+    guessed: bool = False
+    """Whether the file's column goes by what its name contains."""
+
+    def image(self, values: Sequence[Any]) -> Any:
+        """What the row calls its image, even if it is corrupt."""
+        return at(values, self.file if self.id is None else self.id)
+
+
+def at(values: Sequence[Any], column: int | None) -> Any:
+    return values[column] if column is not None and column < len(values) else None
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+@lru_cache(maxsize=64)
+def find_fields(header: tuple[str, ...], named: Named = (), guess: bool = True) -> Fields | None:
+    """``None`` if the image or the caption is missing. Two equally likely columns are an error."""
+    names, given = list(map(plain, header)), dict(named)
+    wanted = {part: given[part].split("+") for part in PARTS[:-1] if part in given}
+    if any(plain(name) not in names for own in wanted.values() for name in own):
+        return None
+    chosen = {part: [names.index(plain(name)) for name in own] for part, own in wanted.items()}
+    words = [_words(name) if guess else "" for name in header]
+
+    def whole(choices: str) -> list[int]:
+        return [names.index(name) for name in choices.split() if name in names][:1]
+
+    def having(*patterns: str, but: str = r"\d") -> list[int]:
+        fits = (all(re.search(p, w) for p in patterns) and not re.search(but, w) for w in words)
+        return [column for column, fit in enumerate(fits) if fit and column not in captions]
+
+    stems = [name.rstrip("0123456789").removesuffix("s") for name in names]
+    groups = ([n for n, stem in enumerate(stems) if stem == choice] for choice in _CAPTIONS.split())
+    captions: list[int] = chosen.get("caption") or next(filter(None, groups), [])
+    captions = captions or having(_OF_CAPTION, but=rf"{_NUMBER}|{_REMARK}|\b(file|path)$")
+    file, image_id = chosen.get("image") or whole(_FILES), chosen.get("id") or whole(_IDS)
+    if guessed := not (file or "id" in chosen):
+        file = having(_OF_IMAGE, but=rf"\d|{_NUMBER}|{_REMARK}")
+        file = [] if file[1:] and (image_id or whole("id")) else file
+    if not (file or image_id):
+        image_id = whole("id") or having(_OF_IMAGE, _NUMBER) or having(_NUMBER, but=_OF_CAPTION)
+        file = [] if image_id else having(r"\b(url|link|name)$")
+    if not (captions and (file or image_id)):
+        return None
+    kinds = captions if "caption" not in chosen and len({stems[n] for n in captions}) > 1 else []
+    for part, rivals in (("image", file), ("id", image_id), ("caption", kinds)):
+        if rivals[1:]:
+            listed = " or ".join(repr(header[column]) for column in rivals)
+            raise ValueError(f"the {part} could be in {listed}; choose with --columns {part}=NAME")
+    single = (file, image_id, chosen.get("split") or whole("split"), whole("id"))
+    first = [own[0] if own else None for own in single]
+    unused = tuple(column for column, name in enumerate(names) if name in _UNUSED)
+    return Fields(first[0], first[1], tuple(captions), first[2], first[3], unused, guessed)
+
+
+def _words(name: str) -> str:
+    """``imgName`` gives "img name". A sentence is no column's name."""
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return " ".join(words) if len(words) <= 4 else ""

@@ -1,0 +1,169 @@
+"""No command replaces its input, or a user's file unless told to."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+import captioning
+import relgraph
+from relgraph import InputError
+
+RELEASED = Path(__file__).parent / "fixtures" / "formats" / "run-2"
+FORMATS = ["json", "graphml", "dot", "png", "svg", "pdf"]
+REFUSED = "write elsewhere, or add --overwrite"
+
+
+@pytest.fixture(autouse=True)
+def inside(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "work"))
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def refused(cli):
+    """Run a command that must fail and change nothing, and return its message."""
+
+    def run(*command):
+        before, message = contents(), cli(*command, status=1).err
+        assert contents() == before
+        return message
+
+    return run
+
+
+@pytest.fixture
+def draw(cases):
+    return "relgraph", "draw", cases / "hico-det", "--out", ".", "--format"
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in FORMATS[3:])) for k in FORMATS]
+)
+def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
+    path = Path(f"a.jpg.{kind}")
+    if kind in FORMATS[3:]:
+        Figure().add_subplot().imshow([[0, 1]]).figure.savefig(path)
+    else:
+        path.write_text('{"notes": "mine"}')
+    own = path.read_bytes()
+    assert f"{path}: exists, and was not written by this command; {REFUSED}" in refused(*draw, kind)
+    cli(*draw, kind, "--overwrite")
+    assert path.read_bytes() != own
+    cli(*draw, kind)
+
+
+def test_an_edited_graph_is_kept(cli, refused, draw):
+    cli(*draw, "json")
+    content = json.loads((path := Path("a.jpg.json")).read_text())
+    path.write_text(json.dumps(content, sort_keys=True))  # no edit
+    relgraph.save_graph(graph := relgraph.load_graph(path), path)  # nor is this
+    cli(*draw, "json")
+    path.write_text(path.read_text().replace('"label": "bench"', '"label": "sofa"'))
+    assert "a.jpg.json: has been edited" in refused(*draw, "json")
+    cli(*draw, "json", "--overwrite")
+    graph["box"].score[0] = 0.5
+    relgraph.save_graph(graph, path)
+    assert "has been edited" in refused(*draw, "json")
+
+
+def test_a_released_graph_file_is_ours_and_a_typed_one_is_not(cli, refused, draw):
+    content = json.loads(Path("graph.json").rename(path := Path("a.jpg.json")).read_text())
+    cli(*draw, "json")
+    typed = ("version", "image_id", "width", "height", "boxes", "relations")
+    path.write_text(json.dumps({key: content[key] for key in typed}))
+    assert REFUSED in refused(*draw, "json")
+
+
+@pytest.mark.parametrize("source", ["out/a.jpg.json", "out", "link.json"])
+def test_no_graph_is_drawn_over_itself(cli, refused, draw, source):
+    cli(*draw, "json", "--out", "out")
+    Path("link.json").symlink_to("out/a.jpg.json")
+    command = "relgraph", "draw", source, "--out", "out", "--format", "json", "--overwrite"
+    assert "is one of the files being read" in refused(*command)
+
+
+@pytest.mark.slow
+def test_graph_keeps_the_users_files(cli, refused, write_photos, detector_flags):
+    photos = write_photos(Path("mine"), 1)
+    command = "relgraph", "graph", photos, "--out", photos, "--model", "coco80", *detector_flags
+    (photos / "00.png.json").write_text("[]")
+    assert REFUSED in refused(*command)
+    cli(*command, "--overwrite")
+    assert cli(*command).out.count("00.png") == 1  # its picture is not taken for a photo
+    shutil.copy(photos / "00.png", photos / "00.png.png")
+    assert "is one of the files being read" in refused(*command, "--overwrite")
+    with pytest.raises(InputError, match="being read"):
+        relgraph.draw_graph(relgraph.load_graph("graph.json"), "mine/00.png", "mine/00.png")
+
+
+@pytest.mark.slow
+def test_eval_keeps_the_references(cli, refused):
+    command = "captioning", "eval", "captioner", "--results"
+    cli(*command, "results.json")
+    cli(*command, "results.json")
+    Path("folder").mkdir()
+    shutil.copy("results.json", "folder/c.json")
+    for given in ("folder/c.json", "folder"):
+        message = refused(*command, "folder/c.json", "--captions", given, "--overwrite")
+        assert "is one of the files being read" in message
+    assert "is being read" in refused(*command, "captioner/vocabulary.json", "--overwrite")
+    assert REFUSED in refused(*command, "expected.json")
+    captioning.evaluate("captioner", results="expected.json", overwrite=True)
+    assert Path("expected.json").read_text() == Path("results.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "name"), [("--explain", "explanations.html"), ("--draw", "*.png")]
+)
+def test_caption_keeps_the_users_files(cli, refused, flag, name):
+    command = "captioning", "caption", "graph.json", "--model", "captioner", flag, "out"
+    cli(*command)
+    cli(*command)
+    [path] = Path("out").glob(name)
+    path.write_text("mine")
+    assert REFUSED in refused(*command)
+    cli(*command, "--overwrite")
+    assert path.stat().st_size > 4
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("demo.png", "demo --out ."), ("found.png", "search dog --photos photos --sheet found.png")],
+)
+def test_pictures_are_refused_before_any_work(refused, write_photos, name, command):
+    shutil.copy(write_photos(Path("photos"), 1) / "00.png", name)
+    assert REFUSED in refused("captioning", *command.split())
+
+
+def test_an_export_replaces_only_an_export_and_only_when_told(cli, refused):
+    command = "relgraph", "export", "motifs", "--out"
+    cli("captioning", "export", "captioner", "--out", "out")
+    Path("out/notes.txt").write_text("mine")
+    assert "add --overwrite" in refused(*command, "out")
+    cli(*command, "out", "--overwrite")
+    cli(*command, "fresh")
+    old, new = ({path.name for path in Path(name).iterdir()} for name in ("out", "fresh"))
+    assert old == new | {"notes.txt"}
+    for run in ("motifs", "captioner"):
+        assert "is a run" in refused(*command, run, "--overwrite")
+    assert "is a run" in refused("relgraph", "export", "out", "--out", "out", "--overwrite")
+
+
+def test_an_experiments_report_keeps_the_users_results(capsys):
+    Path("plan.yaml").write_text("groups: [{name: g, variants: [{name: v, run: captioner}]}]")
+    Path("test").mkdir()
+    Path("test/results.json").write_text("[]")
+    command = ["plan.yaml", "--out", ".", "--report"]
+    assert captioning.cli.experiments_main(command) == 1
+    assert REFUSED in capsys.readouterr().err
+    assert [captioning.cli.experiments_main(command + more) for more in (["--overwrite"], [])] == [
+        0,
+        0,
+    ]
