@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -59,6 +60,12 @@ def write_json(path: Path, content: object) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:  # half a character, from a file's name, gets JSON's escape
         temporary.write_text(text, "utf-8", "backslashreplace")
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """``shutil.copyfile`` would blame the source for a full disk."""
+    with source.open("rb") as old, atomic(target) as temporary, temporary.open("wb") as new:
+        shutil.copyfileobj(old, new)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ attribute that the first one lacks, and misplaces edges after one that lacks the
 
 import json
 import logging
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -186,21 +187,30 @@ def set_attributes(
     return graph
 
 
+def has_numbers(graph: HeteroData) -> bool:
+    """Whether it is free of NaN and infinity, which in a batch could reach the other images."""
+    stores = (graph[kind] for kind in ("image", "box", "cell", EDGE))
+    return all(
+        _is_finite(part)
+        for store in stores
+        for key, part in store.items()
+        if key in ("x", "xyxy", "pos", "score", "wh")
+    )
+
+
+def _is_finite(values: Tensor) -> bool:
+    if values.is_cpu and values.dtype == torch.half:  # by the exponent: ten times as fast
+        return bool((values.detach().numpy().view("u2") & 0x7C00).max(initial=0) < 0x7C00)
+    return math.isfinite(values.detach().sum(dtype=torch.float32))
+
+
 def require_numbers(graph: HeteroData) -> HeteroData:
-    """Refuse a graph with NaN or infinity, which in a batch could reach the other images."""
-    parts = [graph[kind].get("x") for kind in ("image", "box", "cell")]
-    if not all(_is_finite(part) for part in (*parts, graph["box"].get("pos")) if part is not None):
+    if not has_numbers(graph):
         raise InputError(
             f"image {graph.image_id}: its features or boxes hold NaN or infinity; "
             "extract or import it again, into a new store"
         )
     return graph
-
-
-def _is_finite(values: Tensor) -> bool:
-    if values.dtype == torch.half and values.is_cpu:  # by the exponent: ten times as fast
-        return bool((values.detach().numpy().view("u2") & 0x7C00).max(initial=0) < 0x7C00)
-    return bool(values.isfinite().all())
 
 
 def with_numbers(

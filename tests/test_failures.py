@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import resource
 import shutil
 import signal
@@ -71,6 +70,12 @@ def test_a_full_disk_names_the_file_and_leaves_none(size, random_graph):
     assert not list(Path("out").iterdir())
 
 
+def test_a_full_disk_is_not_blamed_on_the_file_that_is_copied():
+    with room_for(500), pytest.raises(OSError, match="File too large: 'out/"):
+        relgraph.export("motifs", "out")
+    assert not Path("out").exists()
+
+
 def zero_the_heap(content):
     start = content.index(b"GCOL") + 16
     return content[:start] + bytes(64) + content[start + 64 :]
@@ -114,15 +119,17 @@ def test_weights_that_are_no_numbers(failure, value, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("array", ["features", "boxes"])
+@pytest.mark.parametrize("array", ["features", "boxes", "scores", "sizes"])
 def test_an_image_with_nan_is_named_and_the_others_are_right(cli, failure, array):
     sound = cli(*CAPTION).out.splitlines()
     with h5py.File(next(Path().glob("store/*.h5")), "a") as file:
-        file[array][0, 0], name = torch.nan, file["ids"].asstr()[0]
+        file[array][0], name = torch.nan, file["ids"].asstr()[0]
     named = f"image {name}: its features or boxes hold NaN"
     printed = cli(*CAPTION, status=1)
     assert printed.out.splitlines() == [line for line in sound if not line.startswith(f"{name}\t")]
     assert named in printed.err
+    assert named in cli("relgraph", "draw", "store", "--format=dot", status=1).err
+    cli("relgraph", "label", "store", "--model=spatial")
     with pytest.raises(InputError, match=f"{name}: .*(NaN|nan)"):
         Captioner.load("captioner").caption_many(relgraph.RegionStore("store"))
 
@@ -149,7 +156,7 @@ def test_scoring_leaves_out_an_image_with_nan_and_training_names_it(cli, failure
 def test_a_link_that_points_to_itself(failure, command):
     Path("loop").symlink_to("loop")
     Path("loop.yaml").write_text("data: [{relations: loop}]")
-    assert re.search("loop.*: .*(points to itself|symbolic links)", failure(*command.split()))
+    assert "a link that points to itself" in failure(*command.split())
 
 
 def allocate(*_, **__):

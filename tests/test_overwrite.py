@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import captioning
 import relgraph
 from relgraph import InputError
+from relgraph.io.outputs import is_output
 
 RELEASED = Path(__file__).parent / "fixtures" / "formats" / "run-2"
 FORMATS = ["json", "graphml", "dot", "png", "svg", "pdf"]
@@ -48,7 +50,7 @@ def draw(cases):
 def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
     path = Path(f"a.jpg.{kind}")
     if kind in FORMATS[3:]:
-        Figure().add_subplot().imshow([[0, 1]]).figure.savefig(path)
+        Figure().add_subplot().imshow([[0, 1]]).figure.savefig(path, dpi=160)
     else:
         path.write_text('{"notes": "mine"}')
     own = path.read_bytes()
@@ -56,6 +58,17 @@ def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
     cli(*draw, kind, "--overwrite")
     assert path.read_bytes() != own
     cli(*draw, kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMATS[3:])
+def test_pictures_are_known_without_a_mark_and_with_other_settings(monkeypatch, random_graph, kind):
+    with rc_context({"savefig.dpi": 30}):
+        relgraph.draw_graph(graph := random_graph(3), path=(path := Path(f"a.{kind}")))
+    assert is_output(path)
+    monkeypatch.setattr("relgraph.drawing.figure.MARK", "Matplotlib v3.10")  # an earlier release
+    relgraph.draw_graph(graph, path=path)
+    assert is_output(path)
 
 
 def test_an_edited_graph_is_kept(cli, refused, draw):
@@ -145,12 +158,14 @@ def test_pictures_are_refused_before_any_work(refused, write_photos, name, comma
 def test_an_export_replaces_only_an_export_and_only_when_told(cli, refused):
     command = "relgraph", "export", "motifs", "--out"
     cli("captioning", "export", "captioner", "--out", "out")
-    Path("out/notes.txt").write_text("mine")
+    Path("out/models").mkdir()
+    Path("out/models/mine.pt").write_text("mine")
     assert "add --overwrite" in refused(*command, "out")
     cli(*command, "out", "--overwrite")
     cli(*command, "fresh")
     old, new = ({path.name for path in Path(name).iterdir()} for name in ("out", "fresh"))
-    assert old == new | {"notes.txt"}
+    assert old == new | {"models"}
+    assert Path("out/models/mine.pt").exists()
     for run in ("motifs", "captioner"):
         assert "is a run" in refused(*command, run, "--overwrite")
     assert "is a run" in refused("relgraph", "export", "out", "--out", "out", "--overwrite")

@@ -88,7 +88,7 @@ def results_report(
 def _matched(keys: Collection[str], images: Sequence[CaptionedImage]) -> dict[str, CaptionedImage]:
     """``captioning caption`` names images by file, and COCO's own results by id.
 
-    One image's id may be another's name, so inexact matches go wholly by the one or the other.
+    A number may be one image's id and another's name, so numbers go wholly by one or the other.
     """
     ids = ByImage((image.image_id, image) for image in images)
     files = ByImage((image.file_name, image) for image in images)
@@ -99,8 +99,9 @@ def _matched(keys: Collection[str], images: Sequence[CaptionedImage]) -> dict[st
     }
     if len(exact) == len(keys):
         return exact
-    loose = (known.of_photos(dict.fromkeys(keys), nested=True) for known in (ids, files))
-    return max(exact, *loose, key=len)
+    by_id, by_file = (known.of_photos(dict.fromkeys(keys), nested=True) for known in (ids, files))
+    names = {key: image for key, image in by_file.items() if not key.isdecimal()}
+    return max(names | exact, by_id, by_file, key=len)
 
 
 def captions_report(

@@ -1,7 +1,7 @@
 """What a run reads, whatever its task: its words, its kind of regions, and its edges."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch_geometric.data import HeteroData
@@ -11,7 +11,7 @@ from captioning.data.vocabulary import Vocabulary
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.store import RegionStore, stored_recipe
-from relgraph.labelling.labellers import STORED, Labeller, StoredEdges, load_labeller
+from relgraph.labelling.labellers import STORED, Labeller, StoredEdges, label_stored, load_labeller
 from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.recipe import PHOTOS, Recipe
 from relgraph.regions.config import RegionConfig
@@ -96,7 +96,7 @@ class RunInputs:
             store, labeller = RegionStore(path, labeller.name), None
             self.require_predicates(store)
         graphs = map(store.get, range(len(store)) if rows is None else rows)
-        return map(labeller, graphs) if labeller else graphs
+        return map(partial(label_stored, labeller), graphs) if labeller else graphs
 
     def require_predicates(self, store: RegionStore) -> None:
         """Two stores may call different sets of edges by one name."""

@@ -18,7 +18,7 @@ from captioning.runs.inputs import RunInputs
 from captioning.runs.location import Runs, locate, locate_all
 from captioning.runs.steering import Request
 from captioning.runs.writer import SEARCH_BATCH, Candidate, Writer
-from relgraph.errors import InputError, if_memory_runs_out
+from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import Names
 from relgraph.labelling.build import shared_extractor
@@ -40,10 +40,9 @@ class TrainedModel(RunInputs):
         super().__init__(run, config)
         sizes = self.channels, len(self.predicates), len(self.vocabulary)
         names = self._names() if reads_names(config.model) else None
-        with if_memory_runs_out("in a new run, lower --model.width or the number of layers"):
-            self.network = CaptionModel(
-                config.model, *sizes, config.region_tasks, names, self.vocabulary
-            )
+        self.network = CaptionModel(
+            config.model, *sizes, config.region_tasks, names, self.vocabulary
+        )
         self.partners: list[TrainedModel] = []  # the rest of an ensemble
         self.extractor = shared_extractor(
             self.regions.recipe().with_revisions(self.recipe.revisions)

@@ -165,8 +165,6 @@ class CommandLine:
                 known = re.findall(r"--[\w.-]+", self.parsers[command].format_help())
                 known += self.settings[command].flags() if command in self.settings else []
                 raise InputError(unknown("option", extra[0].split("=")[0], known))
-            if loop := next(filter(None, (_loop(w.split("=", 1)[-1]) for w in argv[1:])), None):
-                raise InputError(loop)
             for source in options.pop("plugin", None) or ():
                 load_plugin(source)
             self.find(command)(**options)
@@ -218,7 +216,7 @@ def explained(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return _loop(str(error.filename)) or f"{error.filename}: {error.strerror}"
     if isinstance(error, InputError | OSError) and not isinstance(error, BrokenPipeError):
-        return str(error)
+        return _loop(str(error).partition(": ")[0]) or str(error)
     return None
 
 

@@ -13,7 +13,7 @@ from relgraph.drawing.sources import Drawable, drawables, files_read
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.files import real_path
-from relgraph.graph import box_names, without_features
+from relgraph.graph import box_names, require_numbers, without_features
 from relgraph.io.export import graph_to_dict
 from relgraph.io.graph_files import output_path, write_graph
 from relgraph.io.ids import ANY_STEM, ByImage, telling
@@ -135,9 +135,10 @@ def run_draw(
             if photos and item.file_name not in files:
                 raise InputError(f"{item.file_name}: not among the photos{near(item.file_name)}")
             photo = open_photo(files[item.file_name]) if photos else None
-            graph = item.graph(photo)
+            graph = require_numbers(item.graph(photo))
         except InputError as error:
-            broken[item.image_id] = f"image {item.image_id}: {error}"
+            named = f"image {item.image_id}: "
+            broken[item.image_id] = named + str(error).removeprefix(named)
             continue
         _write(graph, photo, out, formats, top, min_score)
         bar.write(_triplets(graph, top, min_score))

@@ -46,7 +46,7 @@ def contact_sheet(title: str, cells: Sequence[tuple[str, str, str]], path: Path,
             axes.imshow(_thumbnail(file, name), extent=(x, x + CELL[0], bottom, y), aspect="auto")
             write(x, bottom + 0.3 * FOOT, f"{number + 1}. {name}", CELL[0], Look(8.5))
             write(x, bottom + 0.75 * FOOT, note, CELL[0], Look(8.5), FAINT_INK)
-        save_figure(figure, path, metadata={"Title": mark})
+        save_figure(figure, path, mark)
 
 
 def _thumbnail(file: str, name: str) -> Image.Image:

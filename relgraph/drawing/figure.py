@@ -24,7 +24,8 @@ from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
 from relgraph.drawing.tags import place_tags
 from relgraph.errors import InputError
 from relgraph.files import as_path, buffered
-from relgraph.io.outputs import require_free
+from relgraph.graph import require_numbers
+from relgraph.io.outputs import MARK, require_free
 from relgraph.io.photos import Photo, open_photo
 from relgraph.text import printable
 
@@ -85,6 +86,8 @@ def draw_graph(
     """
     if path is not None and isinstance(photo, str | Path):
         require_free([as_path(path)], [photo], overwrite=True)
+    if not graph["box"].xyxy.isfinite().all():  # no layout would ever fit
+        require_numbers(graph)
     boxed = [mention for mention in mentions if mention["box"] is not None]
     mentioned = [box for mention in boxed for box in (mention["box"], *mention.get("others", ()))]
     if strays := [box for box in mentioned if not 0 <= box < len(graph["box"].xyxy)]:
@@ -156,11 +159,13 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
     return size + 2 * MARGIN, corners + MARGIN
 
 
-def save_figure(figure: Figure, path: Path, **options: Any) -> None:
-    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+def save_figure(figure: Figure, path: Path, title: str | None = None) -> None:
+    if (kind := path.suffix[1:].lower()) not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
+    key = {"png": "Software", "svg": "Creator", "pdf": "Creator"}.get(kind)
+    about = key and {key: MARK} | ({"Title": title} if title else {})
     with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), buffered(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), **options)
+        figure.savefig(file, format=kind, metadata=about)
 
 
 def _draw_photo(half: Half, image: Image.Image, summary: Summary, pixels: Array) -> None:

@@ -150,7 +150,7 @@ def graph_from_dict(record: dict[str, Any]) -> HeteroData:
     ):
         raise InputError(f"image_id must be a name or a number, not {image_id!r:.60}")
     graph = make_graph(
-        image_id,
+        record["image_id"],
         size,
         xyxy,
         label,

@@ -1,6 +1,6 @@
 """Which files a command may replace: its own, others only when told to, and never an input.
 
-A file is known for ours by what every release has written into it.
+A file is known for ours by its mark or, if it has none, by what earlier releases wrote into it.
 """
 
 import hashlib
@@ -12,15 +12,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from relgraph.errors import InputError
 from relgraph.files import read_json, real_path
 
+MARK = "relgraph, with Matplotlib"  # as the creator of a picture
 SHEET = "relgraph contact sheet"  # the title in its file
 _WRITTEN = {"version", "classes", "predicates", "edge_order", "cells", "recipe"}  # in graph files
 _SIGNS = {  # Matplotlib signs its pictures; the resolution, fonts and colours are `draw_graph`'s
     ".png": [rb"\A\x89PNG.{0,60}Software\0Matplotlib.{0,200}pHYs\0\0\x18\x9b"],
     ".svg": [rb"\A<\?xml[^>]*>\s*<!DOCTYPE svg", rb"Matplotlib", rb"#ffb000|>no objects found<"],
-    ".pdf": [rb"/Creator \(Matplotlib", rb"/Subtype /Image", rb"/CIDFontType2"],
+    ".pdf": [
+        rb"/Creator \(Matplotlib",
+        rb"/Subtype /Image",
+        rb"/CIDFontType2",
+        rb"Sans-(Bold|Obl)",
+    ],
     ".graphml": [rb"\A<\?xml[^>]*>\s*<graphml xmlns=", rb'for="graph" attr\.name="image_id"'],
     ".dot": [rb'\Adigraph ".*?" {\r?\n  node \[shape=box, style=rounded\];'],
     ".html": [rb"\A<!doctype html>.{0,500}<title>Captions, explained</title>"],
@@ -42,8 +51,8 @@ def require_free(
         return
     read, foreign = {_identity(path) for path in inputs if path} - {None}, []
     for path in taken:
-        if path.is_dir():
-            raise InputError(f"{path}: is a folder, where a file is to be written")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: is a folder or a device, where a file is to be written")
         if _identity(path) in read:
             raise InputError(f"{path}: is one of the files being read; write somewhere else")
         if not _passes(is_own or is_output, path):
@@ -61,7 +70,19 @@ def is_output(path: Path) -> bool:
     """Whether this is a picture, an export or a page of ours, or a graph file as it was written."""
     if (suffix := path.suffix.lower()) == ".json":
         return _passes(lambda path: _is_untouched(read_json(path)), path)
-    return suffix in _SIGNS and _passes(lambda path: _has(path, _SIGNS[suffix]), path)
+    return suffix in _SIGNS and _passes(_is_drawn, path)
+
+
+def _is_drawn(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    start = rb"\A<\?xml[^>]*>\s*<!DOCTYPE svg.*" * (suffix == ".svg")  # which an editor rewrites
+    if suffix in (".png", ".svg", ".pdf") and _has(path, [start + MARK.encode()]):
+        return True
+    if not (signed := _has(path, _SIGNS[suffix])) or suffix != ".png":
+        return signed
+    with Image.open(path) as picture:  # it has the first box's colour, or no graph on the right
+        pixels = np.asarray(picture.convert("RGB"))
+    return bool((pixels == (0xFF, 0xB0, 0)).all(-1).any() or (pixels[:, -240:] == 0xFF).all())
 
 
 def is_sheet(path: Path) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ijson
 
@@ -139,8 +139,16 @@ def entries(path: Path) -> Iterator[tuple[str, Any]]:
     return _Stream(path).parse(ijson.kvitems, "")
 
 
-def members(path: Path, opens: Callable[[str], bool]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """The place, keys and value of each member of a file's object, a list's items one by one.
+class Member(NamedTuple):
+    place: str
+    keys: tuple[str, ...]
+    value: Any
+    listed: bool
+    """Whether it is an item of a list."""
+
+
+def members(path: Path, opens: Callable[[str], bool]) -> Iterator[Member]:
+    """Each member of a file's object, a list's items one by one.
 
     An object under a key that ``opens`` gives its own members.
     """
@@ -155,7 +163,7 @@ def members(path: Path, opens: Callable[[str], bool]) -> Iterator[tuple[str, tup
                 return builder.value
             event, value = next(parsed)
 
-    def inside(keys: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    def inside(keys: tuple[str, ...]) -> Iterator[Member]:
         for _, key in takewhile(lambda pair: pair[0] == "map_key", parsed):
             first = next(parsed)
             if first[0] == "start_map" and len(keys) < 3 and opens(key):
@@ -164,7 +172,8 @@ def members(path: Path, opens: Callable[[str], bool]) -> Iterator[tuple[str, tup
             listed = takewhile(lambda pair: pair[0] != "end_array", parsed)
             for pair in listed if first[0] == "start_array" else [first]:
                 item = whole(*pair)
-                yield f"line {stream.line} (under {key:.80})", (*keys, key), item
+                place = f"line {stream.line} (under {key:.80})"
+                yield Member(place, (*keys, key), item, first[0] == "start_array")
 
     next(parsed)
     yield from inside(())

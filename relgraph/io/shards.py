@@ -1,7 +1,6 @@
 """The HDF5 files of a region store. ``docs/features.md`` describes their layout."""
 
 import json
-import math
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -136,13 +135,13 @@ class Shard:
             scores=(first_box, boxes),
             cells=(first_cell, cells),
         )
-        self._check(image_id, wh, 1e-9, math.inf)
         self._check(image_id, label, UNKNOWN, len(self.names.classes))
         scale = np.concatenate([wh, wh], axis=1)
-        box, cell = (
-            {"x": features, "xyxy": xyxy, "pos": (xyxy / scale) @ _POSITION}
-            for features, xyxy in ((x[1 : 1 + boxes], box_xyxy), (x[1 + boxes :], cell_xyxy))
-        )
+        with np.errstate(all="ignore"):  # whoever uses a damaged row names it
+            box, cell = (
+                {"x": features, "xyxy": xyxy, "pos": (xyxy / scale) @ _POSITION}
+                for features, xyxy in ((x[1 : 1 + boxes], box_xyxy), (x[1 + boxes :], cell_xyxy))
+            )
         if "attributes" in self._places:
             [attributes] = self._read(attributes=(first_box, boxes))
             self._check(image_id, attributes, UNKNOWN, len(self.names.attributes))
@@ -174,7 +173,7 @@ class Shard:
         }
         return assemble(image_id, names, self.recipe, tensors)
 
-    def _check(self, image_id: str | int, numbers: np.ndarray, low: float, stop: float) -> None:
+    def _check(self, image_id: str | int, numbers: np.ndarray, low: int, stop: int) -> None:
         if numbers.size and not low <= numbers.min() <= numbers.max() < stop:
             raise InputError(f"{self.path}: {_UNREADABLE}: the row of image {image_id} is damaged")
 

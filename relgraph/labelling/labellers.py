@@ -9,7 +9,7 @@ from torch_geometric.transforms import BaseTransform
 
 from relgraph.errors import InputError
 from relgraph.geometry import prune_edges
-from relgraph.graph import set_edges
+from relgraph.graph import has_numbers, set_edges
 from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.recipe import Recipe
 from relgraph.relations.model import RelationModel
@@ -103,6 +103,14 @@ class StoredEdges:
             "be made for other images; put the image in a store, and add its edges with "
             f"`relgraph label STORE --edges FILE --name {self.name}`"
         )
+
+
+def label_stored(labeller: Labeller, graph: HeteroData) -> HeteroData:
+    """An image with NaN gets no edges, and so stops no other. Whoever uses it names it."""
+    if has_numbers(graph):
+        return labeller(graph)
+    none = graph["box"].label[:0]
+    return set_edges(graph, none.view(2, 0), none, labeller.predicates)
 
 
 def load_labeller(spec: str | Path | None = None) -> Labeller:

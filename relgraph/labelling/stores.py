@@ -1,6 +1,7 @@
 """Labelling a whole store."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from relgraph.errors import InputError
@@ -18,6 +19,7 @@ from relgraph.labelling.labellers import (
     Labeller,
     MotifsLabeller,
     StoredEdges,
+    label_stored,
     load_labeller,
     require_classes,
 )
@@ -76,7 +78,9 @@ def label_store(store: Path, labeller: Labeller) -> RegionStore:
         log.info("labelling the edges of %s", store)
         keep_first_edges(store, name)
     for shard in progress(missing, "labelling", "shard"):
-        write_edges(edges_path(shard, name), map(labeller, shard_graphs(shard)))
+        write_edges(
+            edges_path(shard, name), map(partial(label_stored, labeller), shard_graphs(shard))
+        )
     first = first_edges(store)
     if first and first != name and _unlabelled(store, first):
         released = load_labeller("coco80")

@@ -14,7 +14,8 @@ from torch_geometric.data import HeteroData
 from relgraph.drawing.sources import drawables
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
-from relgraph.graph import attribute_words, box_names
+from relgraph.files import as_path
+from relgraph.graph import attribute_words, box_names, with_numbers
 from relgraph.io.export import graph_to_dict
 from relgraph.io.relations.phrases import PREPOSITIONS, participle, singular, word_set
 from relgraph.regions.words import default_names
@@ -82,8 +83,8 @@ def find_triplets(
     """
     readings, seen = _readings(pattern), Counter[str]()
     if isinstance(graphs, str | Path):
-        listed = drawables(Path(graphs), "auto", None)
-        graphs = (item.graph(None) for item in progress(listed, "searching", "graph"))
+        listed = drawables(as_path(graphs), "auto", None)
+        graphs = with_numbers(item.graph(None) for item in progress(listed, "searching", "graph"))
     elif isinstance(graphs, HeteroData):
         graphs = [graphs]
 

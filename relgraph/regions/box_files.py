@@ -2,8 +2,10 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import yaml
@@ -23,7 +25,11 @@ from relgraph.io.units import SLACK, FileCheck
 
 log = logging.getLogger(__name__)
 
-NAME_FILES = ("classes.txt", "*.names", "*.labels", "data*.y*ml", "*.y*ml")  # of a YOLO folder
+NAME_FILES = ("classes.txt", "*.names", "*.labels")  # of a YOLO folder, if it has no YAML file
+SPLITS = ("train", "val", "valid", "test")
+FOLDERS = (
+    "A folder has a Pascal VOC (.xml) or YOLO (.txt) file for each photo; name a COCO file itself"
+)
 
 
 @dataclass
@@ -42,52 +48,58 @@ class BoxFiles:
     def __init__(self, paths: Sequence[Path], photos: Mapping[str, Path]) -> None:
         self.classes: dict[str, int] = {}
         self.files: list[Path] = []
-        self._photos, self._empty = photos, list[str]()
+        self._empty, self._names = list[str](), cache(_names_in)
         self._listed: dict[str, PhotoBoxes] = {}
         self._aliases: dict[str, PhotoBoxes] = {}
-        yolo = [path for path in paths if self._read(path)]
-        if self._empty:
-            log.warning("left out %d empty boxes, such as %s", len(self._empty), self._empty[0])
-        self.names = ByImage(self._listed.items())
-        self.found = self.names.of_photos(photos)
-        taken = set(map(id, self.found.values()))
-        others = ((name, entry) for name, entry in self._aliases.items() if id(entry) not in taken)
-        self.found = ByImage(others).of_photos(photos) | self.found
+        for path in paths:
+            self._read(path)
+        self.names, self.found = ByImage(self._listed.items()), self._paired(photos)
         lacking = [image_id for image_id in photos if image_id not in self.found]
         if not self.found:
-            example = telling(lacking or ["any"], self._listed)
-            raise InputError(
-                f"{', '.join(map(str, paths))}: lists none of these photos, such as {example}"
-            )
+            where, example = ", ".join(map(str, paths)), telling(lacking or ["any"], self._listed)
+            advice = f". {FOLDERS}" * any(map(Path.is_dir, paths))
+            raise InputError(f"{where}: lists none of these photos, such as {example}{advice}")
+        # Only a text file that has a photo holds labels; the others are lists and notes.
+        yolo = [entry for entry in self.found.values() if entry.file.suffix.lower() == ".txt"]
+        for entry in yolo:
+            self._read_yolo(entry)
         if yolo and lacking:  # so YOLO marks a photo without objects
             message = "%s: has no labels for %d photos, such as %s; they get no boxes"
-            log.warning(message, yolo[0], len(lacking), telling(lacking, self._listed))
-            self.found |= dict.fromkeys(lacking, PhotoBoxes(yolo[0], None))
+            log.warning(message, paths[0], len(lacking), telling(lacking, self._listed))
+            self.found |= dict.fromkeys(lacking, PhotoBoxes(paths[0], None))
+        if self._empty:
+            log.warning("left out %d empty boxes, such as %s", len(self._empty), self._empty[0])
         check = FileCheck(paths[0])
         for image_id, entry in self.found.items():
             check.add(image_id, entry.boxes, entry.size)
         check.report()
 
-    def _read(self, path: Path) -> bool:
-        """Returns whether it is a YOLO folder."""
-        files = list(filter(Path.is_file, sorted(path.rglob("[!.]*")))) if path.is_dir() else [path]
-        xml, text = ([f for f in files if f.suffix.lower() == s] for s in (".xml", ".txt"))
-        self.files += files
-        if xml:
-            for file in xml:
-                self._read_voc(file, _photo_name(file, path))
-        elif text:
-            self._read_yolo(path, text)
-        elif path.is_dir():
-            kinds = ", ".join(sorted({file.suffix for file in files})[:8]) or "no"
-            raise InputError(
-                f"{path}: has {kinds} files. Boxes are read from a folder of Pascal VOC (.xml) or "
-                "YOLO (.txt) files, or from a COCO instances file, which you name itself"
-            )
-        else:
-            with expecting(path, "a COCO instances file"):
-                self._read_coco(path)
-        return bool(text and not xml)
+    def _paired(self, photos: Mapping[str, Path]) -> dict[str, PhotoBoxes]:
+        found = ByImage(self._listed.items()).of_photos(photos)
+        taken = set(map(id, found.values()))
+        others = ((name, entry) for name, entry in self._aliases.items() if id(entry) not in taken)
+        return {
+            key: entry
+            for key, entry in (ByImage(others).of_photos(photos) | found).items()
+            if entry.file.suffix.lower() not in (".txt", ".xml")
+            or len({_split(entry.file), _split(photos[key])} - {None}) < 2
+        }
+
+    def _read(self, path: Path) -> None:
+        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        for file in sorted(files, key=lambda file: file.suffix.lower() != ".xml"):
+            suffix, name = file.suffix.lower(), _photo_name(file, path)
+            if suffix == ".xml":
+                self._read_voc(file, name)
+            elif suffix == ".txt":
+                if not ((known := self._listed.get(name)) and known.file.parent == file.parent):
+                    self._list(name, PhotoBoxes(file, (1, 1)))
+            elif file == path:
+                with expecting(path, "a COCO instances file"):
+                    self._read_coco(path)
+            else:
+                continue
+            self.files.append(file)
 
     def _read_coco(self, file: Path) -> None:
         labels: dict[str, int] = {}
@@ -127,32 +139,26 @@ class BoxFiles:
         except InputError as error:
             entry.fault = str(error).removeprefix(f"{file}: ")
 
-    def _read_yolo(self, folder: Path, files: Sequence[Path]) -> None:
-        """Only a file that has a photo holds labels; the others are lists and notes."""
-        source, names, pose = _yolo_classes(folder, files[0])
-        labels = {key: self._number(name) for key, name in names.items()}
-        self.files.append(source)
-        entries = ((_photo_name(file, folder), PhotoBoxes(file, (1, 1))) for file in files)
-        listed = [
-            (name, self._list(name, entry)) for name, entry in entries if entry.file != source
+    def _read_yolo(self, entry: PhotoBoxes) -> None:
+        near = [
+            found for place in entry.file.absolute().parents[:4] for found in self._names(place)
         ]
-        for entry in ByImage(listed).of_photos(self._photos).values():
-            for number, line in enumerate(read_text(entry.file).splitlines(), start=1):
-                try:
-                    if cells := line.split():
-                        label, *values = map(float, cells[:5] if pose else cells)
-                        xyxy, score = _yolo_box(values)
-                        form = f"{line.strip()!r:.80}, which is no box"
-                        self._add(
-                            entry,
-                            f"line {number}",
-                            xyxy,
-                            form,
-                            look_up(labels, label, "class"),
-                            score,
-                        )
-                except ValueError as error:
-                    entry.fault = f"line {number}: {error}"
+        if not near:
+            raise InputError(
+                f"{entry.file.parent}: has YOLO labels, but not their names; "
+                "put classes.txt or data.yaml in it"
+            )
+        names, pose = near[0][0], any(pose for _, pose in near)
+        labels = {key: self._number(name) for key, name in names.items()}
+        for number, line in enumerate(read_text(entry.file).splitlines(), start=1):
+            try:
+                if cells := line.split():
+                    label, *values = map(float, cells[:5] if pose else cells)
+                    (xyxy, score), known = _yolo_box(values), look_up(labels, label, "class")
+                    form = f"{line.strip()!r:.80}, which is no box"
+                    self._add(entry, f"line {number}", xyxy, form, known, score)
+            except ValueError as error:
+                entry.fault = f"line {number}: {error}"
 
     def _number(self, name: str) -> int:
         return self.classes.setdefault(name, len(self.classes))
@@ -196,25 +202,23 @@ def _photo_name(file: Path, folder: Path | None = None) -> str:
     )
 
 
-def _yolo_classes(folder: Path, first: Path) -> tuple[Path, dict[str, str], bool]:
-    """The file with the names, the names by number, and whether key points follow each box."""
-    near = [folder, first.parent, *folder.absolute().parents[:2]]
-    for file in (
-        file for place in near for name in NAME_FILES for file in sorted(place.glob(name))
-    ):
-        if file.suffix not in (".yaml", ".yml"):
-            lines = filter(None, map(str.strip, read_text(file).splitlines()))
-            return file, {str(number): name for number, name in enumerate(lines)}, False
-        try:
-            content = yaml.load(read_text(file), yaml.BaseLoader)
-        except yaml.YAMLError as error:
-            raise InputError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from error
-        if isinstance(content, dict) and isinstance(names := content.get("names"), list | dict):
+def _split(file: Path) -> str | None:
+    """The split that a file's folder is named after. Each may have its own ``1.jpg``."""
+    names = (name[:3] for name in file.absolute().parts[-2:-4:-1] if name in SPLITS)
+    return next(names, None)
+
+
+def _names_in(folder: Path) -> list[tuple[dict[str, str], bool]]:
+    """Each list of YOLO's names in a folder, and whether it says that boxes have key points."""
+    found = list[tuple[Iterable[tuple[object, object]], bool]]()
+    for file in (file for name in NAME_FILES for file in sorted(folder.glob(name))):
+        found.append((enumerate(filter(None, map(str.strip, read_text(file).splitlines()))), False))
+    for file in sorted(folder.glob("*.y*ml")):
+        with suppress(yaml.YAMLError, InputError, LookupError, TypeError):  # any other config
+            names = (content := yaml.load(read_text(file), yaml.BaseLoader))["names"]
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
-            return file, {str(n): str(name) for n, name in pairs}, "kpt_shape" in content
-    raise InputError(
-        f"{folder}: has YOLO labels, but not their names; put classes.txt or data.yaml in it"
-    )
+            found.append((pairs, "kpt_shape" in content))
+    return [({str(number): str(name) for number, name in pairs}, pose) for pairs, pose in found]
 
 
 def _yolo_box(values: Sequence[float]) -> tuple[list[float], float]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,8 @@ from typing import Any
 import yaml
 
 from relgraph.errors import InputError
-from relgraph.files import read_json, read_text, real_path, write_json
+from relgraph.files import copy_file, read_json, read_text, real_path, write_json
+from relgraph.io.outputs import require_free
 from relgraph.recipe import OWN_BOXES
 from relgraph.settings import RUN, flatten
 from relgraph.training.card import best_scores, write_card
@@ -42,7 +42,7 @@ class Export:
         target.mkdir(exist_ok=True)
         records = (run.path / f"{name}.json" for name in RECORDS.split())
         for file in (run.path / "run.json", run.weights, *filter(Path.exists, records)):
-            shutil.copyfile(file, target / file.name)
+            copy_file(file, target / file.name)
         Run(target, run.task).save_config(config)
         write_json(target / "terms.json", {"terms": terms})
 
@@ -73,7 +73,7 @@ def _copy_pretrained(source: Path, target: Path) -> None:
             text = json.dumps(json.loads(read_text(file), object_hook=_without_origin), indent=1)
             (target / file.name).write_text(text, "utf-8")
         else:
-            shutil.copyfile(file, target / file.name)
+            copy_file(file, target / file.name)
 
 
 def _without_origin(values: dict[str, Any]) -> dict[str, Any]:
@@ -91,12 +91,15 @@ def exporting(run: Run, out: Path, overwrite: bool = False) -> Iterator[Export]:
     try:
         yield (export := Export(folder))
         _warn_of_paths(folder)
-        entries = sorted(folder.iterdir(), key=lambda entry: entry.name == "run.json")
-        replaced = _in_the_way(out, entries, [run.path, *export._copies])
-        for number, path in enumerate(replaced):  # they go with the temporary folder
-            path.rename(folder / f".{number}")
-        for entry in entries:
-            entry.rename(out / entry.name)
+        files = sorted(filter(Path.is_file, folder.rglob("*")), key=lambda f: f.name == "run.json")
+        targets = [out / file.relative_to(folder) for file in files]
+        replaced = [*_earlier_export(out), *targets]
+        require_free(replaced, [run.path, *export._copies], overwrite, lambda _: False)
+        for path in replaced:
+            path.unlink(missing_ok=True)
+        for file, target in zip(files, targets, strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
     finally:
         shutil.rmtree(folder)
         if made and not any(out.iterdir()):
@@ -114,20 +117,14 @@ def _require_room(run: Run, out: Path, overwrite: bool) -> None:
         raise InputError(f"{out}: is not empty; export to a new folder, or add --overwrite")
 
 
-def _in_the_way(out: Path, entries: Sequence[Path], read: Sequence[str | Path]) -> list[Path]:
-    """What has an entry's name, and what is left of an earlier export. No other folder goes."""
-    earlier = (out / "run.json").exists()
-    names = [
-        "run.json",
-        "labeller",
-        MODELS,
-        *(f"{name}.json" for name in RECORDS.split()),
-    ] * earlier
-    paths = [out / name for name in dict.fromkeys([*names, *(entry.name for entry in entries)])]
-    for path in filter(Path.is_dir, paths):
-        if not earlier or any(real_path(p).is_relative_to(real_path(path)) for p in read):
-            raise InputError(f"{path}: is a folder in the export's way; export somewhere else")
-    return list(filter(os.path.lexists, paths))
+def _earlier_export(out: Path) -> list[Path]:
+    """Its files that the new one may lack, and would be taken for the new one's."""
+    if not all((out / f"{name}.json").is_file() for name in ("run", "scores", "terms")):
+        return []
+    records = [f"{name}.json" for name in ("run", *RECORDS.split())]
+    patterns = [*records, *(f"labeller/{name}" for name in records)]
+    patterns += [f"{MODELS}/[0-9]/{pattern}" for pattern in MODEL_FILES.split()]
+    return [file for pattern in patterns for file in out.glob(pattern)]
 
 
 def _warn_of_paths(folder: Path) -> None:

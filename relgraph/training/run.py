@@ -13,11 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.files import (
     TEMPORARY,
     atomic,
     check_version,
+    copy_file,
     expecting,
     read_json,
     read_text,
@@ -65,7 +66,8 @@ class Run:
 
         ``config`` is a dataclass with a ``task`` and, if it names any, the ``plugins`` it needs.
         """
-        with ExitStack() as held:
+        advice = "in a new run, lower --model.width or another size of the model"
+        with ExitStack() as held, if_memory_runs_out(advice):
             on_main(lambda: cls._claim(path, config, held))
             yield together(lambda: cls(path, config.task))
 
@@ -197,8 +199,7 @@ def _copy(source: Path, target: Path, ignore: Callable[[Path, list[str]], set[st
         if (source / name).is_dir():
             _copy(source / name, target / name, ignore)
         else:
-            with atomic(target / name) as temporary:
-                shutil.copyfile(source / name, temporary)
+            copy_file(source / name, target / name)
 
 
 def save_tensors(

@@ -30,7 +30,7 @@ _KARPATHY_IDS = ("cocoid", "imgid", "filename")
 def is_coco(path: Path, named: Named) -> bool:
     """Whether its annotations are captions, of the images in another list."""
     notes = (row for row in _first(path, "annotations") if peek(row, "image_id") is not None)
-    return any(is_record(row, named) for row in notes) and any(
+    return any(is_record(row, _of_notes(row, named)) for row in notes) and any(
         peek(row, "id") is not None for row in _first(path, "images")
     )
 
@@ -41,8 +41,15 @@ def read_coco(faults: Faults, named: Named) -> Catalogue:
         with faults.at(place, image=peek(row, "image_id")):
             if (image := images.edit(as_image_id(as_object(row)["image_id"])[0])) is None:
                 raise ValueError("has a caption but is not in `images`")
-            image.captions += captions_of(fields_of(row, named), list(row.values()), faults)
+            fields = fields_of(row, _of_notes(row, named))
+            image.captions += captions_of(fields, list(row.values()), faults)
     return images
+
+
+def _of_notes(row: dict[str, Any], named: Named) -> Named:
+    """Only the caption can be chosen; the photo's name is in the other list."""
+    caption = dict(named).get("caption", "caption" if "caption" in row else None)
+    return (("id", "image_id"), *([("caption", caption)] if caption else []))
 
 
 def read_image_list(path: Path) -> list[CaptionedImage]:

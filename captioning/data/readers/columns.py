@@ -1,15 +1,18 @@
 """Telling from a table's header, or from an object's keys, where each part of a row is."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from captioning.data.readers.images import SPLITS
 from relgraph.errors import InputError
+from relgraph.io.ids import SUFFIX
 
 Columns = str | Mapping[str, str] | None
 Named = tuple[tuple[str, str], ...]  # the user's columns, as a key for the cache
+Kinds = tuple[str, ...]
 
 PARTS = ("image", "id", "caption", "split", "records")
 EXPECTED = "the image (`image` or `file_name`) and the caption (`caption` or `text`)"
@@ -19,23 +22,28 @@ ADVICE = "name them with --columns image=NAME,caption=NAME"
 _FILES = "filename imagename imagefilename imagefile imagepath image img photo picture file"
 _FILES += " filepath path"
 _IDS = "imageid cocoid imgid photoid"
-_CAPTIONS = "caption text sentence raw description comment"
+_CAPTIONS = "caption text sentence raw description captiontext comment"
 _UNUSED = {"isrejected", "isprecanned", "rejected", "precanned", "ignore"}
 
 # Failing those, what a name of a few words contains.
 _OF_IMAGE = r"image|photo(?!grapher)|picture|file ?name|\b(img|pic|file|path)s?\b"
-_OF_CAPTION = r"caption|sentence|description|paragraph|\b(text|alt|report|comment)s?\b"
+_OF_CAPTION = r"caption|sentence|description|paragraph|\b(text|alt|report|comment)s?( \w{1,3})?$"
 _NUMBER = r"\b(id|uid|key|index|idx|number|no)$"
 _REMARK = (  # a name about the image or the caption, and not for it
     r"^(n|num|has|is) |\b(ids|count|num|length|len|scores?|tokens|lang|language|type|date|time"
-    r"|source|author|width|height|size|format|license|labels?|class|classes|hash|url|link)$"
+    r"|source|author|width|height|size|format|license|labels?|class|classes|hash|url|link"
+    r"|locale|title|category|quality|rating|status|style|notes?)$"
 )
+_PEOPLE = r"annot|user|worker|author|rater"
+_PHOTO = re.compile(rf"{SUFFIX}$")
 
 
 def as_columns(given: Columns) -> dict[str, str]:
     """``"image=photo,caption=de"``, or the same as a mapping."""
     if isinstance(given, str):
         given = dict(pair.partition("=")[::2] for pair in re.split(r",(?=[\w ]+=)", given))
+    if not isinstance(given or {}, Mapping):
+        raise InputError(f'columns must be like {{"image": "photo"}}, not {given!r:.60}')
     columns = {str(part).strip().lower(): str(name).strip() for part, name in (given or {}).items()}
     if wrong := [part for part, name in columns.items() if part not in PARTS or not name]:
         raise InputError(
@@ -58,7 +66,7 @@ class Fields:
     unused: tuple[int, ...] = ()
     """Flags that mark a row as not to be used."""
     guessed: bool = False
-    """Whether the file's column goes by what its name contains."""
+    """Whether the file's column was found by its values."""
 
     def image(self, values: Sequence[Any]) -> Any:
         """What the row calls its image, even if it is corrupt."""
@@ -73,15 +81,33 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
+def kinds_of(values: Iterable[Any]) -> Kinds:
+    """What a row's values look like, which can say more than their columns' names."""
+
+    def kind(value: Any) -> str:
+        if not isinstance(value := value[0] if value and type(value) is list else value, str):
+            return ""
+        if _PHOTO.search(value):
+            return "url" if "://" in value else "photo"
+        return "split" if value.lower() in SPLITS else ""
+
+    return tuple(map(kind, values))
+
+
 @lru_cache(maxsize=64)
-def find_fields(header: tuple[str, ...], named: Named = (), guess: bool = True) -> Fields | None:
-    """``None`` if the image or the caption is missing. Two equally likely columns are an error."""
+def find_fields(
+    header: tuple[str, ...], named: Named = (), kinds: Kinds | None = None
+) -> Fields | None:
+    """``None`` if the image or the caption is missing. Two equally likely columns are an error.
+
+    Without the ``kinds`` of a row's values, only whole names count.
+    """
     names, given = list(map(plain, header)), dict(named)
     wanted = {part: given[part].split("+") for part in PARTS[:-1] if part in given}
     if any(plain(name) not in names for own in wanted.values() for name in own):
         return None
     chosen = {part: [names.index(plain(name)) for name in own] for part, own in wanted.items()}
-    words = [_words(name) if guess else "" for name in header]
+    words = ["" if kinds is None else _words(name) for name in header]
 
     def whole(choices: str) -> list[int]:
         return [names.index(name) for name in choices.split() if name in names][:1]
@@ -90,25 +116,35 @@ def find_fields(header: tuple[str, ...], named: Named = (), guess: bool = True) 
         fits = (all(re.search(p, w) for p in patterns) and not re.search(but, w) for w in words)
         return [column for column, fit in enumerate(fits) if fit and column not in captions]
 
+    def holding(kind: str, pattern: str) -> list[int]:
+        """Those with such a value, and of them the ones with such a name, if there are any."""
+        own = [n for n, other in enumerate((kinds or ())[: len(names)]) if other == kind]
+        return [n for n in own if n in having(pattern)] or [n for n in own if n not in captions]
+
     stems = [name.rstrip("0123456789").removesuffix("s") for name in names]
     groups = ([n for n, stem in enumerate(stems) if stem == choice] for choice in _CAPTIONS.split())
     captions: list[int] = chosen.get("caption") or next(filter(None, groups), [])
     captions = captions or having(_OF_CAPTION, but=rf"{_NUMBER}|{_REMARK}|\b(file|path)$")
     file, image_id = chosen.get("image") or whole(_FILES), chosen.get("id") or whole(_IDS)
-    if guessed := not (file or "id" in chosen):
-        file = having(_OF_IMAGE, but=rf"\d|{_NUMBER}|{_REMARK}")
-        file = [] if file[1:] and (image_id or whole("id")) else file
+    ids, photos = image_id or whole("id"), holding("photo", _OF_IMAGE)
+    if guessed := not (file or (ids and (photos[1:] or ids[0] in photos))):
+        file = photos
     if not (file or image_id):
-        image_id = whole("id") or having(_OF_IMAGE, _NUMBER) or having(_NUMBER, but=_OF_CAPTION)
-        file = [] if image_id else having(r"\b(url|link|name)$")
+        image_id = ids or having(_OF_IMAGE, _NUMBER)
+        file = (
+            [] if image_id else having(_OF_IMAGE, but=rf"\d|{_REMARK}") or holding("url", _OF_IMAGE)
+        )
+    if not (file or image_id):
+        image_id = having(r"\b(id|uid|key|url)$", but=f"{_OF_CAPTION}|{_PEOPLE}")
     if not (captions and (file or image_id)):
         return None
-    kinds = captions if "caption" not in chosen and len({stems[n] for n in captions}) > 1 else []
-    for part, rivals in (("image", file), ("id", image_id), ("caption", kinds)):
+    mixed = captions if "caption" not in chosen and len({stems[n] for n in captions}) > 1 else []
+    for part, rivals in (("image", file), ("id", image_id), ("caption", mixed)):
         if rivals[1:]:
             listed = " or ".join(repr(header[column]) for column in rivals)
             raise ValueError(f"the {part} could be in {listed}; choose with --columns {part}=NAME")
-    single = (file, image_id, chosen.get("split") or whole("split"), whole("id"))
+    split = [n for n in holding("split", "split") if n in having(r"split|subset|partition|^set$")]
+    single = (file, image_id, chosen.get("split") or whole("split") or split, whole("id"))
     first = [own[0] if own else None for own in single]
     unused = tuple(column for column, name in enumerate(names) if name in _UNUSED)
     return Fields(first[0], first[1], tuple(captions), first[2], first[3], unused, guessed)

@@ -20,8 +20,14 @@ log = logging.getLogger(__name__)
 MAX_CAPTION = 10_000  # characters
 IN_MEMORY = 2**22  # bytes; a smaller catalogue never touches the disk
 CROWDED = 32  # captions; such an image stays in memory, or each further row would rewrite it
-# Error values in any language, and what data frames write for a gap.
-SHEET_ERROR = re.compile(r"#[¡¿]?[^\sa-z#]+[!?]|#(N/[AD]|NV|N/B|\u041d/\u0414)|Err:\d+")
+# Error values in the commonest languages, and what data frames write for a gap.
+_ERRORS = (
+    "NAME NOM NOME NOMBRE NAAM REF RIF BEZUG VERW VALUE VALEUR VALOR VALORE WERT WAARDE DIV/0 "
+    "DEEL/0 NULL NUM ZAHL GETAL SPILL CALC FIELD ERROR ИМЯ ЗНАЧ ССЫЛКА ДЕЛ/0"
+)
+SHEET_ERROR = re.compile(
+    rf"#[¡¿]?({_ERRORS.replace(' ', '|')})[!?]|#(N/[ABD]|NV|\u041d/\u0414)|Err:\d+"
+)
 _GAP = re.compile(r"nan|null|none|n/?a|<na>", re.IGNORECASE)
 _values = attrgetter("image_id", "file_name", "captions", "split", "numbered", "tokens")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")

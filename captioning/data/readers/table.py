@@ -7,11 +7,11 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from captioning.data.readers.columns import Fields, Named, find_fields, plain
+from captioning.data.readers.columns import Fields, Named, find_fields, kinds_of, plain
 from captioning.data.readers.flickr import NUMBERED_NAME, split_line, with_split_lists
 from captioning.data.readers.images import MAX_CAPTION, Catalogue, skip_title
 from captioning.data.readers.records import add_record
@@ -31,6 +31,8 @@ class Table:
     first_line: int
     header: list[str]
     """Empty for a table of just a photo and a caption, which needs none."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """What the first row's values look like, by their columns' plain names."""
 
 
 def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
@@ -45,10 +47,19 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
         for (number, line), separator in product(start, _SEPARATORS)
         if not tokens or number < tokens[0]
     ]
+
+    def below(number: int, separator: str) -> list[str]:
+        return next((c for n, s, c in rows if n > number and s == separator and any(c)), [])
+
+    def headed(number: int, separator: str, cells: list[str]) -> Table | None:
+        fields = find_fields(tuple(cells), named, kinds := kinds_of(below(number, separator)))
+        by_name = dict(zip(map(plain, cells), kinds, strict=False))
+        return Table(separator, fields, number, cells, by_name) if fields else None
+
     for number, separator, cells in rows:
-        if fields := find_fields(tuple(cells), named, guess=False):
+        if find_fields(tuple(cells), named):
             if not tokens or sum(map(bool, cells)) > 2:
-                return Table(separator, fields, number, cells)
+                return headed(number, separator, cells)
         elif len(cells) > 1 and not named and _PHOTO.fullmatch(cells[0]):
             if tokens or any(cells[2:]) or not any(map(str.isalpha, cells[1])):
                 continue
@@ -64,13 +75,18 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
             if fields := find_fields(tuple(header), named):
                 return Table(separator, fields, number, header)
         elif _is_id_and_caption(cells) and not named:
-            if number == wide[0][0] and not NUMBERED_NAME.search(cells[0]):
+            first, second = cells[0], (below(number, separator) or cells)[0]
+            alike = all(
+                bool(re.search(p, first)) == bool(re.search(p, second)) for p in (r"\d|\.", SUFFIX)
+            )
+            if alike and number == wide[0][0] and not NUMBERED_NAME.search(first):
                 return Table(separator, Fields(0, None, (1,)), number, [])
-            break
         elif re.search(SUFFIX, " ".join(cells)):  # the rows have begun
             break
-        elif fields := find_fields(tuple(cells), named):
-            return Table(separator, fields, number, cells)
+        elif table := headed(number, separator, cells):
+            following = below(number, separator)
+            if any(table.kinds.values()) or not headed(number + 1, separator, following):
+                return table  # else it was a title
     return None
 
 
@@ -105,7 +121,11 @@ def _repeated_header(cells: list[str], table: Table, named: Named) -> Fields | N
     """Where two files were joined, the second may have its columns in another order."""
     if re.search(r"[\d.]", str(table.fields.image(cells))) and cells != table.header:
         return None
-    return find_fields(tuple(cells), named, {*map(plain, cells)} == {*map(plain, table.header)})
+    names = list(map(plain, cells))
+    same = set(names) == set(map(plain, table.header))
+    return find_fields(
+        tuple(cells), named, tuple(table.kinds.get(n, "") for n in names) if same else None
+    )
 
 
 def _records(faults: Faults, table: Table) -> Iterator[tuple[int, list[str], str]]:

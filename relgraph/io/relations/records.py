@@ -99,10 +99,12 @@ def read_voc(path: Path) -> tuple[str, tuple[float, float] | None, list[tuple[li
     """The photo's name, its size, and each box with its names, from a Pascal VOC file."""
     try:
         root = ElementTree.parse(path).getroot()
-    except ElementTree.ParseError as error:
+    except (ElementTree.ParseError, LookupError) as error:
         raise ValueError(f"{path.name} is not valid XML: {error}") from error
     objects = []
     for item in root.iterfind("object[bndbox]"):
+        if item.findtext("deleted") == "1":
+            continue
         sides = {side.tag: side.text or "" for side in item.iterfind("bndbox/*")}
         box = from_corner_pixels([sides[key] for key in ("xmin", "ymin", "xmax", "ymax")])
         objects.append(([(name.text or "").strip() for name in item.iterfind("name")], box))

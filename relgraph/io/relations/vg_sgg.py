@@ -29,6 +29,8 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
         images.reverse()  # popped, so that an image is freed once the caller is done with it
         for row, part in enumerate(splits):
             image = images.pop()
+            if split == "train" and not part and relations[row][0] >= 0:
+                faults.left_out["images whose split is not 0, 1 or 2"] += 1
             if split in (None, part):
                 with faults.at(f"row {row}, image {image.image_id}"):
                     _add_boxes(image, tables, boxes[row], classes)

@@ -86,9 +86,9 @@ def read_image_data(path: Path) -> Iterator[AnnotatedImage]:
 
 def _image(image_id: str, row: dict[str, Any]) -> AnnotatedImage:
     """Visual Genome's photos are named by their ids, so that holds where a row names none."""
-    url = str(row.get("url")).rpartition("/")[2]
-    own = next((name for name in (url, image_id) if re.search(rf"{SUFFIX}$", name)), None)
-    name = stated_name(row) or own or f"{image_id}.jpg"
+    name = stated_name(row) or (
+        image_id if re.search(rf"{SUFFIX}$", image_id) else f"{image_id}.jpg"
+    )
     coco_id = as_id(row["coco_id"]) if row.get("coco_id") else None
     return AnnotatedImage(image_id, file_name=name, size=stated_size(row), coco_id=coco_id)
 

@@ -82,8 +82,22 @@ def test_a_record_with_several_photos_keeps_its_id_and_split(cases):
         "image,caption\na.jpg,#N/A\n\ufeffText,File Name\nA dog,a.jpg\n#WERT!,a.jpg\nErr:502,a.jpg",
         "a.jpg#0\tA dog\n\ufeffa.jpg#1\t#REF!",
         "image,caption\na.jpg#zhc#0,A dog",
+        "image_id,image_category,image_score,caption\na.jpg,animal,0.9,A dog",
+        "annotator_id,index,name,caption\n7,0,a.jpg,A dog",
+        "image,caption_text,comments\na.jpg,A dog,checked",
+        "2024,My holiday photos\nimg_name,alt_text,text_detected\na.jpg,A dog,True",
+        "Report,Photo list\nimg_name,alt_text\na.jpg,A dog",
+        {"name": "pets", "description": "Mine", "data": [{"image": "a.jpg", "caption": "A dog"}]},
+        {"info": {"description": "x", "url": "y"}, "version": "1.0", "a.jpg": ["A dog"]},
+        {"image": ["a.jpg"], "caption": ["A dog"]},
+        {"image": {"0": "a.jpg"}, "caption": {"0": "A dog"}},
+        {"0": {"image_id": "a.jpg", "caption": "A dog"}},
+        {
+            "images": [{"id": 1, "file_name": "a.jpg"}],
+            "annotations": [{"image_id": 1, "caption": "A dog", "caption2": "Hund"}],
+        },
     ],
-    ids=range(17),
+    ids=range(28),
 )
 def test_records_and_columns_are_found(read, content):
     assert read(content) == DOG
@@ -93,12 +107,21 @@ def test_error_values_are_left_out_with_a_warning(cases, read, caplog):
     with pytest.raises(InputError, match="holds no captions"):
         read_captions(cases / "small/na.csv")
     assert "left out 3 captions that are error values" in caplog.text
-    kept = ["#1 dog!", "#blessed!", "none at all", "banana"]
+    kept = ["#1 dog!", "#SUNSET!", "none at all", "banana"]
     assert read({"a.jpg": kept}) == {"a.jpg": kept}
 
 
 def test_an_id_that_numbers_the_rows_does_not_split_a_photo(read):
     assert read("id,img_name,caption\n1,a.jpg,x\n2,a.jpg,y") == {"a.jpg": ["x", "y"]}
+    assert read("id,img_path,caption\n1,a.jpg,x\n1,b.jpg,y") == {"a.jpg": ["x"], "b.jpg": ["y"]}
+    rows = {key: {"image": "a.jpg", "caption": key} for key in "xy"}
+    assert read(rows) == {"a.jpg": ["x", "y"]}
+    assert read({key: [{"id": 1, "caption": "z"}] for key in "xy"}) == {"x": ["z"], "y": ["z"]}
+
+
+def test_a_split_is_found_by_its_name_and_values(tmp_path):
+    (tmp_path / "a.csv").write_text("image,caption,data_split\na.jpg,x,test")
+    assert read_captions(tmp_path / "a.csv")[0].split == "test"
 
 
 RECORD = {"image": "a.jpg", "caption": "A dog"}
@@ -137,6 +160,8 @@ def test_a_doubt_is_named_and_the_user_can_settle_it(read, content, message, col
         ("image,caption\na.jpg,x", "caption=german", "a header row that names 'german'"),
         ("image,caption\na.jpg,x", "photo=image", "PART is one of image, id"),
         ("image,caption\n#REF!,x", None, "line 2.*error value"),
+        ({"info": {"description": "COCO", "url": "x"}, "images": [{"id": 1}]}, None, "no captions"),
+        ("Bild1\tDeutscher Satz\na.jpg\tEin Hund", None, "expected a header"),
         ("a.jpg,7\nb.jpg,8", None, "expected a header"),
         ("1\ta.jpg\n2\tb.jpg", None, "expected a header"),
         ({"images": [{"id": 1}], "annotations": [{"image_id": 1, "bbox": []}]}, None, "'bbox'"),
@@ -170,5 +195,6 @@ def test_results_match_loosely_by_id_or_by_name_but_never_both(tmp_path):
     rows = [{"image_id": n, "image": f"{n + 1}.jpg", "caption": f"dog {n + 1}"} for n in range(3)]
     (path := tmp_path / "a.json").write_text(json.dumps(rows))
     assert captioning.score({n: f"dog {n}" for n in (1, 2, 3)}, path)["ROUGE_L"] == pytest.approx(1)
+    assert captioning.score({0: "dog 1", "2.JPG": "dog 2"}, path)["ROUGE_L"] == pytest.approx(1)
     with pytest.raises(InputError, match=r"3\.png \(near match: 3\.jpg\)"):
         captioning.score({"3.png": "dog"}, path)

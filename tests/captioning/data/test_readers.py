@@ -46,7 +46,7 @@ def test_coco(tmp_path):
         (read_captions, "a.txt", b"a.jpg#0\tfine\nimage,caption", "line 2"),
         (read_captions, "a.txt", b"a.jpg#0\ta dog\tchecked", "two columns"),
         (read_captions, "a.txt", b"a dog\ta.jpg#0", "two columns"),
-        (read_captions, "a.txt", b"Bild,Text\na.jpg,a dog", "line 1: expected a header"),
+        (read_captions, "a.txt", b"Bild,Inhalt\na.jpg,a dog", "line 1: expected a header"),
         (read_captions, "a.txt", b"", "no captions"),
         (read_captions, "a.txt", "a.jpg#0\tcafé".encode("cp1252"), "UTF-8"),
         (read_captions, "a.json", b'{"images": [', "not valid JSON"),

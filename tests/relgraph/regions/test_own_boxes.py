@@ -126,7 +126,7 @@ def voc(name, xmin=11):
     return (
         f"<annotation><filename>{name}</filename><size><width>40</width><height>30</height></size>"
         f"<object><name>red horse</name>{box}<part><name>head</name>{box}</part></object>"
-        "</annotation>"
+        f"<object><name>gone</name><deleted>1</deleted>{box}</object></annotation>"
     )
 
 
@@ -138,13 +138,23 @@ YOLO, NAMES = "1 0.5 0.5 0.5 0.6\n", "person\nred horse\n"
     [
         {"00.xml": voc("renamed.png")},
         {"Annotations/x.XML": voc("00.PNG"), "ImageSets/train.txt": "00"},
-        {"00.txt": YOLO, "classes.txt": NAMES},
+        {"00.txt": YOLO, "classes.txt": NAMES, "notes.xml": "<a/>", "other.yml": "{"},
+        {"day/00.txt": YOLO, "day/classes.txt": NAMES, "classes.txt": "cat\ndog"},
         {"obj_train_data/00.txt": YOLO, "obj.names": NAMES, "train.txt": "data/00.png"},
         {"labels/train/00.txt": f"\ufeff{YOLO}\r\n", "data.yaml": "names: [person, red horse]"},
         {"00.txt": "1 0.25 0.2 0.75 0.2 0.5 0.8", "data.yaml": "names: {1: red horse}"},
         {"00.txt": "1 .5 .5 .5 .6 .1 .1 2", "data.yaml": "{names: [a, red horse], kpt_shape: [1]}"},
     ],
-    ids=["labelimg voc", "devkit", "labelimg yolo", "cvat", "ultralytics", "polygon", "pose"],
+    ids=[
+        "labelimg voc",
+        "devkit",
+        "labelimg yolo",
+        "nearest names",
+        "cvat",
+        "ultralytics",
+        "polygon",
+        "pose",
+    ],
 )
 def test_voc_and_yolo_folders(tmp_path, photos, files):
     write(tmp_path / "own", files)
@@ -176,13 +186,28 @@ def test_each_split_of_a_yolo_folder_has_its_own_labels(tmp_path, write_photos, 
         ({"00.xml": voc("00.png")[:-9]}, "00.xml.*not valid XML"),
         ({"00.xml": voc("00.png", xmin=35)}, "object 1 has the inverted box"),
         ({"0 0.xml": voc("")}, r"none of these photos, such as 00.png \(near match: own/0 0\)"),
-        ({"a.csv": ""}, "has .csv files.*Pascal VOC"),
+        ({"00.xml": '<?xml version="1.0" encoding="ANSI"?><a/>'}, "00.xml.*unknown encoding"),
+        (
+            {"README.txt": "", "a.json": ""},
+            "none of these photos.*Pascal VOC.*name a COCO file itself",
+        ),
     ],
 )
 def test_faults_in_a_folder(tmp_path, photos, files, message):
     write(tmp_path / "own", files)
     with pytest.raises(InputError, match=message):
         OwnBoxes([tmp_path / "own"], find_photos([photos]))("00.png", PHOTO)
+
+
+def test_labels_stay_with_the_photos_of_their_split(tmp_path, write_photos):
+    for split, label in (("train", 0), ("valid", 1)):
+        write_photos(tmp_path / split / "images", 1)
+        write(tmp_path, {f"{split}/labels/00.txt": f"{label} .5 .5 1 1", "classes.txt": NAMES})
+    train, valid = (tmp_path / split / "labels" for split in ("train", "valid"))
+    boxes = OwnBoxes([train, valid], photos := find_photos([tmp_path]))
+    assert [boxes(key, PHOTO).label.tolist() for key in photos] == [[0], [1]]
+    with pytest.raises(InputError, match="lists none"):
+        OwnBoxes([train], find_photos([tmp_path / "valid/images"]))
 
 
 def test_an_image_that_is_declared_twice_alike_is_one(photos, instances):
