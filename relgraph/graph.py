@@ -190,17 +190,13 @@ def set_attributes(
 def has_numbers(graph: HeteroData) -> bool:
     """Whether it is free of NaN and infinity, which in a batch could reach the other images."""
     stores = (graph[kind] for kind in ("image", "box", "cell", EDGE))
-    return all(
-        _is_finite(part)
-        for store in stores
-        for key, part in store.items()
-        if key in ("x", "xyxy", "pos", "score", "wh")
-    )
+    parts = (store.get(key) for store in stores for key in ("x", "xyxy", "pos", "score", "wh"))
+    return all(is_finite(part) for part in parts if part is not None)
 
 
-def _is_finite(values: Tensor) -> bool:
-    if values.is_cpu and values.dtype == torch.half:  # by the exponent: ten times as fast
-        return bool((values.detach().numpy().view("u2") & 0x7C00).max(initial=0) < 0x7C00)
+def is_finite(values: Tensor) -> bool:
+    if values.dtype == torch.half and values.is_cpu:  # by the exponent: ten times as fast
+        return (values.numpy(force=True).view("u2") & 0x7C00).max(initial=0) < 0x7C00
     return math.isfinite(values.detach().sum(dtype=torch.float32))
 
 

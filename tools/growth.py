@@ -141,7 +141,7 @@ def main() -> None:
             with ProcessPoolExecutor(1) as pool:
                 found.append(pool.submit(measure, case, size).result())
         (a, b), (time_a, peak_a), (time_b, peak_b) = CASES[case], *found
-        cells = f"{a:,}, {b:,} | {time_a:.2f}, {time_b:.2f} | {peak_a:,.0f}, {peak_b:,.0f}"
+        cells = f"{a:,}, {b:,} | {time_a:.3g}, {time_b:.3g} | {peak_a:,.0f}, {peak_b:,.0f}"
         print(f"| {case.__doc__} | {cells} |", flush=True)
 
 

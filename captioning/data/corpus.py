@@ -9,7 +9,7 @@ import torch
 from captioning.data.batch import CaptionBatch, SceneBatch, collate_captions, collate_scenes
 from captioning.data.sets import Example, graphs_of
 from captioning.data.vocabulary import Vocabulary
-from relgraph.graph import Names
+from relgraph.graph import Names, is_finite
 
 
 class Corpus:
@@ -36,7 +36,11 @@ class Corpus:
         return len(self.examples)
 
     def scenes(self, images: Sequence[int]) -> SceneBatch:
-        return collate_scenes(graphs_of([self.examples[i] for i in images]), self.cells, self.names)
+        examples = [self.examples[image] for image in images]
+        scenes = collate_scenes([example.graph() for example in examples], self.cells, self.names)
+        if not (is_finite(scenes.x) and is_finite(scenes.pos)):
+            graphs_of(examples)  # names the image; checking each one would double the time
+        return scenes
 
     def batch(self, images: Sequence[int]) -> CaptionBatch:
         captions = collate_captions(list(map(self.captions, images)))

@@ -76,6 +76,7 @@ class Example:
 
 
 def graphs_of(examples: Sequence[Example]) -> list[HeteroData]:
+    """Refuses one that holds NaN."""
     return [require_numbers(example.graph()) for example in examples]
 
 

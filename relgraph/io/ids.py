@@ -152,7 +152,7 @@ class ByImage(Generic[T]):
         """The value for ``name``, if any. Folders decide among several; else it is an error."""
         name, names = str(name), list[str]()
         for key, ask in rule:
-            for folders in range(_slashed(name).count("/") + 1):
+            for folders in range(_depth(name) + 1):
                 if not (closer := self._under(key, _folders(name, folders) + ask(name), folders)):
                     break
                 if len(names := closer) == 1:
@@ -227,28 +227,31 @@ def _pairs(
     photos: Mapping[str, Path | None], names: Sequence[str], spell: Key, whole: bool
 ) -> Iterator[tuple[str, str]]:
     """The photos and names that are each other's only best match, when both are spelt so."""
-    same: dict[str, list[str]] = defaultdict(list)
-    endings: dict[str, list[str]] = defaultdict(list)
+    same: dict[str, str | None] = {}  # None where several names are alike
+    endings: dict[str, str | None] = {}
     for name in names:
-        same[spelt := spell(name)].append(name)
+        spelt = spell(name)
+        same[spelt] = None if spelt in same else name
         for ending in _endings(spelt):
-            endings[ending].append(name)
-    exact = set(names)
-    claims: dict[str, dict[float, list[str]]] = defaultdict(lambda: defaultdict(list))
+            endings[ending] = None if ending in endings else name
+    exact, fits, claims = set(names), dict[str, float](), dict[str, str | None]()
     for image_id, path in photos.items():
-        best, fit = [image_id] if image_id in exact else same.get(spell(image_id), []), math.inf
-        if not best:
+        best, fit = image_id if image_id in exact else same.get(spell(image_id)), math.inf
+        if best is None and spell(image_id) not in same:
             whole_path = spell(path.absolute().as_posix() if path else image_id)
             for depth, ending in enumerate(_endings(whole_path), start=1):
                 if ending not in endings:
                     break
                 best, fit = endings[ending], depth
-        if len(best) == 1:
-            claims[best[0]][fit].append(image_id)
-    for name, by_fit in claims.items():
-        image_id, *rivals = by_fit[fit := max(by_fit)]
-        if not rivals and (not whole or fit > min(_slashed(name).count("/"), image_id.count("/"))):
-            yield image_id, name
+        if best is not None and fit >= fits.get(best, 0):
+            claims[best], fits[best] = None if fit == fits.get(best) else image_id, fit
+    for name, key in claims.items():
+        if key is not None and not (whole and fits[name] <= min(map(_depth, (name, key)))):
+            yield key, name
+
+
+def _depth(name: str) -> int:
+    return _slashed(name).count("/")
 
 
 def _endings(path: str) -> Iterator[str]:

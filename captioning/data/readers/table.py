@@ -52,7 +52,11 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
         return next((c for n, s, c in rows if n > number and s == separator and any(c)), [])
 
     def headed(number: int, separator: str, cells: list[str]) -> Table | None:
-        fields = find_fields(tuple(cells), named, kinds := kinds_of(below(number, separator)))
+        under = [kinds_of(c) for n, s, c in rows if n > number and s == separator and any(c)]
+        whole = [row for row in under if len(row) == len(cells)]  # not those that run on
+        columns = zip(*(whole or under[:1]), strict=True)
+        kinds = tuple(max(column, key=column.count) for column in columns)
+        fields = find_fields(tuple(cells), named, kinds)
         by_name = dict(zip(map(plain, cells), kinds, strict=False))
         return Table(separator, fields, number, cells, by_name) if fields else None
 
@@ -85,7 +89,7 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
             break
         elif table := headed(number, separator, cells):
             following = below(number, separator)
-            if any(table.kinds.values()) or not headed(number + 1, separator, following):
+            if any(kinds_of(following)) or not headed(number + 1, separator, following):
                 return table  # else it was a title
     return None
 

@@ -120,7 +120,7 @@ def test_an_id_that_numbers_the_rows_does_not_split_a_photo(read):
 
 
 def test_a_split_is_found_by_its_name_and_values(tmp_path):
-    (tmp_path / "a.csv").write_text("image,caption,data_split\na.jpg,x,test")
+    (tmp_path / "a.csv").write_text('image,caption,data_split\na.jpg,"x\ny",test\nb.jpg,z,val')
     assert read_captions(tmp_path / "a.csv")[0].split == "test"
 
 
