@@ -198,3 +198,19 @@ def test_mistakes_get_one_line(cli, tmp_path, monkeypatch, arguments, message):
     [line] = cli("captioning", *arguments.split(), status=1).err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_photos_are_found_in_another_case_and_a_near_match_is_named(
+    cli, tmp_path, write_photos, region_flags
+):
+    photos, captions = write_photos(tmp_path / "photos", 3), tmp_path / "captions.csv"
+    captions.write_text("Bild;Satz\n00.PNG;a photo\n01;a photo\n02.jpg;a photo\n")
+    command = ["train", "--config=small", "--captions", captions, "--photos", photos]
+    command += ["--model.width=8", "--xe.epochs=1", "--text.min_count=1", "--splits.val=[]"]
+    command += ["--splits.train=[train,val,test]", "--graph.labeller=spatial", *region_flags]
+    command += ["--columns", "image=Bild,caption=Satz", "--out", run := tmp_path / "run"]
+    message = cli("captioning", *command).err
+    assert "1 of 3 images that have no photo" in message
+    assert "such as 02.jpg (near match: 02.png)" in message
+    assert RegionStore(run / "stores/0", None).ids == ["00.png", "01.png"]
+    assert "has finished" in cli("captioning", "train", "--config", run, "--out", run).err

@@ -377,3 +377,10 @@ def test_boxes_that_do_not_fit_their_images_get_a_warning(tmp_path, caplog, size
 def test_a_refusal_names_the_keys_that_were_found(tmp_path):
     with pytest.raises(InputError, match=r"HICO-DET.*Its keys are 'scenes', 'version'"):
         read_relations(dump(tmp_path / "a.json", {"scenes": [], "version": 1}))
+
+
+def test_an_own_h5_file_is_drawn_on_the_photos_that_it_names(cli, cases, tmp_path, monkeypatch):
+    folder, opened = cases / "h5-file-name", []
+    monkeypatch.setattr("relgraph.cli.photos.open_photo", lambda path: opened.append(path.name))
+    graphs = drawn(cli, folder / "data", tmp_path, "--photos", folder / "photos")
+    assert dict(zip(graphs, opened, strict=True)) == {"0": "1.jpg", "1": "2.jpg", "2": "3.jpg"}
