@@ -7,6 +7,7 @@ Each size runs in a process of its own. Its time leaves out start-up, and its me
 """
 
 import argparse
+import json
 import random
 import resource
 import tempfile
@@ -31,6 +32,18 @@ def read(count: int, folder: Path) -> Work:
     rows = (f"{name}.jpg,{sentence(10)}\n" for number in range(count) for name in ("a", number))
     (folder / "a.csv").write_text("image,caption\n" + "".join(rows))
     return lambda: read_captions(folder / "a.csv")
+
+
+def relations(count: int, folder: Path) -> Work:
+    """relations on one image, in a VRD file"""
+    from relgraph.io.relations import read_relations
+
+    ends = ({"category": 0, "bbox": [0, 9 + number, 0, 9]} for number in range(2 * count))
+    rows = [{"predicate": 0, "subject": next(ends), "object": next(ends)} for _ in range(count)]
+    files = {"objects": ["a"], "predicates": ["on"], "annotations_train": {"a.jpg": rows}}
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return lambda: read_relations(folder / "annotations_train.json")
 
 
 def step(count: int, _: Path) -> Work:
@@ -109,6 +122,7 @@ def photos(count: int, folder: Path) -> Work:
 
 CASES: dict[Callable[[Any, Path], Work], tuple[float, float]] = {
     read: (2000, 20_000),
+    relations: (500, 5000),
     step: (505, 5050),
     references: (505, 5050),
     words: (100, 1000),

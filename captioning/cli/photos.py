@@ -74,12 +74,15 @@ def run_caption(
     writer = trained.writer(request)
     ids: dict[Any, str | int] = {}  # from a photo's or a row's id to that in the list
     if store:
-        regions, rows = RegionStore(store, edges=None), None
-        names = stored = regions.ids
+        rows, names = None, list[str | int]()
         if listed:
+            regions = RegionStore(store, edges=None)
+            stored = regions.ids
             rows = _every(listed, in_store(listed, regions), stored, store, images)
             ids = {stored[row]: image.typed_id for row, image in zip(rows, listed, strict=True)}
             names = list(ids)
+        elif draw:
+            names = RegionStore(store, edges=None).ids
         graphs = progress(trained.stored_graphs(store, rows), "captioning", "image")
     else:
         if listed:

@@ -14,7 +14,7 @@ from captioning.retrieval.zero_shot import (
 from relgraph.errors import InputError
 from relgraph.files import Paths, as_path, as_paths, real_path
 from relgraph.graph import with_numbers
-from relgraph.io.outputs import SHEET, is_sheet, require_free
+from relgraph.io.outputs import is_sheet, require_free
 from relgraph.io.photos import find_photos, photos_for, skip_broken
 from relgraph.io.store import RegionStore
 from relgraph.labelling.stores import label_store
@@ -78,7 +78,7 @@ def search_photos(
 
         notes = [", ".join([f"{m.score:.3f}", *m.concepts]) for m in matches]
         cells = [(m.photo, str(m.image_id), note) for m, note in zip(matches, notes, strict=True)]
-        contact_sheet(query, cells, Path(sheet), SHEET)
+        contact_sheet(query, cells, Path(sheet))
     return matches
 
 

@@ -20,6 +20,7 @@ Rule = Sequence[tuple[Key, Key]]
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".avif"}
 SUFFIXES |= {".heic", ".heif"}
 SUFFIX = rf"\.(?i:{'|'.join(sorted(suffix[1:] for suffix in SUFFIXES))})"
+PHOTO_ENDING = re.compile(rf"{SUFFIX}$")
 _LAST_SUFFIX = re.compile(rf"(?<=[^/]){SUFFIX}\Z")
 _NUMBER = re.compile(r"(?i:coco_\w+_)?0*([0-9]+)")
 _COCO = re.compile(r"(coco_\w+_)?[0-9]{12}")

@@ -40,15 +40,17 @@ class FileCheck:
         self._cornered, self._spread = 0, False
 
     def add(
-        self, image_id: str, boxes: Boxes, size: Sequence[float] | None, remark: str = ""
-    ) -> None:
+        self, image_id: str, boxes: Boxes, size: Sequence[float] | None, if_shares: str = ""
+    ) -> str | None:
+        """Return the image's :func:`misfit`. ``if_shares`` is added to the warning of shares."""
         if fault := misfit(boxes, size):
-            self._images[fault + remark].append(image_id)
+            self._images[fault + if_shares if fault == SHARES else fault].append(image_id)
         if size and boxes and not self._spread:
             self._spread = bool(fault) or any(
                 3 * x > size[0] or 3 * y > size[1] for *_, x, y in boxes
             )
             self._cornered += len(boxes)
+        return fault
 
     def report(self) -> None:
         for fault, ids in self._images.items():

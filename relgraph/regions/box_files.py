@@ -25,7 +25,7 @@ from relgraph.io.units import SLACK, FileCheck
 
 log = logging.getLogger(__name__)
 
-NAME_FILES = ("classes.txt", "*.names", "*.labels")  # of a YOLO folder, if it has no YAML file
+NAME_FILES = ("classes.txt", "*.names", "*.labels")  # of a YOLO folder; they come before YAML
 SPLITS = ("train", "val", "valid", "test")
 FOLDERS = (
     "A folder has a Pascal VOC (.xml) or YOLO (.txt) file for each photo; name a COCO file itself"
@@ -53,7 +53,8 @@ class BoxFiles:
         self._aliases: dict[str, PhotoBoxes] = {}
         for path in paths:
             self._read(path)
-        self.names, self.found = ByImage(self._listed.items()), self._paired(photos)
+        self.names = ByImage(self._listed.items())
+        self.found = self._paired(photos)
         lacking = [image_id for image_id in photos if image_id not in self.found]
         if not self.found:
             where, example = ", ".join(map(str, paths)), telling(lacking or ["any"], self._listed)
@@ -75,7 +76,7 @@ class BoxFiles:
         check.report()
 
     def _paired(self, photos: Mapping[str, Path]) -> dict[str, PhotoBoxes]:
-        found = ByImage(self._listed.items()).of_photos(photos)
+        found = self.names.of_photos(photos)
         taken = set(map(id, found.values()))
         others = ((name, entry) for name, entry in self._aliases.items() if id(entry) not in taken)
         return {
@@ -86,8 +87,8 @@ class BoxFiles:
         }
 
     def _read(self, path: Path) -> None:
-        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-        for file in sorted(files, key=lambda file: file.suffix.lower() != ".xml"):
+        files = path.rglob("[!.]*") if path.is_dir() else [path]
+        for file in sorted(files, key=lambda file: (file.suffix.lower() != ".xml", file)):
             suffix, name = file.suffix.lower(), _photo_name(file, path)
             if suffix == ".xml":
                 self._read_voc(file, name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from captioning.data.readers.images import SPLITS
 from relgraph.errors import InputError
-from relgraph.io.ids import SUFFIX
+from relgraph.io.ids import PHOTO_ENDING
 
 Columns = str | Mapping[str, str] | None
 Named = tuple[tuple[str, str], ...]  # the user's columns, as a key for the cache
@@ -35,7 +35,6 @@ _REMARK = (  # a name about the image or the caption, and not for it
     r"|locale|title|category|quality|rating|status|style|notes?)$"
 )
 _PEOPLE = r"annot|user|worker|author|rater"
-_PHOTO = re.compile(rf"{SUFFIX}$")
 
 
 def as_columns(given: Columns) -> dict[str, str]:
@@ -87,7 +86,7 @@ def kinds_of(values: Iterable[Any]) -> Kinds:
     def kind(value: Any) -> str:
         if not isinstance(value := value[0] if value and type(value) is list else value, str):
             return ""
-        if _PHOTO.search(value):
+        if PHOTO_ENDING.search(value):
             return "url" if "://" in value else "photo"
         return "split" if value.lower() in SPLITS else ""
 

@@ -16,7 +16,8 @@ from relgraph.io.ids import ByImage
 from relgraph.io.reading import Faults, head, lines
 
 NUMBERED_NAME = re.compile(r"\S#\d")
-_NUMBER = re.compile(r'(?<=.)(?:#[a-z]{2,3})?#\d++"?(?=\s|$)')  # Flickr8k-CN has `#enc#0`
+TAG = r"(?:#[a-z]{2,3})?#\d++"  # after a photo's name: `#0`, or Flickr8k-CN's `#enc#0`
+_NUMBER = re.compile(rf'(?<=.){TAG}"?(?=\s|$)')
 _SPLITS = {"train": "train", "dev": "val", "test": "test"}
 
 

@@ -29,7 +29,7 @@ from captioning.data.readers.images import (
 )
 from relgraph.errors import InputError
 from relgraph.files import read_json
-from relgraph.io.ids import SUFFIX, typed_id
+from relgraph.io.ids import PHOTO_ENDING, typed_id
 from relgraph.io.reading import Faults, Member, lines, members, rows
 
 _WRAPPERS = {"data", "dataset", "splits", "annotations", "captions", "images", *SPLITS}
@@ -155,7 +155,7 @@ def _rows_of_columns(path: Path, top: dict[str, str], named: Named) -> list[dict
 
 
 def _is_id(key: str, record: dict[str, Any]) -> bool:
-    return bool(re.search(rf"^\d+$|{SUFFIX}$", key)) or key == record.get("image_id")
+    return bool(re.match(r"\d+$", key) or PHOTO_ENDING.search(key)) or key == record.get("image_id")
 
 
 def _keyed(keys: Keys, item: Any, ids: dict[str, Any] | None = None) -> dict[str, Any]:

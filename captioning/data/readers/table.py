@@ -12,14 +12,14 @@ from itertools import product
 from typing import Any
 
 from captioning.data.readers.columns import Fields, Named, find_fields, kinds_of, plain
-from captioning.data.readers.flickr import NUMBERED_NAME, split_line, with_split_lists
+from captioning.data.readers.flickr import NUMBERED_NAME, TAG, split_line, with_split_lists
 from captioning.data.readers.images import MAX_CAPTION, Catalogue, skip_title
 from captioning.data.readers.records import add_record
 from relgraph.io.ids import SUFFIX, typed_id
 from relgraph.io.reading import MAX_LINE, Faults, head, lines
 
 _SEPARATORS = "\t|;,"
-_PHOTO = re.compile(rf"([^\t]*{SUFFIX})(?:(?:#[a-z]{{2,3}})?#\d+)?")
+_PHOTO = re.compile(rf"([^\t]*{SUFFIX})(?:{TAG})?")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _LIST = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern})\s*+,?)*+\]")
 
@@ -32,7 +32,7 @@ class Table:
     header: list[str]
     """Empty for a table of just a photo and a caption, which needs none."""
     kinds: dict[str, str] = field(default_factory=dict)
-    """What the first row's values look like, by their columns' plain names."""
+    """What the first rows' values look like, by their columns' plain names."""
 
 
 def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
@@ -48,11 +48,11 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
         if not tokens or number < tokens[0]
     ]
 
-    def below(number: int, separator: str) -> list[str]:
-        return next((c for n, s, c in rows if n > number and s == separator and any(c)), [])
+    def below(number: int, separator: str) -> Iterator[list[str]]:
+        return (c for n, s, c in rows if n > number and s == separator and any(c))
 
     def headed(number: int, separator: str, cells: list[str]) -> Table | None:
-        under = [kinds_of(c) for n, s, c in rows if n > number and s == separator and any(c)]
+        under = list(map(kinds_of, below(number, separator)))
         whole = [row for row in under if len(row) == len(cells)]  # not those that run on
         columns = zip(*(whole or under[:1]), strict=True)
         kinds = tuple(max(column, key=column.count) for column in columns)
@@ -79,7 +79,7 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
             if fields := find_fields(tuple(header), named):
                 return Table(separator, fields, number, header)
         elif _is_id_and_caption(cells) and not named:
-            first, second = cells[0], (below(number, separator) or cells)[0]
+            first, second = cells[0], next(below(number, separator), cells)[0]
             alike = all(
                 bool(re.search(p, first)) == bool(re.search(p, second)) for p in (r"\d|\.", SUFFIX)
             )
@@ -88,7 +88,7 @@ def find_table(start: Sequence[tuple[int, str]], named: Named) -> Table | None:
         elif re.search(SUFFIX, " ".join(cells)):  # the rows have begun
             break
         elif table := headed(number, separator, cells):
-            following = below(number, separator)
+            following: list[str] = next(below(number, separator), [])
             if any(kinds_of(following)) or not headed(number + 1, separator, following):
                 return table  # else it was a title
     return None

@@ -48,7 +48,8 @@ class WordMatcher(nn.Module):
         if packing.mask is not None:
             grid.masked_fill_(~packing.mask[..., None], -1)
         matches = torch.stack([cosines[first], grid.amax(1)], dim=1)
-        return SCALE * (matches - matches.mean(-1, keepdim=True))
+        # In ``MatchTrust``'s product, one image's NaN, times 0, would reach every row.
+        return (SCALE * (matches - matches.mean(-1, keepdim=True))).nan_to_num(0)
 
 
 class MatchTrust(nn.Module):
@@ -64,5 +65,4 @@ class MatchTrust(nn.Module):
         """``image`` [rows] numbers each row's image. One product spares a copy of its matches."""
         own = image[:, None] == torch.arange(len(matches), device=image.device)
         weights = own[..., None] * self.trust(hidden)[:, None]  # [rows, images, CUES]
-        matches = matches.nan_to_num(0)  # or one image's NaN, times 0, would reach every row
         return torch.addmm(logits, weights.flatten(1), matches.flatten(0, 1))

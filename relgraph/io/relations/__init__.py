@@ -8,7 +8,7 @@ from relgraph.files import expecting
 from relgraph.io.reading import Faults, events, section
 from relgraph.io.relations import coco, entities, hico, psg, vg_sgg, visual_genome, vrd
 from relgraph.io.relations.records import AnnotatedImage, plain_name
-from relgraph.io.units import SHARES, FileCheck, misfit
+from relgraph.io.units import SHARES, FileCheck
 
 __all__ = ["AnnotatedImage", "has_val", "iter_relations", "plain_name", "read_relations"]
 
@@ -64,10 +64,9 @@ def iter_relations(
 
 
 def _in_pixels(image: AnnotatedImage, check: FileCheck) -> None:
-    size = image.size if misfit(image.boxes, image.size) == SHARES else None
-    check.add(image.image_id, image.boxes, image.size, "; they are scaled to it" * bool(size))
-    if size:
-        w, h = size
+    remark = "; they are scaled to it" if image.size else ""
+    if check.add(image.image_id, image.boxes, image.size, remark) == SHARES and image.size:
+        w, h = image.size
         image.boxes = [(x1 * w, y1 * h, x2 * w, y2 * h) for x1, y1, x2, y2 in image.boxes]
 
 

@@ -1,6 +1,7 @@
 """HICO-DET, in Frederic Zhang's conversion."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from relgraph.io.ids import as_id
@@ -25,12 +26,11 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
             pairs = zip(
                 *(row[key] for key in ("boxes_h", "boxes_o", "object", "verb")), strict=True
             )
+            box_for = cache(image.add_box)
             for number, (human, thing, label, verb) in enumerate(pairs, start=1):
                 with faults.at(f"{place}, pair {number}", image=name):
-                    subject = image.box_for(from_corner_pixels(human), "person")
-                    obj = image.box_for(
-                        from_corner_pixels(thing), look_up(classes, label, "object")
-                    )
+                    subject = box_for(from_corner_pixels(human), "person")
+                    obj = box_for(from_corner_pixels(thing), look_up(classes, label, "object"))
                     if (predicate := look_up(verbs, verb, "verb")) != "no_interaction":
                         image.triples.append((subject, predicate, obj))
             yield image

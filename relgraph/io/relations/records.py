@@ -41,12 +41,6 @@ class AnnotatedImage:
         self.labels.append(label)
         return len(self.boxes) - 1
 
-    def box_for(self, box: Box, label: str) -> int:
-        """Where objects have no ids, those with equal class and box are one."""
-        known = (n for n, other in enumerate(self.boxes) if other == box)
-        number = next((n for n in known if self.labels[n] == label), None)
-        return self.add_box(box, label) if number is None else number
-
     def describe(self, box: int, attributes: object) -> None:
         """Add to a box's attributes. Visual Genome has blank and repeated ones."""
         given = [attributes] if isinstance(attributes, str) else attributes

@@ -1,14 +1,13 @@
 """Visual Genome (``relationships.json`` or ``scene_graphs.json``), and GQA's cleaned graphs."""
 
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from relgraph.files import expecting
-from relgraph.io.ids import SUFFIX, as_id
+from relgraph.io.ids import PHOTO_ENDING, as_id
 from relgraph.io.reading import Faults, entries, rows
 from relgraph.io.relations.records import (
     AnnotatedImage,
@@ -86,9 +85,7 @@ def read_image_data(path: Path) -> Iterator[AnnotatedImage]:
 
 def _image(image_id: str, row: dict[str, Any]) -> AnnotatedImage:
     """Visual Genome's photos are named by their ids, so that holds where a row names none."""
-    name = stated_name(row) or (
-        image_id if re.search(rf"{SUFFIX}$", image_id) else f"{image_id}.jpg"
-    )
+    name = stated_name(row) or (image_id if PHOTO_ENDING.search(image_id) else f"{image_id}.jpg")
     coco_id = as_id(row["coco_id"]) if row.get("coco_id") else None
     return AnnotatedImage(image_id, file_name=name, size=stated_size(row), coco_id=coco_id)
 

@@ -1,6 +1,7 @@
 """Stanford's Visual Relationship Detection set."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from relgraph.files import expecting, read_json
@@ -21,6 +22,7 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
     for name, relations in entries(path):
         with faults.at(f"image {name}"):
             image = AnnotatedImage(name, file_name=name, size=sizes.get(Path(name).stem))
+            box_for = cache(image.add_box)
             for number, relation in enumerate(relations, start=1):
                 with faults.at(f"image {name}, relation {number}"):
                     predicate = look_up(predicates, relation["predicate"], "predicate")
@@ -28,7 +30,7 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
                     for end in (relation["subject"], relation["object"]):
                         y1, y2, x1, x2 = four_numbers(end["bbox"])
                         label = look_up(classes, end["category"], "category")
-                        ends.append(image.box_for((x1, y1, x2, y2), label))
+                        ends.append(box_for((x1, y1, x2, y2), label))
                     image.triples.append((ends[0], predicate, ends[1]))
             yield image
 
