@@ -3,11 +3,13 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 T = TypeVar("T")
@@ -29,6 +31,27 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     wanted = precision == "bf16" or device.type == "cuda"
     enabled = wanted and choose_dtype(precision, device) == torch.bfloat16
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)
+
+
+def without_cudnn_attention() -> AbstractContextManager:
+    """For attention whose shapes keep changing: cuDNN's is reported to plan slowly for each."""
+    if torch.compiler.is_compiling():
+        return sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        )
+    return _cudnn_attention_off()
+
+
+@contextmanager
+def _cudnn_attention_off() -> Iterator[None]:
+    """Unlike ``sdpa_kernel``, this keeps the user's choice among the others, and costs little."""
+    backends = torch.backends.cuda
+    before = backends.cudnn_sdp_enabled()
+    backends.enable_cudnn_sdp(before and not backends.math_sdp_enabled())  # never the last one
+    try:
+        yield
+    finally:
+        backends.enable_cudnn_sdp(before)
 
 
 class Movable:

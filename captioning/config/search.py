@@ -38,6 +38,8 @@ class SearchConfig:
     """DUPLEX: the primary path's share in fixed fusion."""
     mask_draft: bool = True
     """DUPLEX: hide the draft's word at the step being decoded."""
+    compile: bool = False
+    """Run each word's step through `torch.compile`; on a GPU, replay it as a CUDA graph."""
 
     def __post_init__(self) -> None:
         require_positive(self, "beam_size", "n_best", "min_words", "max_words", "repeat_ngram")

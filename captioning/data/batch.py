@@ -111,7 +111,7 @@ class Captions(Movable):
 
     @classmethod
     def from_padded(cls, tokens: Tensor) -> "Captions":
-        sequences = Sequences.from_lengths((tokens != PAD).sum(-1))
+        sequences = Sequences.from_lengths((tokens != PAD).sum(-1).cpu()).to(tokens.device)
         tokens = tokens[..., : len(sequences.alive)]
         inputs, targets = (
             sequences.packing.pack(grid[..., None])[:, 0] for grid in (shifted(tokens), tokens)

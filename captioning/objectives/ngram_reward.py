@@ -13,6 +13,8 @@ from captioning.data.batch import ROW_CAPTIONS
 from captioning.data.vocabulary import END, PAD, Vocabulary
 from captioning.metrics.scores import ORDERS, SIGMA
 
+LONG = 64  # words of a reference
+
 
 class NgramReward(nn.Module):
     """Scores captions against their images' whole references, which are prepared once.
@@ -37,6 +39,7 @@ class NgramReward(nn.Module):
         tokens, lengths, counts = _flatten(references, vocabulary)
         self.base = max(int(tokens.max()) + 1, len(vocabulary))
         self.most, self.unseen = int(counts.max()), math.log(len(counts))
+        self.longest = int(lengths.max())
         self.tokens, self.lengths, self.counts = map(_constant, (tokens.int(), lengths, counts))
         self.starts, self.first = (_constant(n.cumsum(0) - n) for n in (lengths, counts))
 
@@ -68,7 +71,8 @@ class NgramReward(nn.Module):
         present = slot < self.counts[images, None]  # [B, R]
         text = (self.first[images, None] + slot) * present
         lengths = self.lengths[text] * present
-        step = torch.arange(int(lengths.max()), device=images.device)[:, None]
+        longest = self.longest if self.longest <= LONG else int(lengths.max())  # likewise
+        step = torch.arange(longest, device=images.device)[:, None]
         inside = step < lengths[:, None]  # [B, L, R]
         theirs = torch.where(inside, self.tokens[(self.starts[text][:, None] + step) * inside], -1)
 

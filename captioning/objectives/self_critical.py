@@ -11,8 +11,8 @@ from captioning.nn.model import CaptionModel
 from captioning.objectives.extra import ExtraTerms
 from captioning.objectives.revision import masked_word_losses, without_dropout
 from captioning.objectives.words import cross_entropy, policy_losses
+from captioning.search.decode import primary
 from captioning.search.sampling import sample
-from captioning.search.steppers import Primary
 from relgraph.training.stage import Term
 
 
@@ -26,14 +26,22 @@ class SelfCritical(nn.Module):
 
     Args:
         reward: Maps image numbers [B] and tokens [B, captions, steps] to rewards [B, captions].
+        compiled: Sample as ``search.compile`` does.
     """
 
     def __init__(
-        self, model: CaptionModel, config: SelfCriticalConfig, max_words: int, reward: nn.Module
+        self,
+        model: CaptionModel,
+        config: SelfCriticalConfig,
+        max_words: int,
+        reward: nn.Module,
+        compiled: bool = False,
     ) -> None:
         super().__init__()
         self.model, self.config, self.reward = model, config, reward
-        self.search = SearchConfig("sample", max_words=max_words, temperature=config.temperature)
+        self.search = SearchConfig(
+            "sample", max_words=max_words, temperature=config.temperature, compile=compiled
+        )
         self.extra = ExtraTerms(model, config)
         self.revises = bool(model.refiner and config.weights.aux)
         self.drafts = self.revises and model.config.duplex.context == "draft"
@@ -45,7 +53,7 @@ class SelfCritical(nn.Module):
         with without_dropout(model.decoder):
             with torch.no_grad():
                 tokens, _ = sample(
-                    Primary(model.decoder, memory),
+                    primary(model.decoder, memory, self.search, greedy + config.samples),
                     len(batch.scenes),
                     self.search,
                     batch.images.device,

@@ -16,6 +16,7 @@ from captioning.data.outline import Outline, reword
 from captioning.data.tokenizer import detokenize, tokenize
 from captioning.data.vocabulary import SPECIAL, UNK, Vocabulary
 from captioning.explain.replay import Explanation, joined, replay
+from captioning.nn.layers.fast import Prepared, prepared_weights
 from captioning.nn.model import CaptionModel
 from captioning.runs.steering import Phrases, Request, further, plan
 from captioning.search.decode import decode
@@ -65,6 +66,7 @@ class Writer:
         self.search, self.precision = config.search, config.runtime.precision
         self.steerable = config.model.steering
         self.device = networks[0].decoder.embedding.weight.device
+        self._weights = Prepared()  # for all its batches, so the networks must not learn meanwhile
         self.required = self._required(request.require)
         if not self.steerable and (request.follow or (request.sentences or 1) > 1):
             raise InputError(
@@ -153,7 +155,11 @@ class Writer:
         generator = torch.Generator(self.device).manual_seed(int(seed, 16))
         members = [(network, self._scenes(network, drafts)) for network in self.networks]
         advice = "lower --search.beam_size, --search.n_best or --search.max_words"
-        with autocast(self.device, self.precision), if_memory_runs_out(advice):
+        with (
+            autocast(self.device, self.precision),
+            prepared_weights(self._weights),
+            if_memory_runs_out(advice),
+        ):
             found = decode(members, self.search, generator, required)
         results = zip(found.tokens, found.tokens.tolist(), found.scores.tolist(), strict=True)
         for draft, (tokens_found, rows, scores) in zip(drafts, results, strict=True):

@@ -2,14 +2,17 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from captioning.config import SearchConfig
 from captioning.data.vocabulary import END, PAD, START
+from captioning.nn.layers.fast import prepared_weights
 from captioning.search.required import Required, as_known
-from captioning.search.rules import Found, constrain, length_divisor
+from captioning.search.rules import CHECK_EVERY, Found, constrain, length_divisor
 from captioning.search.steppers import Stepper
 
 
+@prepared_weights()
 def beam_search(
     stepper: Stepper,
     images: int,
@@ -22,34 +25,75 @@ def beam_search(
     At each step the best ``beam_size`` continuations are kept, and those that end leave the beam.
     With ``required`` phrases, that many are kept for each number of words still to be said.
     """
-    steps, alpha = config.max_words + 1, config.length_penalty
+    steps = config.max_words + 1
     image = torch.arange(images, device=device)[:, None]
-    history = torch.empty(images, 1, 0, dtype=torch.long, device=device)
+    history = torch.empty(images, 1, 0, dtype=torch.long, device=device)  # if a rule reads it
     last = torch.full((images, 1), START, device=device)
     totals = torch.zeros(images, 1, device=device)
-    best_tokens = torch.full((images, config.n_best, steps), PAD, device=device)
-    best_scores = torch.full((images, config.n_best), -torch.inf, device=device)
+    tried = _Tried(config, device)
 
-    for length in range(1, steps + 1):
+    for length in range(steps):
         if required:
             log_probs = required.widen(stepper.step(as_known(last, required.known)))
         else:
             log_probs = stepper.step(last)
-        candidates = constrain(log_probs, history, config).add_(totals[..., None])
+        candidates = constrain(log_probs, history, length, config).add_(totals[..., None])
         _, beams, words = candidates.shape
         if required:
             totals, parent, last = required.choose(candidates, history, config)
         else:
             totals, chosen = candidates.flatten(1).topk(min(config.beam_size, beams * words))
             parent, last = chosen // words, chosen % words
-        history = torch.cat([history[image, parent], last[..., None]], dim=-1)
-
-        ended = totals.masked_fill(last != END, -torch.inf) / length_divisor(float(length), alpha)
-        best_scores, kept = torch.cat([best_scores, ended], dim=1).topk(config.n_best)
-        padded = F.pad(history, (0, steps - length), value=PAD)
-        best_tokens = torch.cat([best_tokens, padded], dim=1)[image, kept]
+        if required or config.repeat_ngram:
+            history = torch.cat([history[image, parent], last[..., None]], dim=-1)
+        tried.add(parent, last, totals)
         totals = totals.masked_fill(last == END, -torch.inf)
-        if (totals.amax(-1) / length_divisor(float(steps), alpha) <= best_scores[:, -1]).all():
-            break  # totals only fall, so no open caption can win
-        stepper.select((image * beams + parent).flatten())
-    return Found(best_tokens, best_scores)
+        if length + 1 == steps or ((length + 1) % CHECK_EVERY == 0 and tried.beat(totals)):
+            break
+        stepper.select(parent.add(image, alpha=beams).flatten())
+    return tried.best()
+
+
+class _Tried:
+    """Every step's beams. Those that ended are ranked, and spelt out, only on request."""
+
+    def __init__(self, config: SearchConfig, device: torch.device) -> None:
+        self.parents, self.words, self.totals = list[Tensor](), list[Tensor](), list[Tensor]()
+        self.n_best, self.places = config.n_best, torch.arange(config.max_words + 1, device=device)
+        self.divisors = length_divisor(self.places + 1, config.length_penalty)
+
+    def add(self, parents: Tensor, words: Tensor, totals: Tensor) -> None:
+        self.parents.append(parents)
+        self.words.append(words)
+        self.totals.append(totals)
+
+    def beat(self, totals: Tensor) -> bool:
+        """Whether no open caption can win any more, since ``totals`` only fall."""
+        return bool((totals / self.divisors[-1] <= self._ranked()[0][:, -1:]).all())
+
+    def best(self) -> Found:
+        scores, ends = self._ranked()
+        parents = _table(self.parents)
+        _, steps, beams = parents.shape
+        before = (parents + (self.places[:steps, None] - 1) * beams).clamp(min=0).flatten(1)
+        path = [ends]
+        for _ in range(steps - 1):
+            path.append(before.gather(1, path[-1]))
+        backwards = (
+            _table(self.words).view(len(ends), 1, -1).take_along_dim(torch.stack(path, -1), -1)
+        )
+        back = (ends // beams)[..., None] - self.places  # how far each word is from the end
+        tokens = backwards.gather(-1, back.clamp(min=0))
+        return Found(tokens.masked_fill((back < 0) | scores.isneginf()[..., None], PAD), scores)
+
+    def _ranked(self) -> tuple[Tensor, Tensor]:
+        scores = _table(self.totals) / self.divisors[: len(self.totals), None]
+        return scores.where(_table(self.words) == END, -torch.inf).flatten(1).topk(self.n_best)
+
+
+def _table(steps: list[Tensor]) -> Tensor:
+    """``[images, steps, beams]``. With very few words, the first steps have fewer beams."""
+    beams = steps[-1].size(1)
+    return torch.stack(
+        [x if x.size(1) == beams else F.pad(x, (0, beams - x.size(1))) for x in steps], 1
+    )

@@ -1,6 +1,7 @@
 """From scenes to captions, for one model or an ensemble, with or without DUPLEX."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from captioning.nn.decoders import Decoder
 from captioning.nn.layers.memory import FullTrace, Memory
 from captioning.nn.model import CaptionModel
 from captioning.search.beam import beam_search
+from captioning.search.fixed import fixed_stepper
 from captioning.search.required import Required
 from captioning.search.rules import Found
 from captioning.search.sampling import sample
@@ -28,7 +30,9 @@ def decode(
 
     Only beam search takes ``required`` phrases.
     """
-    steppers = [stepper_for(model, scenes, config) for model, scenes in members]
+    beams = {"beam": config.beam_size, "greedy": 1, "sample": config.n_best}[config.method]
+    beams *= required.banks if required else 1
+    steppers = [stepper_for(model, scenes, config, beams=beams) for model, scenes in members]
     stepper = steppers[0] if len(steppers) == 1 else Ensemble(steppers)
     images, device = len(members[0][1]), members[0][1].x.device
     if config.method == "beam":
@@ -41,20 +45,40 @@ def decode(
 
 
 def stepper_for(
-    model: CaptionModel, scenes: SceneBatch, config: SearchConfig, trace: FullTrace | None = None
+    model: CaptionModel,
+    scenes: SceneBatch,
+    config: SearchConfig,
+    trace: FullTrace | None = None,
+    beams: int | None = None,
 ) -> Stepper:
-    memory = model.encode(scenes, trace)
-    if model.refiner is None or config.fusion == "primary":
-        return Primary(model.decoder, memory, trace)
-    draft = greedy_draft(model.decoder, memory, config)
-    return Revision(model.decoder, model.refiner, memory, draft, config, trace)
+    """Given the most ``beams`` that it will have, it takes fixed steps if the model has them."""
+    decoder, memory = model.decoder, model.encode(scenes, trace)
+    if (refiner := model.refiner) is None or config.fusion == "primary":
+        return primary(decoder, memory, config, beams) if beams else Primary(decoder, memory, trace)
+    draft = greedy_draft(decoder, memory, config)
+    if not beams or refiner.hard or (start := _fixed_start(decoder, memory, config, beams)) is None:
+        return Revision(decoder, refiner, memory, draft, config, trace)
+    read = refiner.read(draft[:, None], decoder.embedding)
+    fixed = refiner._start_fixed(read, config.max_words + 1, config.mask_draft)
+    return fixed_stepper(decoder, refiner, start, memory, fixed, config)
+
+
+def primary(decoder: Decoder, memory: Memory, config: SearchConfig, beams: int) -> Stepper:
+    """The decoder alone, for a search without gradients of up to this many ``beams``."""
+    start = _fixed_start(decoder, memory, config, beams)
+    if start is None:
+        return Primary(decoder, memory)
+    return fixed_stepper(decoder, None, start, memory, None, config)
+
+
+def _fixed_start(decoder: Decoder, memory: Memory, config: SearchConfig, beams: int) -> Any:
+    return None if decoder.training else decoder._start_fixed(memory, beams, config.max_words + 1)
 
 
 @torch.no_grad()
 def greedy_draft(decoder: Decoder, memory: Memory, config: SearchConfig) -> Tensor:
     """DUPLEX's first pass: ``[images, max_words + 1]``."""
     regions = next(iter(memory.branches.values()))
-    found = sample(
-        Primary(decoder, memory), len(regions), config, regions.device, greedy=True, scored=False
-    )
+    stepper = primary(decoder, memory, config, 1)
+    found = sample(stepper, len(regions), config, regions.device, greedy=True, scored=False)
     return found.tokens[:, 0]

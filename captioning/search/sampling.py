@@ -1,14 +1,17 @@
 """Greedy search and sampling."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captioning.config import SearchConfig
 from captioning.data.vocabulary import END, PAD, START
-from captioning.search.rules import Found, constrain, length_divisor
+from captioning.nn.layers.fast import prepared_weights
+from captioning.search.rules import CHECK_EVERY, Found, constrain, length_divisor
 from captioning.search.steppers import Stepper
 
 
+@prepared_weights()
 def sample(
     stepper: Stepper,
     images: int,
@@ -22,50 +25,70 @@ def sample(
 ) -> Found:
     """Give each image its greedy caption, if that is asked for, and then ``samples`` drawn ones.
 
-    Without ``scored``, the step that only prices the end token at the length limit is saved.
+    Without ``scored``, all scores are 0, which saves the step that prices the last end token.
     """
     count, steps = greedy + samples, config.max_words + 1
-    tokens = torch.full((images, count, steps), PAD, device=device)
-    totals = torch.zeros(images, count, device=device)
-    ended = torch.zeros(images, count, dtype=torch.bool, device=device)
     last = torch.full((images, 1), START, device=device)
+    said, costs = list[Tensor](), list[Tensor]()  # of every step, also after a caption's end
+    if samples:
+        points = _points((steps, images, samples, 1), generator, device).unbind()
 
-    for position in range(steps):
-        if position == config.max_words and not scored:
-            tokens[..., position].masked_fill_(~ended, END)
-            break
+    for length in range(steps if scored else config.max_words):
         log_probs = stepper.step(last)
-        if position == 0:  # until now, an image's captions were all alike
+        if length == 0 and count > 1:  # until now, an image's captions were all alike
             stepper.select(torch.arange(images * count, device=device) // count)
             log_probs = log_probs.repeat(1, count, 1)
-        log_probs = constrain(log_probs, tokens[..., :position], config)
-        choices = [log_probs[:, :1].argmax(-1)] if greedy else []
-        if samples:
-            choices.append(_draw(log_probs[:, int(greedy) :], config, generator))
-        last = torch.cat(choices, dim=1)
-        totals += log_probs.gather(-1, last[..., None])[..., 0].masked_fill(ended, 0)
-        tokens[..., position] = last.masked_fill(ended, PAD)
-        ended |= last == END
-        if ended.all():
+        history = torch.cat(said, dim=-1) if said and config.repeat_ngram else last
+        log_probs = constrain(log_probs, history, length, config)
+        if greedy and samples:
+            best = log_probs[:, :1].argmax(-1, keepdim=True)
+            said.append(torch.cat([best, _draw(log_probs[:, 1:], points[length], config)], dim=1))
+        elif samples:
+            said.append(_draw(log_probs, points[length], config))
+        else:
+            said.append(log_probs.argmax(-1, keepdim=True))
+        last = said[-1].squeeze(-1)
+        if scored:
+            costs.append(log_probs.gather(-1, said[-1]))
+        asks = (length + 1) % CHECK_EVERY == 0 and length + 1 < config.max_words
+        if asks and (torch.cat(said, dim=-1) == END).any(-1).all():
             break
-    return Found(tokens, totals / length_divisor((tokens != PAD).sum(-1), config.length_penalty))
+
+    tokens = F.pad(torch.cat(said, dim=-1), (0, steps - len(said)), value=END)
+    ends = tokens == END
+    over = ends.cumsum(-1) > ends  # after the first end token
+    tokens = tokens.masked_fill(over, PAD)
+    if not scored:
+        return Found(tokens, torch.zeros(images, count, device=device))
+    totals = torch.cat(costs, dim=-1).masked_fill(over[..., : len(costs)], 0).sum(-1)
+    return Found(tokens, totals / length_divisor((~over).sum(-1), config.length_penalty))
 
 
-def _draw(log_probs: Tensor, config: SearchConfig, generator: torch.Generator | None) -> Tensor:
+def _draw(log_probs: Tensor, points: Tensor, config: SearchConfig) -> Tensor:
     if config.temperature != 1:
         log_probs = log_probs / config.temperature
     if config.top_k is None and config.top_p == 1:
-        return draw(log_probs.softmax(-1), generator)
+        return _at(log_probs.softmax(-1), points)
     best, words = log_probs.topk(min(config.top_k or log_probs.size(-1), log_probs.size(-1)))
     probs = best.softmax(-1)
     probs = probs.masked_fill(probs.cumsum(-1) - probs >= config.top_p, 0)
-    return words.gather(-1, draw(probs, generator)[..., None])[..., 0]
+    return words.gather(-1, _at(probs, points))
 
 
 def draw(weights: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """Draw an index from each row. This takes one random number; ``multinomial`` takes a row."""
+    return _at(weights, _points((*weights.shape[:-1], 1), generator, weights.device))[..., 0]
+
+
+def _points(
+    shape: tuple[int, ...], generator: torch.Generator | None, device: torch.device
+) -> Tensor:
+    """Random shares above 0, so that no index without weight is drawn."""
+    return 1 - torch.rand(shape, generator=generator, device=device)
+
+
+def _at(weights: Tensor, points: Tensor) -> Tensor:
+    """The index at which each row's running sum reaches the share ``points`` [..., 1] of it."""
     cumulative = weights.cumsum(-1)
-    total = cumulative[..., -1:]
-    point = (1 - torch.rand(total.shape, generator=generator, device=total.device)) * total
-    chosen = torch.searchsorted(cumulative, point)[..., 0]
-    return chosen.clamp(max=weights.size(-1) - 1)  # only rows of NaN go past the end
+    chosen = torch.searchsorted(cumulative, points * cumulative[..., -1:])
+    return chosen.clamp_(max=weights.size(-1) - 1)  # only rows of NaN go past the end

@@ -64,10 +64,9 @@ class Revision(Primary):
 
     def step(self, tokens: Tensor) -> Tensor:
         first, second = map(self._log_probs, self.hidden(tokens))
-        alpha = primary_share(first, second, self.config)
         if self.trace:
-            self.trace.paths.append((first, second, alpha))
-        return torch.logaddexp(first + alpha.log(), second + (1 - alpha).log())
+            self.trace.paths.append((first, second, primary_share(first, second, self.config)))
+        return fused(first, second, self.config)
 
     def hidden(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Take a step, and return both paths' hidden states."""
@@ -84,6 +83,14 @@ class Revision(Primary):
             self.state = self.state.corrected(self.refiner.feedback(third))
         self.position += 1
         return hidden, revised.unflatten(0, tokens.shape)
+
+
+def fused(first: Tensor, second: Tensor, config: SearchConfig) -> Tensor:
+    """The log of both paths' weighted probabilities."""
+    if config.fusion == "fixed" and 0 < config.alpha < 1:
+        return torch.logaddexp(first + math.log(config.alpha), second + math.log1p(-config.alpha))
+    alpha = primary_share(first, second, config)
+    return torch.logaddexp(first + alpha.log(), second + (1 - alpha).log())
 
 
 def primary_share(first: Tensor, second: Tensor, config: SearchConfig) -> Tensor:

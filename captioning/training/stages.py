@@ -63,7 +63,9 @@ def build_stages(
                 objective = CrossEntropy(network, config.xe, config.search)
             else:
                 scorer = Reward(captioned, config.scst.reward, reward)
-                objective = SelfCritical(network, config.scst, config.text.max_words, scorer)
+                objective = SelfCritical(
+                    network, config.scst, config.text.max_words, scorer, config.search.compile
+                )
             load, count, monitor = captioned.batch, len(captioned), "CIDEr"  # type: ignore[assignment]
             if isinstance(captioned, SteeringCorpus):  # a reward knows only the true references
                 load = partial(captioned.lessons, rename=name == "xe")  # type: ignore[assignment]

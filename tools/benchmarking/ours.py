@@ -19,7 +19,7 @@ from captioning.data.corpus import Corpus
 from captioning.data.readers import CaptionedImage
 from captioning.data.sets import Example
 from captioning.data.vocabulary import Vocabulary
-from captioning.nn.layers.fast import linear
+from captioning.nn.layers.fast import Prepared, linear, prepared_weights
 from captioning.nn.model import CaptionModel
 from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.extra import ExtraTerms
@@ -75,10 +75,10 @@ def training(case: Case, regions: int = 36, **settings: object) -> Job:
 
 def search(case: Case) -> Job:
     config, corpus, device = _config(case), _corpus(case), torch.device(case.device)
-    network = _network(config).to(device).eval()
+    network, weights = _network(config).to(device).eval(), Prepared()
 
     def run(batch: CaptionBatch) -> object:
-        with autocast(device, config.runtime.precision):
+        with autocast(device, config.runtime.precision), prepared_weights(weights):
             return decode([(network, batch.scenes.to(device))], config.search).tokens.tolist()
 
     parameters = sum(p.numel() for p in network.parameters())

@@ -49,6 +49,21 @@ class Decoder(nn.Module, ABC):
     def step(self, tokens: Tensor, state: Any, trace: Trace | None = None) -> tuple[Tensor, Any]:
         """The last ``tokens`` [images, beams] to hidden states [images, beams, width]."""
 
+    def _start_fixed(self, memory: Memory, beams: int, steps: int) -> Any:
+        """As :meth:`start`, for at most ``steps`` steps of ``beams``; ``None`` if there is none.
+
+        This state is a named tuple of tensors. Their shapes follow from the number of beams alone,
+        and a step may overwrite them.
+        """
+        return None
+
+    def _step_fixed(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """As :meth:`step`, from such a state, with a row for each of ``images * beams``.
+
+        It is only for a search: in evaluation mode, and without gradients.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """The output layer alone."""

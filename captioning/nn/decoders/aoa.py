@@ -31,9 +31,9 @@ class AoADecoder(RecurrentDecoder):
         self.gate = Linear(width + hidden, 2 * width)
 
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:
-        return self.from_word(words), scene
+        return words, scene
 
     def _advance(self, inputs: Sequence[Tensor], carry: list[Tensor], look: Look) -> list[Tensor]:
         word, scene = inputs
-        h, c = self.cell(scene + self.dropout(carry[0]), carry[1:], word)
+        h, c = self.cell([scene + self.dropout(carry[0])], carry[1:], word)
         return [F.glu(self.gate(torch.cat([look(self.query_norm(h)), h], dim=-1))), h, c]

@@ -30,7 +30,7 @@ class Att2allDecoder(RecurrentDecoder):
         self.cell = MaxoutLSTMCell(width, hidden)
 
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:
-        return (self.from_word(words),)
+        return (words,)
 
     def _advance(self, inputs: Sequence[Tensor], carry: list[Tensor], look: Look) -> list[Tensor]:
-        return self.cell(look(carry[0]), carry, inputs[0])
+        return self.cell([look(carry[0])], carry, inputs[0])

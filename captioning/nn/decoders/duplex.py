@@ -1,6 +1,8 @@
 """DUPLEX's refinement path: it predicts a word from the primary state and the rest of a draft."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from captioning.data.packing import Packing
 from captioning.data.vocabulary import END, PAD
 from captioning.nn.decoders.recurrent import LSTMCell
-from captioning.nn.layers.attention import feed_forward, sinusoids, split_heads
+from captioning.nn.layers.attention import attend_from_beams, feed_forward, sinusoids, split_heads
 from captioning.nn.layers.fast import Dropout, Linear
 from captioning.nn.layers.memory import FullTrace
 
@@ -22,6 +24,15 @@ class Draft:
 
     key_values: list[Tensor]  # for each attention: [images, captions, 1 + words, 2 * width]
     real: Tensor  # [images, captions, words]
+
+
+class FixedDraft(NamedTuple):
+    """One draft for each image, as a search reads it. Each list has an entry for each attention."""
+
+    keys: list[Tensor]  # [images, heads, 1 + words, size]
+    values: list[Tensor]
+    biases: list[Tensor]  # [images, heads, steps, 1 + words]
+    step: Tensor  # [1]
 
 
 class Refiner(nn.Module):
@@ -58,8 +69,9 @@ class Refiner(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
+        self.heads, self.hard = heads, hard
         self.word_norm = nn.LayerNorm(word_width)
-        self.attentions = nn.ModuleList(
+        self.attentions: Any = nn.ModuleList(
             _MaskedAttention(word_width, width, heads, hard) for _ in range(1 if recurrent else 2)
         )
         self.gate = Linear(2 * width, width)
@@ -77,7 +89,7 @@ class Refiner(nn.Module):
         words = self.word_norm(embedding(tokens))
         places = torch.arange(tokens.size(-1), device=tokens.device)
         words = self.dropout(words + 0.5 * sinusoids(places, words.size(-1)))
-        key_values = [attention.project(words) for attention in self.attentions]  # type: ignore[operator]
+        key_values = [attention.project(words) for attention in self.attentions]
         return Draft(key_values, (tokens != PAD) & (tokens != END))
 
     def forward(
@@ -91,22 +103,53 @@ class Refiner(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Packed states to the revised states and :math:`h^3`, both ``[rows, width]``."""
         steps = torch.arange(first_step, first_step + packing.shape[-1], device=h.device)
-        offset = torch.arange(draft.real.size(-1), device=h.device) - steps[:, None]  # [T, words]
+        biases = self._biases(draft, steps, masked)
+
+        def look(number: int, query: Tensor) -> Tensor:
+            read = draft.key_values[number], biases[number], None if number else trace
+            return self.attentions[number](query, packing, *read)
+
+        return self._revise(h, look, trace)
+
+    def _start_fixed(self, draft: Draft, steps: int, masked: bool) -> FixedDraft:
+        each = torch.arange(steps, device=draft.real.device)
+        pairs = (split_heads(own[:, 0], 2 * self.heads).chunk(2, 1) for own in draft.key_values)
+        keys, values = map(list, zip(*pairs, strict=True))
+        biases = [bias[:, 0].to(keys[0].dtype) for bias in self._biases(draft, each, masked)]
+        return FixedDraft(keys, values, biases, each[:1])
+
+    def _step_fixed(self, h: Tensor, draft: FixedDraft) -> tuple[Tensor, Tensor, FixedDraft]:
+        """``forward`` with soft attention, for one step of ``[images * beams, width]``."""
+
+        def look(number: int, query: Tensor) -> Tensor:
+            bias = draft.biases[number].index_select(2, draft.step)
+            query = self.attentions[number].query(query)
+            return attend_from_beams(query, draft.keys[number], draft.values[number], bias)
+
+        return *self._revise(h, look, None), draft._replace(step=draft.step + 1)
+
+    def _biases(self, draft: Draft, steps: Tensor, masked: bool) -> list[Tensor]:
+        """What each attention adds to its logits: ``[images, captions, heads, T, 1 + words]``."""
+        offset = torch.arange(draft.real.size(-1), device=steps.device) - steps[:, None]
         visible = draft.real[:, :, None, None] & ((offset != 0) | (not masked))
+        place = offset.clamp(-MAX_OFFSET, MAX_OFFSET) + MAX_OFFSET
+        return [
+            F.pad(torch.where(visible, attention.bias[:, place], -torch.inf), (1, 0))
+            for attention in self.attentions
+        ]
 
-        def look(number: int, query: Tensor, trace: FullTrace | None = None) -> Tensor:
-            key_value = draft.key_values[number]
-            return self.attentions[number](query, packing, key_value, offset, visible, trace)
-
-        context = look(0, h, trace)
+    def _revise(
+        self, h: Tensor, look: Callable[[int, Tensor], Tensor], trace: FullTrace | None
+    ) -> tuple[Tensor, Tensor]:
+        context = look(0, h)
         gate = self.gate(torch.cat([context, h], dim=-1)).sigmoid()
         if trace:
             trace.draft_gates.append(gate)
-        z = h + gate * (context - h)
+        z = torch.addcmul(h, gate, context - h)
         if self.feed_forward is not None:
             third = self.feed_forward(z + look(1, z))
         elif self.cell:
-            third, _ = self.cell(z, [h, h])
+            third, _ = self.cell([z], [h, h])
         return h + self.out(self.dropout(third)), third
 
 
@@ -133,15 +176,12 @@ class _MaskedAttention(nn.Module):
         h: Tensor,
         packing: Packing,
         key_value: Tensor,
-        offset: Tensor,
-        visible: Tensor,
+        bias: Tensor,
         trace: FullTrace | None,
     ) -> Tensor:
         query = split_heads(packing.pad(self.query(h)), self.heads)  # [B, C, heads, T, d]
         key, value = (split_heads(x, self.heads) for x in key_value.chunk(2, -1))
-        bias = self.bias[:, offset.clamp(-MAX_OFFSET, MAX_OFFSET) + MAX_OFFSET]
-        logits = query @ key.mT / query.size(-1) ** 0.5
-        logits = logits + F.pad(torch.where(visible, bias, -torch.inf), (1, 0))
+        logits = query @ key.mT / query.size(-1) ** 0.5 + bias
         if not self.hard:
             weights = logits.softmax(-1)
         elif self.training:

@@ -4,19 +4,23 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from captioning.data.packing import Packing, Sequences
 from captioning.nn.decoders import Decoder
-from captioning.nn.layers.attention import Projected, RegionAttention
-from captioning.nn.layers.fast import Dropout, Linear, shared_weight_gradients, tanh
+from captioning.nn.layers.attention import Projected, RegionAttention, Regions
+from captioning.nn.layers.fast import Dropout, Linear, by_token, shared_weight_gradients, tanh
 from captioning.nn.layers.memory import Memory, Trace
 
 
 class LSTMCell(nn.Module):
-    """An LSTM cell whose state is ``[h, c]``. ``given`` is added to its gates' inputs."""
+    """An LSTM cell whose state is ``[h, c]``. It reads ``parts`` side by side.
+
+    ``given`` is added to its gates' inputs.
+    """
 
     gates, states = 4, 2
 
@@ -25,12 +29,12 @@ class LSTMCell(nn.Module):
         self.project = Linear(in_channels + hidden, self.gates * hidden)
 
     def forward(
-        self, x: Tensor, state: Sequence[Tensor], given: Tensor | None = None
+        self, parts: Sequence[Tensor], state: Sequence[Tensor], given: Tensor | None = None
     ) -> list[Tensor]:
         h, c = state
-        gates = self.project(torch.cat([x, h], dim=-1))
+        gates, size = self.project(torch.cat([*parts, h], dim=-1)), h.size(-1)
         gates = gates if given is None else gates + given
-        switches, candidate = gates.tensor_split([3 * h.size(-1)], dim=-1)
+        switches, candidate = gates.split([3 * size, (self.gates - 3) * size], dim=-1)
         write, keep, show = switches.sigmoid().chunk(3, -1)
         c = torch.addcmul(keep * c, write, self._candidate(candidate))
         return [show * tanh(c), c]
@@ -49,7 +53,7 @@ class MaxoutLSTMCell(LSTMCell):
 
 
 class GRUCell(nn.Module):
-    """A GRU cell whose state is ``[h]``. ``given`` is added to its projected input."""
+    """A GRU cell whose state is ``[h]``. ``given`` is added to the projected ``parts``."""
 
     gates, states = 3, 1
 
@@ -59,12 +63,13 @@ class GRUCell(nn.Module):
         self.from_state = Linear(hidden, self.gates * hidden)
 
     def forward(
-        self, x: Tensor, state: Sequence[Tensor], given: Tensor | None = None
+        self, parts: Sequence[Tensor], state: Sequence[Tensor], given: Tensor | None = None
     ) -> list[Tensor]:
-        [h] = state
+        [h], x = state, torch.cat(list(parts), dim=-1) if len(parts) > 1 else parts[0]
+        sizes = [2 * h.size(-1), h.size(-1)]
         new = self.from_input(x) if given is None else self.from_input(x) + given
-        new_switches, new = new.tensor_split([2 * h.size(-1)], dim=-1)
-        old_switches, old = self.from_state(h).tensor_split([2 * h.size(-1)], dim=-1)
+        new_switches, new = new.split(sizes, dim=-1)
+        old_switches, old = self.from_state(h).split(sizes, dim=-1)
         reset, keep = (new_switches + old_switches).sigmoid().chunk(2, -1)
         candidate = tanh(torch.addcmul(new, reset, old))
         return [candidate + keep * (h - candidate)]
@@ -87,14 +92,31 @@ class RecurrentState:
         return replace(self, carry=[self.carry[0] + correction, *self.carry[1:]])
 
 
+class FixedRecurrentState(NamedTuple):
+    regions: Regions
+    scene: Tensor  # [images * beams, d]
+    carry: list[Tensor]
+
+    def select(self, rows: Tensor) -> "FixedRecurrentState":
+        scene = self.scene if len(rows) == len(self.scene) else self.scene.index_select(0, rows)
+        carry = [part.index_select(0, rows) for part in self.carry]
+        return FixedRecurrentState(self.regions, scene, carry)
+
+    def corrected(self, correction: Tensor) -> "FixedRecurrentState":
+        carry = [self.carry[0] + correction, *self.carry[1:]]
+        return FixedRecurrentState(self.regions, self.scene, carry)
+
+
 class RecurrentDecoder(Decoder):
     """Runs a subclass's ``_advance`` over the captions that have not ended yet.
 
+    A subclass sets ``from_word``, the word's share of its first cell's gates.
     What depends only on the word or the image is computed outside the loop, for all steps at once.
     """
 
     word_tables = ("embedding.weight", "output.weight", "output.bias")
     recurrent = True
+    from_word: Linear
 
     def __init__(
         self,
@@ -111,13 +133,17 @@ class RecurrentDecoder(Decoder):
         self.output = Linear(self.width, vocabulary_size)
         self.dropout = Dropout(dropout)
 
+    def _read_words(self, words: Tensor) -> Tensor:
+        """Embedded words to what depends on them alone."""
+        return self.from_word(words)
+
     def _scene(self, memory: Memory) -> Tensor:
         """What is the same at every step: ``[images, d]``."""
         return memory.mean()
 
     @abstractmethod
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:
-        """Embedded words, and their images' ``_scene``, to all that ``_advance`` needs of them."""
+        """From ``_read_words`` and the images' ``_scene``, all that ``_advance`` needs of them."""
 
     @abstractmethod
     def _advance(self, inputs: Sequence[Tensor], carry: list[Tensor], look: Look) -> list[Tensor]:
@@ -128,7 +154,7 @@ class RecurrentDecoder(Decoder):
     ) -> Tensor:
         state, order, grid = self.start(memory), sequences.by_step, sequences.packing.shape[:2]
         caption = sequences.caption[order]
-        words = self.dropout(self.embedding(tokens[order]))
+        words = self._read_words(self.dropout(self.embedding(tokens[order])))
         inputs = self._inputs(words, state.scene.index_select(0, caption // grid[1]))
         steps = zip(*(part.split(sequences.alive) for part in (caption, *inputs)), strict=True)
         carry = [part.new_zeros(sequences.alive[0], part.size(1)) for part in state.carry]
@@ -142,16 +168,32 @@ class RecurrentDecoder(Decoder):
 
     def start(self, memory: Memory) -> RecurrentState:
         scene = self._scene(memory)
-        carry = [scene.new_zeros(len(scene), size) for size in self.carry_sizes]
-        return RecurrentState(self.attention._project(memory), scene, carry)
+        return RecurrentState(self.attention._project(memory), scene, self._empty_carry(scene))
 
     def step(
         self, tokens: Tensor, state: RecurrentState, trace: Trace | None = None
     ) -> tuple[Tensor, RecurrentState]:
-        words = self.dropout(self.embedding(tokens.flatten()))
+        words = self._read_words(self.dropout(self.embedding(tokens.flatten())))
         inputs = self._inputs(words, state.scene.repeat_interleave(tokens.size(1), dim=0))
         carry = self._advance(inputs, state.carry, self._look(Packing(tokens.shape), state, trace))
         return self.dropout(carry[0]).unflatten(0, tokens.shape), replace(state, carry=carry)
+
+    def _start_fixed(self, memory: Memory, beams: int, steps: int) -> FixedRecurrentState:
+        scene = self._scene(memory)
+        return FixedRecurrentState(self.attention._lay_out(memory), scene, self._empty_carry(scene))
+
+    def _step_fixed(
+        self, tokens: Tensor, state: FixedRecurrentState
+    ) -> tuple[Tensor, FixedRecurrentState]:
+        inputs = self._inputs(
+            by_token(self._read_words, tokens.flatten(), self.embedding), state.scene
+        )
+        look = partial(self.attention._glance, regions=state.regions)
+        carry = self._advance(inputs, state.carry, look)
+        return carry[0], FixedRecurrentState(state.regions, state.scene, carry)
+
+    def _empty_carry(self, scene: Tensor) -> list[Tensor]:
+        return [scene.new_zeros(len(scene), size) for size in self.carry_sizes]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(hidden)

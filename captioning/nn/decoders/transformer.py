@@ -1,7 +1,7 @@
 """The Transformer decoder."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,17 @@ from captioning.nn.layers.attention import (
     MakeAttention,
     Projected,
     RegionAttention,
+    Regions,
     attend,
+    attend_from_beams,
+    beams_by_head,
     feed_forward,
     sinusoids,
 )
-from captioning.nn.layers.fast import Dropout, Linear, linear
+from captioning.nn.layers.fast import Dropout, Linear, eager_on_cpu, linear
 from captioning.nn.layers.memory import Memory, Trace
+
+MOST_SLOTS = 512  # an image's beams times steps; each beam pays for all of them
 
 
 @dataclass
@@ -28,6 +33,24 @@ class TransformerState:
 
     def select(self, rows: Tensor) -> "TransformerState":
         return TransformerState(self.regions, [c.index_select(0, rows) for c in self.caches])
+
+
+class FixedTransformerState(NamedTuple):
+    """An image's beams share one cache, with a slot for every word that any of them has had.
+
+    Each beam sees only its own words' slots, so choosing beams moves no keys.
+    """
+
+    regions: list[Regions]  # per layer
+    caches: list[Tensor]  # per layer: keys and values, [images, 2 * heads, slots, size]
+    positions: Tensor  # [steps, width]
+    slots: Tensor  # [slots], their numbers
+    lanes: Tensor  # [most beams], the slots of the next step
+    step: Tensor  # [1]
+    bias: Tensor  # [images * beams, slots]: 0 at a beam's own, and otherwise -inf
+
+    def select(self, rows: Tensor) -> "FixedTransformerState":
+        return self._replace(bias=self.bias.index_select(0, rows))
 
 
 @DECODERS.register("transformer")
@@ -86,6 +109,41 @@ class TransformerDecoder(Decoder):
             caches.append(cache)
         return self.norm(h).unflatten(0, tokens.shape), TransformerState(state.regions, caches)
 
+    def _start_fixed(self, memory: Memory, beams: int, steps: int) -> FixedTransformerState | None:
+        if (count := -(-beams * steps // 16) * 16) > MOST_SLOTS:  # fused kernels pad to 16
+            return None
+        regions = [block.dma._lay_out(memory) for block in self.blocks]
+        key, heads = regions[0].keys[0], self.blocks[0].heads
+        caches = [key.new_zeros(len(key), 2 * heads, count, self.width // heads) for _ in regions]
+        slots = torch.arange(count, device=key.device)
+        positions = 0.5 * sinusoids(slots[:steps], self.width)
+        bias = key.new_full((len(key), count), -torch.inf)
+        return FixedTransformerState(
+            regions, caches, positions, slots, slots[:beams], slots[:1], bias
+        )
+
+    def _step_fixed(
+        self, tokens: Tensor, state: FixedTransformerState
+    ) -> tuple[Tensor, FixedTransformerState]:
+        (images, beams), most = tokens.shape, len(state.lanes)
+        lanes = state.lanes if beams == most else state.lanes[:beams]
+        bias = state.bias.view(images, 1, beams, -1).masked_fill(state.slots == lanes[:, None], 0)
+        position, words = (
+            state.positions.index_select(0, state.step),
+            self.embedding(tokens.flatten()),
+        )
+        h = position.add(words, alpha=self.width**0.5)
+        caches, seen = state.caches, bias
+        if eager_on_cpu(h):  # where shapes may change at no cost, skip the empty slots
+            used = int(lanes[-1]) + 1
+            caches, seen = [cache[:, :, :used] for cache in caches], bias[..., :used]
+        for block, regions, cache in zip(self.blocks, state.regions, caches, strict=True):
+            h = block.step(h, regions, cache, lanes, seen)
+        moved = state._replace(
+            lanes=state.lanes + most, step=state.step + 1, bias=bias.flatten(0, 2)
+        )
+        return self.norm(h), moved
+
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self.embedding.weight, self.bias)
 
@@ -131,3 +189,14 @@ class _Block(nn.Module):
         found = self.dma._read(self.dma_norm(h), packing, regions, trace)
         h = h + self.dropout(self.dma_out(found))
         return h + self.dropout(self.feed_forward(self.feed_forward_norm(h))), key_value
+
+    def step(
+        self, h: Tensor, regions: Regions, cache: Tensor, lanes: Tensor, bias: Tensor
+    ) -> Tensor:
+        """``forward`` for one word of each beam, whose keys and values go to these ``lanes``."""
+        normed = self.attention_norm(h)
+        cache.index_copy_(2, lanes, beams_by_head(self.key_value(normed), *cache.shape[:2]))
+        key, value = cache.chunk(2, 1)
+        h = h + self.attention_out(attend_from_beams(self.query(normed), key, value, bias))
+        h = h + self.dma_out(self.dma._glance(self.dma_norm(h), regions))
+        return h + self.feed_forward(self.feed_forward_norm(h))

@@ -51,17 +51,23 @@ class TwoCellDecoder(RecurrentDecoder):
     def _scene(self, memory: Memory) -> Tensor:
         return self.from_scene(memory.mean())
 
+    def _read_words(self, words: Tensor) -> Tensor:
+        given = self.from_word(words)
+        return torch.cat([given, self.fuse_word(words)], dim=-1) if self.fuse else given
+
     def _inputs(self, words: Tensor, scene: Tensor) -> Sequence[Tensor]:
-        given = self.from_word(words) + scene
-        return (given, self.fuse_word(words)) if self.fuse else (given,)
+        if not self.fuse:
+            return (words + scene,)
+        given, fused = words.tensor_split([scene.size(-1)], dim=-1)
+        return given + scene, fused
 
     def _advance(self, inputs: Sequence[Tensor], carry: list[Tensor], look: Look) -> list[Tensor]:
         second, first = carry[: len(carry) // 2], carry[len(carry) // 2 :]
-        first = self.attention_cell(second[0], first, inputs[0])
+        first = self.attention_cell(second[:1], first, inputs[0])
         parts = [look(first[0]), first[0]]
         if self.fuse:
             parts.append(tanh(inputs[1] + self.fuse_found(parts[0])))
-        return self.language_cell(torch.cat(parts, dim=-1), second) + first
+        return self.language_cell(parts, second) + first
 
 
 DECODERS.register("gru")(partial(TwoCellDecoder, cell=GRUCell))

@@ -1,14 +1,16 @@
 """Attention: what the blocks share, a decoder's attention over regions, and DMA."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captioning.data.packing import Packing
-from captioning.nn.layers.fast import Linear, tanh
+from captioning.nn.layers.fast import Linear, tanh, tanh_of_sum
 from captioning.nn.layers.memory import FullTrace, Memory, Trace
+from relgraph.runtime import without_cudnn_attention
 
 
 def attend(
@@ -22,11 +24,40 @@ def attend(
     """Multi-head attention of ``[B, T, d]`` over ``[B, N, d]``; ``mask`` [B, N] marks real keys."""
     query, key, value = (split_heads(x, heads) for x in (query, key, value))
     mask = None if mask is None else mask[:, None, None].bool()
+    return _attend_by_head(query, key, value, mask, causal).transpose(1, 2).flatten(2)
+
+
+def attend_from_beams(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """One step's attention of ``[images * beams, d]`` over ``[images, heads, N, d / heads]``.
+
+    ``bias`` is added to the logits. A step is mostly overhead, so each reshaping is one operation.
+    """
+    shape, query = query.shape, beams_by_head(query, *key.shape[:2])
+    summary = _attend_by_head(query, key, value, bias, False)
+    if not torch.compiler.is_compiling() and summary.stride() == query.stride():
+        return summary.as_strided(shape, (shape[1], 1))
+    return summary.transpose(1, 2).reshape(shape)
+
+
+def beams_by_head(x: Tensor, images: int, heads: int) -> Tensor:
+    """``[images * beams, d]`` to ``[images, heads, beams, d / heads]``."""
+    rows, width = x.shape
+    beams, size = rows // images, width // heads
+    return x.contiguous().as_strided((images, heads, beams, size), (beams * width, size, width, 1))
+
+
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to add to attention's logits, so that it sees only where ``mask`` is True."""
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+
+
+def _attend_by_head(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+) -> Tensor:
     if query.is_cpu and query.dtype == torch.bfloat16:
-        summary = _attend_by_products(query, key, value, mask, causal)
-    else:
-        summary = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
-    return summary.transpose(1, 2).flatten(2)
+        return _attend_by_products(query, key, value, mask, causal)
+    with without_cudnn_attention():
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
 
 
 def _attend_by_products(
@@ -36,8 +67,8 @@ def _attend_by_products(
     logits = query @ key.contiguous().mT * query.size(-1) ** -0.5
     if causal:
         mask = torch.ones(logits.shape[-2:], dtype=torch.bool).tril()
-    if mask is None:
-        return logits.softmax(-1) @ value
+    if mask is None or mask.is_floating_point():
+        return (logits if mask is None else logits + mask).softmax(-1) @ value
     weights = logits.masked_fill(~mask, torch.finfo(logits.dtype).min).softmax(-1)
     return (weights * mask) @ value  # without any real key, zeros
 
@@ -64,6 +95,15 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 Projected = tuple[list[tuple[Tensor, Tensor]], Tensor | None]  # keys and values by branch; the mask
+
+
+class Regions(NamedTuple):
+    """Keys and values as a search reads them, with all branches side by side."""
+
+    keys: list[Tensor]  # one [images, branches * heads, N, size]; if additive, one a branch
+    values: list[Tensor]
+    bias: Tensor | None  # for the padding
+    scores: Sequence[Tensor] = ()  # if additive, each branch's u
 
 
 class RegionAttention(nn.Module):
@@ -114,6 +154,31 @@ class RegionAttention(nn.Module):
             weights = (self._weights(i, queries[i], key, mask) for i, (key, _) in enumerate(pairs))
             trace.attention.append(torch.stack([packing.pack(w) for w in weights], dim=1))
         return self._mix(summaries, h, trace)
+
+    def _lay_out(self, memory: Memory) -> Regions:
+        pairs, mask = self._project(memory)
+        keys, values = zip(*pairs, strict=True)
+        bias = None if mask is None else as_bias(mask[:, None].bool(), keys[0].dtype)
+        if self._additive:
+            cast = [[x.to(keys[0]) for x in own] for own in (values, self.score)]
+            return Regions([key[:, None] for key in keys], cast[0], bias, cast[1])
+        key, value = ([split_heads(x, self.heads) for x in own] for own in (keys, values))
+        return Regions(
+            [torch.cat(key, 1)], [torch.cat(value, 1)], bias if bias is None else bias[:, None]
+        )
+
+    def _glance(self, h: Tensor, regions: Regions) -> Tensor:
+        """As :meth:`_read`, for one step's ``[images * beams, d]``, in fewer operations."""
+        (keys, values, bias, scores), queries, count = regions, self.queries(h), len(self._branches)
+        if not self._additive:
+            found = attend_from_beams(queries, keys[0], values[0], bias)
+            return self._mix(list(found.chunk(count, -1)), h, None) if count > 1 else found
+        queries, summaries = queries.view(len(keys[0]), -1, 1, queries.size(-1)), []
+        for branch, query in enumerate(queries.chunk(count, -1) if count > 1 else [queries]):
+            logits = tanh_of_sum(query, keys[branch]) @ scores[branch]
+            weights = (logits if bias is None else logits + bias).softmax(-1)
+            summaries.append(weights.bmm(values[branch]).flatten(0, 1))
+        return self._mix(summaries, h, None)
 
     def _attend(
         self, branch: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
@@ -181,7 +246,7 @@ class DynamicMixtureAttention(RegionAttention):
         logits = self.gate(torch.cat([x, m, h.to(x.dtype)], dim=-1))
         if trace:
             trace.gate_logits.append(logits)
-        return m + logits.sigmoid() * (x - m)
+        return m.lerp(x, logits.sigmoid())
 
 
 MakeAttention = Callable[[int, int | None], RegionAttention]

@@ -1,12 +1,13 @@
-"""Faster linear layers, dropout and tanh for the CPU.
+"""Faster linear layers, dropout and tanh, mostly for the CPU.
 
 Every private PyTorch call of the networks is here, each with a stock one to fall back on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LEVELS = 2**16
+POINTWISE = [0, 0], [1, 1], [1, 1], 1  # a convolution's padding, stride, dilation and groups
 MANY = 2**12  # numbers; for fewer, the extra calls cost more than they save
 
 
@@ -23,7 +25,7 @@ _tanh_backward = getattr(torch.ops.aten, "tanh_backward", lambda slope, y: slope
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 @cache
@@ -69,6 +71,13 @@ def tanh(x: Tensor) -> Tensor:
     return x.tanh()
 
 
+def tanh_of_sum(small: Tensor, large: Tensor) -> Tensor:
+    """``tanh(small + large)``, without gradients and with one new tensor."""
+    if eager_on_cpu(large) and large.dtype == torch.float32 and large.numel() >= MANY:
+        return (small + small).add(large, alpha=2).sigmoid_().mul_(2).sub_(1)
+    return (small + large).tanh_()
+
+
 def _tanh(x: Tensor) -> Tensor:
     return (x + x).sigmoid_().mul_(2).sub_(1)
 
@@ -86,10 +95,15 @@ class _Tanh(torch.autograd.Function):
 
 
 LARGE = 2**22  # multiplications; below this, preparing a oneDNN kernel costs more than it saves
+LARGE_LAYER = 2**18  # weights; the same, for a packed kernel
 FEWEST_ROWS = 16  # fewer take as long, since the weights must be read
 
 Tape = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
 _shared: ContextVar[dict[Tensor, tuple[Tensor, Tape]] | None] = ContextVar("shared", default=None)
+Product = Callable[[Tensor], Tensor]
+Prepared = dict[object, Any]
+_prepared: ContextVar[Prepared | None] = ContextVar("prepared", default=None)
+_packing_works: dict[object, bool] = {}  # for each kind of product that has been tried
 
 
 class Linear(nn.Linear):
@@ -100,22 +114,25 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear``, but faster in fp32 on a CPU and inside :func:`shared_weight_gradients`.
+    """``F.linear``, but faster in fp32 on a CPU, and inside the two contexts below.
 
     ``F.linear`` uses MKL, which has half of oneDNN's speed on AMD's processors with AVX-512.
     """
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     if not torch.is_grad_enabled():
-        return _product(x, weight, bias)
+        kept = _prepared.get()
+        if kept is None or type(weight) is not nn.Parameter or type(bias) is Tensor:
+            return _product(x, weight, bias)
+        if (layer := kept.get(key := (weight, bias, _product_dtype(weight)))) is None:
+            layer = kept[key] = _Layer(*key)
+        return layer(x)
     if (shared := _shared.get()) is None:
         fast = _suits_onednn(x, weight)
         return _Product.apply(x, weight, bias, None) if fast else F.linear(x, weight, bias)
     if weight not in shared:
-        kind, tape = x.device.type, Tape()
-        mixed = kind != "meta" and torch.is_autocast_enabled(kind)
-        cast = weight.to(torch.get_autocast_dtype(kind)) if mixed else weight
-        shared[weight] = _Collect.apply(cast, tape), tape
+        tape = Tape()
+        shared[weight] = _Collect.apply(weight.to(_product_dtype(weight)), tape), tape
     weight, tape = shared[weight]
     return _Product.apply(x.to(weight.dtype), weight, bias, tape)
 
@@ -131,6 +148,98 @@ def shared_weight_gradients() -> Iterator[None]:
         yield
     finally:
         _shared.reset(token)
+
+
+@contextmanager
+def prepared_weights(kept: Prepared | None = None) -> Iterator[None]:
+    """Cast and lay out each layer's weights once, for all its products without gradients here.
+
+    That may take as much memory again. To use them in a later context too, give both the same
+    ``kept``; the weights must not change in between.
+    """
+    kept = _prepared.get() if kept is None else kept
+    token = _prepared.set({} if kept is None else kept)
+    try:
+        yield
+    finally:
+        _prepared.reset(token)
+
+
+def by_token(function: Product, tokens: Tensor, table: nn.Embedding) -> Tensor:
+    """``function(table(tokens))``. With prepared weights, a CPU computes each token's row once."""
+    kept = _prepared.get() if eager_on_cpu(tokens) and not torch.is_grad_enabled() else None
+    if kept is None:
+        return function(table(tokens))
+    if (key := (function, _product_dtype(table.weight))) not in kept:
+        width, words = function(table(tokens[:1])), table.num_embeddings
+        kept[key] = width.new_empty(words, width.size(1)), torch.zeros(words, dtype=torch.bool)
+    rows, known = kept[key]
+    if len(new := tokens[~known[tokens]].unique()):
+        rows[new], known[new] = function(table(new)), True
+    return rows.index_select(0, tokens)
+
+
+def _product_dtype(weight: Tensor) -> torch.dtype:
+    kind = "cpu" if weight.is_cpu else weight.device.type
+    mixed = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if mixed else weight.dtype
+
+
+class _Layer:
+    """A linear layer whose weights stand still."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight, self.bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
+        self.transposed = self.weight.t()
+        self.last: object = None
+        self.packed: dict[object, Product | None] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not eager_on_cpu(x):
+            if x.dim() != 2:
+                return F.linear(x, self.weight, self.bias)
+            if self.bias is None:
+                return x.mm(self.transposed)
+            return torch.addmm(self.bias, x, self.transposed)
+        x = x if x.dtype == self.weight.dtype else x.to(self.weight.dtype)
+        work = x.shape, torch.get_num_threads()  # which decide oneDNN's layout
+        if work == self.last and work not in self.packed:
+            if len(self.packed) == 2:  # DUPLEX has two searches
+                del self.packed[next(iter(self.packed))]
+            self.packed[work] = self._pack(x, work)
+        self.last, packed = work, self.packed.get(work)
+        return packed(x) if packed else _product(x, self.weight, self.bias)
+
+    def _pack(self, x: Tensor, work: object) -> Product | None:
+        """Given a layout that it did not want, the kernel is right but fifty times as slow."""
+        kind = work, len(self.weight), x.dtype, self.bias is None
+        large = x.numel() and self.weight.numel() >= LARGE_LAYER
+        if not (large and torch.backends.mkldnn.enabled and _packing_works.get(kind, True)):
+            return None
+        try:
+            packed = _as_convolution(self.weight, self.bias, x.shape)
+            if kind not in _packing_works:
+                packed(x)  # makes the kernel
+                plain = timeit(lambda: _product(x, self.weight, self.bias), number=1)
+                _packing_works[kind] = timeit(lambda: packed(x), number=1) < 10 * plain
+        except (AttributeError, RuntimeError, TypeError):
+            _packing_works[kind] = False
+        return packed if _packing_works[kind] else None
+
+
+def _as_convolution(weight: Tensor, bias: Tensor | None, shape: torch.Size) -> Product:
+    """A product as a 1 x 1 convolution over a line of pixels: oneDNN's fastest for a few rows."""
+    (outputs, size), rows = weight.shape, shape[:-1].numel()
+    line, strides = (1, size, 1, rows), (rows * size, 1, rows * size, size)
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight[..., None, None], *POINTWISE, line)
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+
+    def product(x: Tensor) -> Tensor:
+        pixels = x.contiguous().as_strided(line, strides)
+        y = convolve(pixels, packed, bias, *POINTWISE, "none", [], "")
+        return y.transpose(1, 3).reshape(*shape[:-1], outputs)
+
+    return product
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:

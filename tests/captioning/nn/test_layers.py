@@ -69,13 +69,13 @@ def test_the_cells_equal_torchs():
     ours, theirs = GRUCell(5, 4), nn.GRUCell(5, 4)
     theirs.weight_ih, theirs.bias_ih = ours.from_input.parameters()
     theirs.weight_hh, theirs.bias_hh = ours.from_state.parameters()
-    torch.testing.assert_close(ours(x, [h])[0], theirs(x, h))
+    torch.testing.assert_close(ours([x], [h])[0], theirs(x, h))
 
     ours, theirs = LSTMCell(5, 4), nn.LSTMCell(5, 4)
     rows = torch.arange(16).view(4, 4)[[0, 1, 3, 2]].flatten()  # torch has the candidate third
     theirs.weight_ih.data, theirs.weight_hh.data = ours.project.weight[rows].split([5, 4], dim=1)
     theirs.bias_ih.data, theirs.bias_hh.data = ours.project.bias[rows], torch.zeros(16)
-    torch.testing.assert_close(ours(x, [h, c]), list(theirs(x, (h, c))))
+    torch.testing.assert_close(ours([x], [h, c]), list(theirs(x, (h, c))))
 
 
 def test_the_lstm_decoder_and_its_gradients_equal_a_plain_loop(build, graphs, collate, paths):
@@ -115,5 +115,5 @@ def test_the_refiner_equals_a_plain_loop(build):
         weights = [(attention.query(h[t]) @ kv[:24] / 24**0.5 + bias).exp() for kv, bias in seen]
         c = sum(w * kv[24:] for w, (kv, _) in zip(weights, seen, strict=True)) / sum(weights)
         g = refiner.gate(torch.cat([c, h[t]])).sigmoid()
-        third, _ = refiner.cell(g * c + (1 - g) * h[t], [h[t], h[t]])
+        third, _ = refiner.cell([g * c + (1 - g) * h[t]], [h[t], h[t]])
         torch.testing.assert_close(revised[t], h[t] + refiner.out(third))

@@ -1,0 +1,153 @@
+"""Steps of fixed shapes, which take fewer operations than the plain ones and compile whole."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from captioning.config import SearchConfig
+from captioning.data.packing import Packing
+from captioning.nn.decoders import Decoder
+from captioning.nn.decoders.duplex import FixedDraft, Refiner
+from captioning.nn.layers.memory import Memory
+from captioning.search.steppers import fused
+
+KEPT_SHAPES = 4  # for each decoder; each holds a search's keys and caches
+
+_spare: "weakref.WeakKeyDictionary[Decoder, dict[object, State]]" = weakref.WeakKeyDictionary()
+
+
+class State(NamedTuple):
+    """Every tensor that a step reads, but for the weights."""
+
+    decoder: Any
+    memory: Memory  # without its regions, which the decoder's state has
+    draft: FixedDraft | None = None
+
+    def select(self, rows: Tensor) -> "State":
+        return State(self.decoder.select(rows), self.memory, self.draft)
+
+
+class Fixed:
+    """As :class:`Primary` or, with a ``refiner``, as :class:`Revision`."""
+
+    def __init__(
+        self, decoder: Decoder, refiner: Refiner | None, state: State, config: SearchConfig
+    ) -> None:
+        self.parts, self.state = (decoder, refiner, config), state
+
+    def step(self, tokens: Tensor) -> Tensor:
+        log_probs, self.state = _advance(*self.parts, tokens, self.state)
+        return log_probs
+
+    def select(self, rows: Tensor) -> None:
+        self.state = self.state.select(rows)
+
+
+class Compiled(Fixed):
+    """From the second word on, one compiled graph chooses the beams and takes the step.
+
+    A CUDA graph replays at fixed addresses, so the state lives in buffers that the step
+    overwrites, and that the next search of the same shapes takes over.
+    """
+
+    rows: Tensor | None = None  # chosen since the last step
+    beams = 0  # of the buffers, once there are any
+    started = False
+
+    def select(self, rows: Tensor) -> None:
+        self.rows = rows if self.rows is None else self.rows[rows]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        rows, self.rows = self.rows, None
+        if tokens.size(1) != self.beams:
+            if rows is not None:
+                super().select(rows)
+            if not self.started:
+                self.started = True
+                return super().step(tokens)
+            self.beams, self.state, rows = tokens.size(1), self._in_buffers(), None
+        rows = torch.arange(tokens.numel(), device=tokens.device) if rows is None else rows
+        step = _compiled(tokens.is_cuda)
+        return step(*self.parts, tokens, rows, self.state).clone()  # a replay overwrites its own
+
+    def _in_buffers(self) -> State:
+        spare, leaves = _spare.setdefault(self.parts[0], {}), tree_leaves(self.state)
+        shapes = tuple(None if x is None else (x.shape, x.dtype, x.device) for x in leaves)
+        if buffers := spare.pop(shapes, None):
+            _overwrite(buffers, self.state)
+        else:
+            buffers = tree_map_only(Tensor, _buffer, self.state)
+        weakref.finalize(self, _keep, spare, shapes, buffers)
+        return buffers
+
+
+def fixed_stepper(
+    decoder: Decoder,
+    refiner: Refiner | None,
+    start: Any,
+    memory: Memory,
+    draft: FixedDraft | None,
+    config: SearchConfig,
+) -> Fixed:
+    state = State(start, Memory({}, None, memory.matches, memory.words), draft)
+    return (Compiled if config.compile else Fixed)(decoder, refiner, state, config)
+
+
+def _advance(
+    decoder: Decoder, refiner: Refiner | None, config: SearchConfig, tokens: Tensor, state: State
+) -> tuple[Tensor, State]:
+    (images, beams), draft = tokens.shape, state.draft
+    hidden, moved = decoder._step_fixed(tokens, state.decoder)
+    if refiner is not None and draft is not None:
+        revised, third, draft = refiner._step_fixed(hidden, draft)
+        if refiner.feedback is not None:
+            moved = moved.corrected(refiner.feedback(third))
+        beams *= 2  # one product for both paths reads the output layer once
+        hidden = torch.cat([hidden, revised], dim=1).view(images * beams, -1)
+    logits = decoder.scores(hidden, Packing((images, beams)), state.memory)
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    if draft is None:
+        return log_probs.view(images, beams, -1), State(moved, state.memory)
+    first, second = log_probs.view(*tokens.shape, 2, -1).unbind(2)
+    return fused(first, second, config), State(moved, state.memory, draft)
+
+
+def _advance_in_place(
+    decoder: Decoder,
+    refiner: Refiner | None,
+    config: SearchConfig,
+    tokens: Tensor,
+    rows: Tensor,
+    state: State,
+) -> Tensor:
+    log_probs, moved = _advance(decoder, refiner, config, tokens, state.select(rows))
+    _overwrite(state, moved)
+    return log_probs
+
+
+@cache
+def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
+    return torch.compile(_advance_in_place, mode="reduce-overhead" if on_gpu else None)
+
+
+def _overwrite(buffers: State, state: State) -> None:
+    for old, new in zip(tree_leaves(buffers), tree_leaves(state), strict=True):
+        if old is not new:
+            old.copy_(new)
+
+
+def _buffer(tensor: Tensor) -> Tensor:
+    buffer = tensor.detach().clone(memory_format=torch.contiguous_format)
+    torch._dynamo.mark_static_address(buffer, guard=False)
+    return buffer
+
+
+def _keep(spare: dict[object, State], shapes: object, buffers: State) -> None:
+    spare[shapes] = buffers
+    if len(spare) > KEPT_SHAPES:
+        del spare[next(iter(spare))]
