@@ -8,6 +8,7 @@ from relgraph.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from relgraph import nn, training
+    from relgraph.devices import use_device
     from relgraph.drawing.figure import draw_graph
     from relgraph.geometry import prune_edges
     from relgraph.graph import EDGE
@@ -54,6 +55,7 @@ __all__ = [
     "train_relations",
     "training",
     "triplets",
+    "use_device",
 ]
 
 __getattr__, __dir__ = lazy_exports(
@@ -81,5 +83,6 @@ __getattr__, __dir__ = lazy_exports(
         "train_relations": "relations.train",
         "training": "training",
         "triplets": "labelling.triplets",
+        "use_device": "devices",
     },
 )

@@ -27,6 +27,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    if not config.option.markexpr.startswith("cuda"):  # the others feed models rows on the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        torch.cuda.is_available = lambda: False  # in case an import has counted the GPUs already
     if hasattr(config, "workerinput"):  # under `-n`, workers and their subprocesses share the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +27,7 @@ def test_json_has_a_row_for_each_task():
         ("updown", "xe", "fp32", None),
         ("updown", "beam", "fp32", None),
     ]
+    assert [row["synchronisations"] for row in rows] == [0, 5]
     assert all(row["parameters"] > 4e7 and row["matmul_share"] > 0 for row in rows)
 
 
@@ -46,3 +48,17 @@ def test_the_table_gives_the_geometric_mean_of_the_model_rows(monkeypatch):
     assert "| AoANet | beam search | fp32 | 8.0x |" in text
     assert "over 2 model rows: 4.0x in geometric mean, and at least 2.0x" in text
     assert "Up-Down 2.0M (peer 3.0M)" in text
+
+
+def test_the_counter_tells_views_kernels_and_waits_apart(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    from benchmarking.counter import counting
+
+    x = torch.arange(6)
+    with counting() as counts:
+        y = x.view(2, 3) + 1  # a view and a kernel
+        y[y > 2]  # two kernels, and a wait for the size
+        x[x]  # a kernel
+        y.cpu().nonzero().tolist()  # one wait; the rest is the host's work
+    assert (counts.kernels, counts.synchronisations) == (4, 2)
+    assert counts.operations == 5

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import relgraph.cli
+from relgraph.io.shards import Shard
+from relgraph.io.store import list_shards
 from relgraph.training.run import Run
 
 WORKER = Path(__file__).with_name("two_processes.py")
@@ -107,7 +109,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def both(folder, relation_file):
+def both(folder, relation_file, write_photos, region_flags):
     """For each job, what each of the two processes saw."""
     jobs = {name: training(folder, name, flags) for name, flags in JOBS.items()}
     jobs |= dict.fromkeys(("interrupted", "resumed"), training(folder, "resumed", ALL_STAGES))
@@ -118,18 +120,20 @@ def both(folder, relation_file):
     jobs["scores"] = scoring(folder, "test", "two.json")
     jobs["relations"] = ["relgraph", "train", "--config=motifs", f"--relations={relation_file}"]
     jobs["relations"] += ["--model.width=8", "--xe.epochs=1", f"--out={folder}/relations"]
+    photos = sorted(write_photos(folder / "photos", 9).iterdir())
+    photos[0].write_text("broken")
+    (folder / "photos.csv").write_text("".join(f"{p.name},a {p.stem} photo\n" for p in photos))
+    data = [f"--captions={folder}/photos.csv", f"--photos={folder}/photos", *region_flags]
+    jobs["photos"] = training(folder, "extracted", [*data, "--splits.train=[train,val,test]"])
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    settings = {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-P", WORKER, folder]  # -P: tests/captioning would hide the package
     subprocess.run(command, env=os.environ | settings, check=True, timeout=600)
     seen = [torch.load(folder / f"{rank}.pt") for rank in range(2)]
     return {name: [process[name] for process in seen] for name in jobs}
 
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(torch.cuda.is_available(), reason="one process would use the GPU"),
-]
+pytestmark = pytest.mark.slow
 
 
 def test_the_gradients_are_those_of_one_process(both, folder):
@@ -184,3 +188,10 @@ def test_both_validate_with_the_same_batch_statistics(both):
     first, second = (process["out"] for process in both["normed"])
     assert any(json.loads(first.splitlines()[0]))
     assert first == second
+
+
+def test_each_process_extracts_a_share_of_the_photos(both, folder):
+    assert [process["status"] for process in both["photos"]] == [0, 0]
+    assert "00.png" in both["photos"][0]["err"]
+    shards = [Shard(path).ids() for path in list_shards(folder / "extracted/stores/0")]
+    assert sorted(shards) == [[f"0{n}.png" for n in range(first, 9, 2)] for first in (1, 2)]

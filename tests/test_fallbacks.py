@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from captioning.data.batch import collate_scenes
 from captioning.nn.layers import fast
+from relgraph import devices, runtime
 from relgraph import graph as graphs
-from relgraph import runtime
 from relgraph.nn import GatedGCNConv, edgewise
 
 
@@ -46,11 +46,12 @@ def test_graphs(monkeypatch, random_graph):
 def test_shared_batches_and_the_choice_of_precision(monkeypatch, random_graph):
     without = SimpleNamespace(**vars(torch) | {"UntypedStorage": None, "cpu": None})
     monkeypatch.setattr(runtime, "torch", without)
+    monkeypatch.setattr(devices, "torch", without)
     scenes = collate_scenes([random_graph(3, 2)], True)
     shared = scenes.share_memory()
     assert shared.x.is_shared()
     assert shared.x.equal(scenes.x)
-    assert runtime.choose_dtype("auto", torch.device("cpu")) == torch.float32
+    assert devices.choose_dtype("auto", torch.device("cpu")) == torch.float32
 
 
 def test_the_graph_layer(monkeypatch):

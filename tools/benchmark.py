@@ -14,17 +14,18 @@ from pathlib import Path
 import torch
 from benchmarking.meter import Result, measure
 from benchmarking.peer import CONFIGS as PEER_MODELS
-from benchmarking.report import MODELS, STEPS, Row, markdown
+from benchmarking.report import MODELS, STEPS, Row, described, markdown
 from benchmarking.workload import PAPER_BATCH, Case
 
-from relgraph.runtime import choose_dtype
+from relgraph import InputError
+from relgraph.devices import DTYPES, choose_dtype, default_device, precision_name, use_device
 
-TASKS = (*STEPS, "reward", "explicit", "memory", "loader")
+TASKS = (*STEPS, "reward", "explicit", "memory", "loader", "photo")
 # Both sides are faster where glibc keeps freed memory, and does not fault it in again every step.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_MMAP_THRESHOLD_": "4000000000"}
 PEER_FILES = ("captioning/models/AoAModel.py", "cider/pyciderevalcap")
 PEER_PACKAGES = ("six", "yacs")
-QUICK_TURNS = 21  # for what takes milliseconds
+QUICK_TURNS, PHOTO_TURNS = 21, 12
 
 
 class Benchmark:
@@ -54,20 +55,34 @@ class Benchmark:
             yield self._loader()
         if options.photos:
             yield self._extraction()
+        if options.photos and "photo" in options.task:
+            yield self._photo()
 
     def _compare(self, case: Case, precisions: Sequence[str], peer_has_it: bool) -> Iterator[Row]:
-        cases = [replace(case, precision=precision) for precision in precisions]
-        if compared := peer_has_it and self.options.peer:
-            cases.append(replace(case, peer=self.options.peer.resolve()))
-        results = measure(cases, self.clock, count=case.task in STEPS)
-        theirs = results.pop() if compared else None
-        for own, ours in zip(cases, results, strict=False):
-            row = _row(own, **_figures(own, ours))
-            if ours.operations:
-                row["matmul_share"] = ours.operations / ours.seconds / self.rates[own.precision]
-            if theirs:
-                row |= {f"peer_{key}": value for key, value in _figures(own, theirs).items()}
-                row["ratio"] = theirs.seconds / ours.seconds
+        """Ours in each precision, and all that it is compared with, take turns."""
+        options = self.options
+        cases = {(p, ""): replace(case, precision=p) for p in precisions}
+        if options.before:
+            cases |= {
+                (p, "before_"): replace(own, before=options.before) for (p, _), own in cases.items()
+            }
+        if peer_has_it and options.peer:
+            cases["fp32", "peer_"] = replace(case, peer=options.peer)
+            if case.device == "cpu" and "fp32" in precisions and case.task in STEPS:
+                cases["fp32", "stock_"] = replace(case, onednn=False)
+        measured = measure(list(cases.values()), self.clock, count=case.task in STEPS)
+        results = dict(zip(cases, measured, strict=True))
+        for precision in precisions:
+            ours = results[precision, ""]
+            row = _row(cases[precision, ""], **_figures(case, ours))
+            if ours.flops:
+                row["matmul_share"] = ours.flops / ours.seconds / self.rates[precision]
+            if before := results.get((precision, "before_")):
+                row |= _figures(case, before, "before_") | {"gain": before.seconds / ours.seconds}
+            if peer := results.get(("fp32", "peer_")):
+                row |= _figures(case, peer, "peer_") | {"ratio": peer.seconds / ours.seconds}
+                if stock := results.get((precision, "stock_")):
+                    row["stock_ratio"] = peer.seconds / stock.seconds
             yield row
 
     def _matmul(self, precision: str) -> Row:
@@ -102,36 +117,54 @@ class Benchmark:
         [result] = measure([case], self.clock)
         return _row(case, model=None, seconds_per_photo=result.seconds / case.batch, **result.notes)
 
+    def _photo(self) -> Row:
+        """On one core, with another photo in each turn."""
+        case = replace(self.case, task="photo", batch=1, turns=PHOTO_TURNS, threads=1)
+        case = replace(case, photos=self.options.photos)
+        ours, vlm = measure([case, replace(case, model="vlm")], self.clock)
+        times = {"seconds_per_photo": ours.seconds, "vlm_seconds_per_photo": vlm.seconds}
+        return _row(case, model=None, **times, share=ours.seconds / vlm.seconds, **ours.notes)
+
 
 def _row(case: Case, **values: object) -> Row:
     names = {"model": case.model, "task": case.task, "precision": case.precision}
     return names | {"batch": case.batch, "ratio": None} | values
 
 
-def _figures(case: Case, result: Result) -> Row:
+def _figures(case: Case, result: Result, whose: str = "") -> Row:
     rate = case.batch / result.seconds
-    return {"images_per_second": rate, "peak_mb": result.memory, "parameters": result.parameters}
+    figures = {"images_per_second": rate, "peak_mb": result.memory, "parameters": result.parameters}
+    figures |= vars(result.counts) if result.counts else {}
+    return {whose + key: value for key, value in figures.items()}
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--device", choices=("cpu", "cuda"), help="default: the GPU, if there is one")
+    add("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
+    add("--before", type=Path, metavar="DIR", help="another checkout of this project")
     add("--peer", type=Path, metavar="DIR", help="a checkout of ImageCaptioning.pytorch")
     add("--json", action="store_true", help="print a list of rows")
     add("--model", nargs="+", choices=MODELS, default=list(MODELS))
     add("--task", nargs="*", choices=TASKS, default=TASKS)
-    add("--precision", nargs="+", choices=("fp32", "bf16"), help="default: all that the device has")
+    add("--precision", nargs="+", choices=("auto", *DTYPES), help="default: fp32 and auto")
     add("--batch", type=int, help="images; default: 10 on a CPU, 50 on a GPU")
     add("--repeats", type=int, default=5, help="timed turns, after one to warm up")
-    add("--compile", action="store_true", help="train with runtime.compile")
-    add("--photos", type=Path, metavar="DIR", help="also time extraction, on these photos")
+    add("--compile", action="store_true", help="set runtime.compile and search.compile")
+    add("--photos", type=Path, metavar="DIR", help="also time extraction and a whole caption")
     add("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     options = parser.parse_args(arguments)
 
-    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU")
+    try:
+        use_device(options.device)
+        options.device = str(device := default_device())
+    except InputError as error:
+        parser.error(str(error))
+    if device.type not in ("cpu", "cuda"):
+        parser.error("only a CPU or a CUDA GPU can be timed")
+    if options.before and not (options.before / "tools/benchmarking/ours.py").is_file():
+        parser.error(f"{options.before}: not a checkout of this project")
+    options.before, options.peer = (p and p.resolve() for p in (options.before, options.peer))
     if options.batch is None:
         options.batch = 10 if options.device == "cpu" else PAPER_BATCH
     if min(options.batch, options.repeats) < 1:
@@ -144,8 +177,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"{options.peer}: lacks {name}; clone it with --recurse-submodules")
         if missing := [name for name in PEER_PACKAGES if not importlib.util.find_spec(name)]:
             parser.error(f"the peer needs more packages: pip install {' '.join(missing)}")
-    has_bf16 = choose_dtype("auto", torch.device(options.device)) == torch.bfloat16
-    options.precision = options.precision or ["fp32", "bf16"][: 1 + has_bf16]
+    dtypes = (choose_dtype(name, device) for name in options.precision or ("fp32", "auto"))
+    options.precision = list(dict.fromkeys(map(precision_name, dtypes)))
     return options
 
 
@@ -155,11 +188,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for row in Benchmark(options, Path(folder)).rows():
             rows.append(row)
-            names = " ".join(filter(None, (row["model"], row["task"], row["precision"])))
-            rate = (
-                f"  {row['images_per_second']:,.1f} images/s" if "images_per_second" in row else ""
-            )
-            print(f"{time.monotonic() - started:4.0f} s  {names}{rate}", file=sys.stderr)
+            print(f"{time.monotonic() - started:4.0f} s  {described(row)}", file=sys.stderr)
     hardware = f"CPU, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
     setting = (
         f"{hardware if options.device == 'cpu' else torch.cuda.get_device_name()}; "

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captioning.data.readers import read_catalogue
+from relgraph.devices import default_device
 from relgraph.files import read_text
 from relgraph.geometry import iou
 from relgraph.io.ids import ByImage
@@ -38,7 +39,7 @@ from relgraph.regions.config import OWL_VIT, PRESETS, SIGLIP, DetectorConfig
 from relgraph.regions.namer import CANDIDATES, KINDS, Candidates, Namer
 from relgraph.regions.prompted import PromptedDetector
 from relgraph.regions.words import STARTER, default_names, file_name, name_vectors, save_vectors
-from relgraph.runtime import default_device, progress
+from relgraph.runtime import progress
 from relgraph.training.run import load_tensors, save_tensors
 
 LISTED = default_names()

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig, SearchConfig
 from captioning.runs.location import locate_all
+from relgraph.cli.checks import config_given, require_paths, require_runs, require_stores
 from relgraph.cli.console import JSON_FLAG, OVERWRITE_FLAG, SEVERAL, Command, CommandLine, Settings
 from relgraph.cli.help import describe_settings
+from relgraph.hub import is_hub_name
 from relgraph.regions.config import SIGLIP
 from relgraph.settings import load_task_config, override
 
@@ -25,7 +27,7 @@ OFFICIAL_FLAG = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     about = "Caption or find photos, and train and score the models."
-    line = CommandLine("captioning", about, _find)
+    line = CommandLine("captioning", about, _find, _check)
 
     search = Settings([SearchConfig], "search", _search_in_use)
 
@@ -105,7 +107,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     line.add_export("a captioner's or a retriever's run")
     line.allow_plugins("caption", "search", "train", "eval", "check", "export")
+    line.allow_device("demo", "caption", "search", "train", "eval")
+    line.allow_device("check", default="cpu")
     return line.run(argv)
+
+
+def _check(command: str, given: Namespace) -> None:
+    get, photos = vars(given).get, getattr(given, "photos", None)
+    runs = get("model") or get("run")
+    if command == "search":  # a lone word is its sentence, and so may be the last of the photos
+        runs, photos = given.query and given.run, photos and photos[:1]
+    sources = get("sources", [])  # a graph file that is missing stops no other
+    sources = [name for name in sources if not (name.lower().endswith(".json") and sources[1:])]
+    require_paths(sources, photos, *map(get, ("images", "captions", "entities")))
+    require_stores(None if photos else get("store"))
+    require_runs(runs, "starter")
+    if command in ("caption", "eval") and given.flags:
+        if not (given.plugin or any(map(is_hub_name, runs or ()))):
+            _search_in_use(given)
+    elif command in ("train", "check"):
+        config = config_given(TASKS, "captioning", given)
+        if config and command == "train" and not (given.captions or photos or given.store):
+            require_paths(*([source.captions, source.photos] for source in config.data))
 
 
 def _search_in_use(given: Namespace) -> list[str]:
@@ -133,6 +156,7 @@ def experiments_main(argv: Sequence[str]) -> int:
     add("--report", action="store_true", help="run nothing, and report on what is finished")
     add("--overwrite", **OVERWRITE_FLAG)
     line.allow_plugins("experiments")
+    line.allow_device("experiments", default="a GPU that no other process here has taken")
     return line.run(["experiments", *argv])
 
 

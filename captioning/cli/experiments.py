@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import count, groupby
 from pathlib import Path
+from socket import gethostname
 
-from filelock import Timeout
+import torch
+from filelock import FileLock, Timeout
 
 from captioning.config import Split
 from captioning.experiments.plan import Plan, Row
 from captioning.experiments.report import require_room, write_report
 from captioning.experiments.scoring import finish_row, score_file
+from relgraph.devices import chosen_device, use_device
 from relgraph.errors import InputError
 from relgraph.training.cluster import processes
 
@@ -35,10 +39,25 @@ def run_experiments(
     plan = Plan(file, out / "runs")
     require_room(plan, split, out, overwrite)
     batches = list(_jobs(plan.select(only), seeds))
-    failures = [] if report else _work(plan, batches, split, out)
+    with nullcontext() if report else own_gpu(out):
+        failures = [] if report else _work(plan, batches, split, out)
     print(write_report(plan, split, out))
     if failures:
         raise InputError("\n  ".join(["these did not finish:", *failures]))
+
+
+@contextmanager
+def own_gpu(out: Path) -> Iterator[None]:
+    """Unless one was chosen, use the first GPU that the fewest processes on ``out`` have taken."""
+    gpus = 0 if chosen_device() or not torch.cuda.is_available() else torch.cuda.device_count()
+    with ExitStack() as held:
+        for turn in count() if gpus > 1 else ():
+            with suppress(Timeout):
+                held.enter_context(FileLock(out / f".gpu-{gethostname()}-{turn}.lock", timeout=0))
+                use_device(f"cuda:{turn % gpus}")
+                held.callback(use_device, None)
+                break
+        yield
 
 
 def _jobs(rows: Sequence[Row], seeds: int | None) -> Iterator[list[Job]]:

@@ -43,6 +43,14 @@ class Packing(Movable):
         places = torch.arange(size, device=device) if self.index is None else self.index
         return places // (size // self.shape[0])
 
+    def _repeated(self, times: int) -> "Packing":
+        """For that many copies of the rows, one after another."""
+        shape = (times * self.shape[0], *self.shape[1:])
+        if self.index is None or self.mask is None:
+            return Packing(shape)
+        index = torch.cat([self.index + copy * self.mask.numel() for copy in range(times)])
+        return Packing(shape, index, torch.cat([self.mask] * times))
+
 
 @dataclass
 class Sequences(Movable):

@@ -28,6 +28,7 @@ from relgraph.recipe import Recipe
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extraction import fill_store
 from relgraph.splits import fingerprint, shuffled
+from relgraph.training.cluster import processes, together
 
 log = logging.getLogger(__name__)
 
@@ -182,6 +183,35 @@ def load_examples(
     if source.entities:
         _add_entities(examples, source.entities)
     return examples
+
+
+def extract_together(
+    source: CaptionSet, splits: Sequence[str], recipe: Recipe, val_share: float = HELD_OUT_SHARE
+) -> None:
+    """Let each of several processes store a share of the photos that ``load_examples`` needs.
+
+    That then finds them stored, and reports the lost and the broken ones.
+    """
+    rank, ranks, path = (
+        processes().process_index,
+        processes().num_processes,
+        Path(str(source.store)),
+    )
+    if ranks == 1 or not source.photos:
+        return
+
+    def share() -> tuple[dict[str, Path], Recipe]:
+        recipe.require_photos_fit(str(source.photos))
+        recipe.check_features(path, own := stored_recipe(path) or recipe)
+        images, chosen = _select(_listed(source), source.split, splits, val_share)
+        photos = find_photos([str(source.photos)])
+        keys = among_photos(images, photos)
+        wanted = sorted({key for number in chosen if (key := keys[number])})
+        return {key: photos[key] for key in wanted[rank::ranks]}, own
+
+    photos, own = together(share)
+    regions = RegionConfig.from_recipe(own)
+    together(lambda: fill_store(photos, path, regions, revisions=own.revisions))
 
 
 def _add_entities(examples: Sequence[Example], folder: str) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from captioning.config.model import LOSSES
 from captioning.data.batch import CaptionBatch
@@ -43,9 +45,24 @@ class GateEntropy(Loss):
     def forward(self, model: CaptionModel, batch: CaptionBatch, output: Output) -> Term | None:
         if not (output.trace and output.trace.gate_logits):
             return None
-        logits = torch.cat(output.trace.gate_logits).float()
-        entropy = (F.softplus(logits) - logits * logits.sigmoid()).mean(-1)
-        return Term(entropy.sum(), len(entropy))
+        logits = torch.cat(output.trace.gate_logits)
+        return Term(_Entropy.apply(logits.float()) / logits.size(1), len(logits))
+
+
+class _Entropy(torch.autograd.Function):
+    """The sum of ``softplus(z) - z sigmoid(z)``. Its slope takes half of autograd's passes."""
+
+    @staticmethod
+    def forward(context: Any, z: Tensor) -> Tensor:
+        gate = z.sigmoid()
+        context.save_for_backward(z, gate)
+        return F.softplus(z).addcmul_(z, gate, value=-1).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        z, gate = context.saved_tensors
+        return gate.addcmul(gate, gate, value=-1).mul_(z).mul_(-gradient)
 
 
 @LOSSES.register("gate_l2")

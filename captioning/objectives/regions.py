@@ -4,7 +4,9 @@ Each is trivial if its answer is in the input, so each reads its own altered cop
 and captions come from a clean pass.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,8 @@ from relgraph.training.stage import Term
 MASKED, ZEROED, REPLACED = 0.1, 0.8, 0.1  # the share of regions, and of those; the rest are kept
 TEMPERATURE = 0.1
 
+Task = tuple[SceneBatch, Callable[[Tensor], dict[str, Term]]]  # its copy; from its rows, its terms
+
 
 class RegionTasks(nn.Module):
     """The tasks that have a weight. Outside training, it also measures how well they are done."""
@@ -28,33 +32,35 @@ class RegionTasks(nn.Module):
 
     def forward(self, scenes: SceneBatch) -> dict[str, Term]:
         x, weights = self.model.encoder.standardize(scenes.x), self.weights
+        wanted = weights.mim, weights.mrm or weights.ric, weights.ord
+        makers = compress((self._match_image, self._fill_regions, self._order), wanted)
+        tasks = [make(x, scenes) for make in makers]
+        if not tasks:
+            return {}
+        encoded = self.model.encoder._self_supervised([altered for altered, _ in tasks])
         terms: dict[str, Term] = {}
-        if weights.mim:
-            terms |= self._match_image(x, scenes)
-        if weights.mrm or weights.ric:
-            terms |= self._fill_regions(x, scenes)
-        if weights.ord:
-            terms |= self._order(x, scenes)
+        for (_, judge), m in zip(tasks, encoded, strict=True):
+            terms |= judge(m)
         return terms
 
-    def _encode(self, x: Tensor, pos: Tensor, scenes: SceneBatch) -> Tensor:
-        return self.model.encoder._self_supervised(replace(scenes, x=x, pos=pos))
-
-    def _match_image(self, x: Tensor, scenes: SceneBatch) -> dict[str, Term]:
+    def _match_image(self, x: Tensor, scenes: SceneBatch) -> Task:
         """Eq. 14: half of the images get another's global token."""
         donor = draw_donors(scenes)
         swapped = x.index_copy(0, scenes.first, x[scenes.first[donor]])
-        global_tokens = self._encode(swapped, scenes.pos, scenes)[scenes.first]
-        logits = self.model.heads["mim"](global_tokens)[:, 0].float()
-        matches = donor == torch.arange(len(scenes), device=x.device)
-        total = F.binary_cross_entropy_with_logits(logits, matches.float(), reduction="sum")
-        terms = {"mim": Term(total, len(scenes), self.weights.mim)}
-        if not self.training:
-            terms["matching_accuracy"] = Term(((logits > 0) == matches).sum(), len(scenes), 0)
-        return terms
 
-    def _fill_regions(self, x: Tensor, scenes: SceneBatch) -> dict[str, Term]:
-        """Eq. 15 and 16, in one pass that hides the global token.
+        def judge(m: Tensor) -> dict[str, Term]:
+            logits = self.model.heads["mim"](m[scenes.first])[:, 0].float()
+            matches = donor == torch.arange(len(scenes), device=x.device)
+            total = F.binary_cross_entropy_with_logits(logits, matches.float(), reduction="sum")
+            terms = {"mim": Term(total, len(scenes), self.weights.mim)}
+            if not self.training:
+                terms["matching_accuracy"] = Term(((logits > 0) == matches).sum(), len(scenes), 0)
+            return terms
+
+        return replace(scenes, x=swapped), judge
+
+    def _fill_regions(self, x: Tensor, scenes: SceneBatch) -> Task:
+        """Eq. 15 and 16, on one copy that hides the global token.
 
         The error is a mean over channels where eq. 15 has a sum, so that its weight does not
         depend on the size of the features.
@@ -63,31 +69,38 @@ class RegionTasks(nn.Module):
         masked, zeroed, source = draw_masks(region, MASKED if self.weights.mrm else 0)
         visible = region & ~zeroed
         shown = x[source] * visible[:, None]
-        m, terms = self._encode(shown, scenes.pos, scenes), {}
-        if self.weights.mrm:
-            errors = (self.model.heads["mrm"](m, shown, scenes.packing) - x).square().mean(-1)
-            terms["mrm"] = Term((errors * masked).sum(), masked.sum(), self.weights.mrm)
-            if not self.training:
-                mean = _mean_by_image(x, visible, scenes)[scenes.owner]
-                for name, error in ("zeroed", errors), ("mean", (mean - x).square().mean(-1)):
-                    terms[f"{name}_error"] = Term((error * zeroed).sum(), zeroed.sum(), 0)
-        if self.weights.ric:
-            queries = F.normalize(self.model.heads["ric"](m), dim=-1)
-            logits = queries @ F.normalize(x[scenes.first], dim=-1).t() / TEMPERATURE
-            losses = F.cross_entropy(logits, scenes.owner, reduction="none")
-            total = _mean_by_image(losses[:, None], region, scenes).sum()
-            terms["ric"] = Term(total, len(scenes), self.weights.ric)
-        return terms
 
-    def _order(self, x: Tensor, scenes: SceneBatch) -> dict[str, Term]:
+        def judge(m: Tensor) -> dict[str, Term]:
+            terms = {}
+            if self.weights.mrm:
+                errors = (self.model.heads["mrm"](m, shown, scenes.packing) - x).square().mean(-1)
+                terms["mrm"] = Term((errors * masked).sum(), masked.sum(), self.weights.mrm)
+                if not self.training:
+                    mean = _mean_by_image(x, visible, scenes)[scenes.owner]
+                    for name, error in ("zeroed", errors), ("mean", (mean - x).square().mean(-1)):
+                        terms[f"{name}_error"] = Term((error * zeroed).sum(), zeroed.sum(), 0)
+            if self.weights.ric:
+                queries = F.normalize(self.model.heads["ric"](m), dim=-1)
+                logits = queries @ F.normalize(x[scenes.first], dim=-1).t() / TEMPERATURE
+                losses = F.cross_entropy(logits, scenes.owner, reduction="none")
+                total = _mean_by_image(losses[:, None], region, scenes).sum()
+                terms["ric"] = Term(total, len(scenes), self.weights.ric)
+            return terms
+
+        return replace(scenes, x=shown), judge
+
+    def _order(self, x: Tensor, scenes: SceneBatch) -> Task:
         """Section 3.3.4: hide where two boxes of each image lie, and predict their offsets."""
         pair, usable = draw_pairs(scenes), scenes.boxes >= 2
-        m = self._encode(x, scenes.pos.index_fill(0, pair.flatten(), 0), scenes)
-        top, bottom, left, right, width, height = scenes.pos[pair].unbind(-1)
-        place = torch.stack([(left + right) / 2, (top + bottom) / 2, width, height], dim=-1)
-        predicted = self.model.heads["ord"](m[pair].flatten(1)).float()
-        losses = F.smooth_l1_loss(predicted, place[:, 1] - place[:, 0], reduction="none").sum(-1)
-        return {"ord": Term((losses * usable).sum(), usable.sum(), self.weights.ord)}
+
+        def judge(m: Tensor) -> dict[str, Term]:
+            top, bottom, left, right, width, height = scenes.pos[pair].unbind(-1)
+            place = torch.stack([(left + right) / 2, (top + bottom) / 2, width, height], dim=-1)
+            predicted = self.model.heads["ord"](m[pair].flatten(1)).float()
+            losses = F.smooth_l1_loss(predicted, place[:, 1] - place[:, 0], reduction="none")
+            return {"ord": Term((losses.sum(-1) * usable).sum(), usable.sum(), self.weights.ord)}
+
+        return replace(scenes, x=x, pos=scenes.pos.index_fill(0, pair.flatten(), 0)), judge
 
 
 def draw_donors(scenes: SceneBatch) -> Tensor:

@@ -19,10 +19,11 @@ from captioning.retrieval.concepts import FUNCTION_WORDS, ConceptGraph
 from captioning.retrieval.model import Cedar
 from captioning.retrieval.zero_shot import embed_sentences, kept_sentences
 from captioning.runs.inputs import RunInputs
+from relgraph.devices import announce, autocast, default_device, mixed_dtype
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.hub import find_run
-from relgraph.runtime import autocast, chunks, default_device, progress
+from relgraph.runtime import chunks, progress
 from relgraph.settings import load_config
 from relgraph.training.cluster import main_first, spread
 from relgraph.training.run import Run
@@ -92,6 +93,7 @@ class Retriever(RunInputs):
 
         def work(images: list[int]) -> list[Tensor]:
             batch = PairBatch.load(corpus, images).to(device)
+            announce("embedding", device, mixed_dtype(self.config.runtime.precision, device))
             with autocast(device, self.config.runtime.precision):
                 concepts = network.concepts()
                 scenes = network.embed_images(batch.scenes, concepts).fused

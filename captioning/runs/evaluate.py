@@ -11,6 +11,7 @@ from captioning.config import CaptionSet, Split
 from captioning.data.readers import read_catalogue
 from captioning.data.sets import (
     Example,
+    extract_together,
     graphs_of,
     has_captions,
     load_examples,
@@ -73,6 +74,7 @@ def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Exampl
     if model.recipe.synthetic and source.captions:
         model.recipe.require_photos_fit(model.run.path)
     share = model.config.splits.val_share
+    extract_together(source, [split], model.recipe, share)
     examples = load_examples(source, [split], model.recipe, model.labeller, share)
     if examples:
         model.require_predicates(examples[0].store)

@@ -1,6 +1,7 @@
 """Exporting a captioner or a retriever, and the terms that it inherits."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig
@@ -43,6 +44,8 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
     model = RunInputs(source, load_task_config(TASKS, source.config))
     config, terms, use = copy.deepcopy(model.config), inherited_terms(model), USES[task]
     config.data, config.runtime = [], RuntimeConfig()  # type: ignore[attr-defined]
+    if isinstance(config, CaptionConfig):
+        config.search = replace(config.search, compile=False)  # it too suits only this machine
     if isinstance(config, CaptionConfig):
         config.init, config.steering.text = None, []
     used = [model.recipe.detector, model.recipe.backbone, SIGLIP if _object_models(model) else None]

@@ -1,7 +1,7 @@
 """What a run reads, whatever its task: its words, its kind of regions, and its edges."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from torch_geometric.data import HeteroData
@@ -96,7 +96,7 @@ class RunInputs:
             store, labeller = RegionStore(path, labeller.name), None
             self.require_predicates(store)
         graphs = map(store.get, range(len(store)) if rows is None else rows)
-        return map(partial(label_stored, labeller), graphs) if labeller else graphs
+        return label_stored(labeller, graphs) if labeller else graphs
 
     def require_predicates(self, store: RegionStore) -> None:
         """Two stores may call different sets of edges by one name."""

@@ -18,12 +18,13 @@ from captioning.runs.inputs import RunInputs
 from captioning.runs.location import Runs, locate, locate_all
 from captioning.runs.steering import Request
 from captioning.runs.writer import SEARCH_BATCH, Candidate, Writer
+from relgraph.devices import default_device
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import Names
 from relgraph.labelling.build import shared_extractor
-from relgraph.labelling.labellers import StoredEdges
-from relgraph.runtime import chunks, default_device
+from relgraph.labelling.labellers import StoredEdges, label_each
+from relgraph.runtime import chunks
 from relgraph.settings import as_flags, load_config, override
 from relgraph.training.run import Run
 
@@ -104,7 +105,7 @@ class TrainedModel(RunInputs):
                 f"`relgraph label STORE --edges FILE --name {labeller.name}`"
             )
         for graphs in map(self.extractor, self.extractor.batches(photos)):
-            yield from map(labeller, graphs) if labeller else graphs
+            yield from label_each(labeller, graphs) if labeller else graphs
 
     @cached_property
     def adapted(self) -> GraphAdapter:

@@ -21,10 +21,11 @@ from captioning.nn.model import CaptionModel
 from captioning.runs.steering import Phrases, Request, further, plan
 from captioning.search.decode import decode
 from captioning.search.required import Required
+from relgraph.devices import announce, autocast, mixed_dtype
 from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.graph import require_numbers
 from relgraph.io.relations.phrases import singular
-from relgraph.runtime import autocast, chunks
+from relgraph.runtime import chunks
 from relgraph.splits import fingerprint
 
 SEARCH_BATCH, INSIST_BATCH = 50, 10
@@ -154,6 +155,7 @@ class Writer:
         seed = fingerprint([self.search.seed, [draft.graph.image_id for draft in drafts]])
         generator = torch.Generator(self.device).manual_seed(int(seed, 16))
         members = [(network, self._scenes(network, drafts)) for network in self.networks]
+        announce("captioning", self.device, mixed_dtype(self.precision, self.device))
         advice = "lower --search.beam_size, --search.n_best or --search.max_words"
         with (
             autocast(self.device, self.precision),

@@ -19,6 +19,7 @@ from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.self_critical import SelfCritical
 from captioning.search.decode import decode
 from captioning.search.steppers import Primary, Revision
+from relgraph.devices import CPU, Precision, announce, autocast, chosen_device
 from relgraph.errors import InputError
 from relgraph.graph import Names, make_graph, set_attributes, set_edges
 from relgraph.settings import as_flags, find_config, load_config, override
@@ -65,6 +66,8 @@ def run_check(config: str | Path | None, flags: Sequence[str]) -> None:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             model = tiny_data_model(replace(own, duplex=replace(own.duplex, enabled=duplex)))
+            model.to(device := chosen_device() or CPU)
+            announce("checking", device, torch.float32)
             for check in CHECKS:
                 check(copy.deepcopy(model))
                 log.info("ok  %s%s", check.__name__.replace("_", " "), ", with DUPLEX" * duplex)
@@ -102,12 +105,13 @@ def batching_changes_nothing(model: CaptionModel) -> None:
 
 def steps_equal_teacher_forcing(model: CaptionModel) -> None:
     """Also while a search reorders its beams."""
-    graphs, draft = _graphs(), torch.randint(4, WORDS, (5, 4))
-    memory = model.encode(model.collate(graphs))
+    device = _device(model)
+    graphs, draft = _graphs(), torch.randint(4, WORDS, (5, 4)).to(device)
+    memory = model.encode(model.collate(graphs).to(device))
     stepper = Primary(model.decoder, memory)
     if model.refiner and not model.refiner.feedback:
         stepper = Revision(model.decoder, model.refiner, memory, draft, SEARCH)
-    stepper.select(torch.arange(15) // 3)
+    stepper.select(torch.arange(15, device=device) // 3)
     history, last = torch.empty(15, 0, dtype=torch.long), torch.full((5, 3), START)
     for length in range(1, 6):
         later = torch.randint(4, WORDS, (15, 2))
@@ -119,7 +123,7 @@ def steps_equal_teacher_forcing(model: CaptionModel) -> None:
             paths.append(model.decoder.scores(revised, packing, output.memory))
         forced = torch.stack(paths).softmax(-1).mean(0).view(5, 3, length + 1, -1)[:, :, -2]
         _require_close(
-            stepper.step(last).exp(),
+            stepper.step(last.to(device)).exp(),
             forced,
             f"at word {length}, decoding step by step differs from the teacher-forced pass; let no "
             "word see a later one, and have the state's `select` reorder all that it holds",
@@ -127,17 +131,19 @@ def steps_equal_teacher_forcing(model: CaptionModel) -> None:
         rows = (3 * torch.arange(5)[:, None] + torch.randint(3, (5, 3))).flatten()
         last = torch.randint(4, WORDS, (5, 3))
         history = torch.cat([history[rows], last.view(-1, 1)], dim=1)
-        stepper.select(rows)
+        stepper.select(rows.to(device))
 
 
 def every_parameter_gets_a_gradient(model: CaptionModel) -> None:
     """In both stages and both precisions. Several processes would wait for a missing one."""
     losses = dict.fromkeys(model.config.losses, 1.0)
     scst = SelfCritical(model, SelfCriticalConfig(losses=losses), SEARCH.max_words, _AnyReward())
+    device = _device(model)
+    half: Precision = "bf16" if device.type == "cpu" else "auto"
     for objective in (_cross_entropy(model), scst):
-        for bf16 in (False, True):
+        for mixed in (False, True):
             model.zero_grad()
-            with torch.autocast("cpu", enabled=bf16):
+            with autocast(device, half if mixed else "fp32"):
                 terms = objective.train()(_batch(model, _graphs()))
             loss(terms).backward()
             for name, parameter in model.named_parameters():
@@ -159,7 +165,7 @@ def it_learns_and_loads_again(model: CaptionModel) -> None:
         optimizer.step()
     if not (after := loss(xe.eval()(batch)).item()) < before:
         raise InputError(f"ten steps on one batch took its loss from {before:.3g} to {after:.3g}")
-    loaded = tiny_data_model(model.config)
+    loaded = tiny_data_model(model.config).to(_device(model))
     loaded.load_state_dict(model.state_dict())
     _require_close(
         decode([(loaded, batch.scenes)], SEARCH).scores,
@@ -209,7 +215,12 @@ def _batch(
     model: CaptionModel, graphs: Sequence[HeteroData], captions: Sequence = CAPTIONS
 ) -> CaptionBatch:
     scenes = model.collate(graphs)
-    return CaptionBatch(scenes, collate_captions(captions), torch.arange(len(graphs)))
+    batch = CaptionBatch(scenes, collate_captions(captions), torch.arange(len(graphs)))
+    return batch.to(_device(model))
+
+
+def _device(model: CaptionModel) -> torch.device:
+    return model.decoder.embedding.weight.device
 
 
 def _require_close(found: Tensor, wanted: Tensor, otherwise: str) -> None:

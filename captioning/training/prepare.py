@@ -18,6 +18,7 @@ from captioning.data.lessons import read_lines
 from captioning.data.outline import plain_words
 from captioning.data.sets import (
     Example,
+    extract_together,
     graphs_of,
     has_captions,
     load_examples,
@@ -264,6 +265,8 @@ def _examples(run: Run, config: TaskConfig, recipe: Recipe) -> list[Example]:
         )
     labeller = run_labeller(run, config, recipe)
     share = config.splits.val_share
+    for source in sources:
+        extract_together(source, splits, recipe, share)
     return main_first(
         lambda: [e for s in sources for e in load_examples(s, splits, recipe, labeller, share)]
     )

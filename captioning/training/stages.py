@@ -24,9 +24,10 @@ from captioning.objectives.words import cross_entropy
 from captioning.runs.evaluate import caption_examples
 from captioning.runs.trained import TrainedModel
 from captioning.training.tuning import new_words_optimizer
+from relgraph.devices import default_device
 from relgraph.runtime import chunks
 from relgraph.splits import shuffled
-from relgraph.training.cluster import processes, spread
+from relgraph.training.cluster import spread
 from relgraph.training.stage import Stage, Term
 
 VALIDATION_BATCH = 50  # also the number of images that contrast and matching choose among
@@ -131,7 +132,7 @@ def _measure(
 
     def work(batch: list[int]) -> dict[str, tuple[float, float]]:
         torch.manual_seed(batch[0])
-        terms = terms_of(load(batch).to(processes().device))
+        terms = terms_of(load(batch).to(default_device()))
         return {name: (float(term.total), float(term.count)) for name, term in terms.items()}
 
     found = spread(work, list(chunks(range(images), VALIDATION_BATCH)))

@@ -19,9 +19,10 @@ from captioning.metrics.scores import image_ciders
 from captioning.nn.decoders import Decoder
 from captioning.runs.evaluate import caption_examples, unseen
 from captioning.runs.trained import TrainedModel
+from relgraph.devices import default_device
 from relgraph.intervals import FEW_IMAGES
 from relgraph.runtime import chunks
-from relgraph.training.cluster import processes, together
+from relgraph.training.cluster import together
 from relgraph.training.step import adam
 
 log = logging.getLogger(__name__)
@@ -149,7 +150,7 @@ def record_start(
 
 def _ciders(model: TrainedModel, examples: Sequence[Example]) -> list[float]:
     device = model.network.decoder.embedding.weight.device
-    model.network.to(processes().device).eval()
+    model.network.to(default_device()).eval()
     found = image_ciders(*caption_examples(model, examples))
     model.network.to(device).train()
     return found

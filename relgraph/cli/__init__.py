@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from relgraph.cli.checks import config_given, require_paths, require_runs, require_stores
 from relgraph.cli.console import JSON_FLAG, OVERWRITE_FLAG, SEVERAL, Command, CommandLine, Settings
 from relgraph.cli.help import describe_settings
 from relgraph.io.names import names_to_look_for
@@ -30,13 +31,27 @@ SKIP_FLAG = {"action": "store_true", "help": "warn of corrupt records and leave 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    line = CommandLine("relgraph", "Scene graphs from photos.", _find)
+    line = CommandLine("relgraph", "Scene graphs from photos.", _find, _check)
     _add_photo_commands(line)
     _add_store_commands(line)
     _add_relation_commands(line)
     line.add_export("a run made by `relgraph train`")
     line.allow_plugins("graph", "label", "train", "eval", "export")
+    line.allow_device("graph", "extract", "import", "label", "train", "eval")
     return line.run(argv)
+
+
+def _check(command: str, given: Namespace) -> None:
+    get = vars(given).get
+    require_paths(*map(get, ("photos", "sources", "features", "boxes", "sizes", "relations")))
+    require_stores(get("store"))
+    require_runs(get("model") or get("run"), "starter", "coco80", "spatial")
+    if command in ("graph", "extract"):
+        names = None if given.names is None else names_to_look_for(given.names)
+        kind = DetectorSettings if command == "graph" else RegionSettings
+        region_settings(kind(), given.flags, names, given.boxes)
+    elif command == "train" and (config := config_given([RelationConfig], "relgraph", given)):
+        require_paths(source.relations for source in config.data if not given.relations)
 
 
 def _find(command: str) -> Command:
@@ -158,8 +173,8 @@ def _add_regions(add: Callable[..., object]) -> None:
     add(
         "--precision",
         default="auto",
-        choices=("auto", "fp32", "bf16"),
-        help="of the detector and backbone (default: bf16 where the hardware has it)",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        help="of the detector and backbone (default: the fastest that the hardware has)",
     )
 
 

@@ -10,7 +10,8 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,10 +49,19 @@ class Settings(NamedTuple):
 
 
 class CommandLine:
-    """A program's commands. ``find`` imports the function that does the one which was given."""
+    """A program's commands. ``find`` imports the function that does the one which was given.
 
-    def __init__(self, program: str, description: str, find: Callable[[str], Command]) -> None:
-        self.find = find
+    That takes seconds, so ``check`` first looks for the mistakes that need no such import.
+    """
+
+    def __init__(
+        self,
+        program: str,
+        description: str,
+        find: Callable[[str], Command],
+        check: Callable[[str, argparse.Namespace], None] = lambda command, given: None,
+    ) -> None:
+        self.find, self.check = find, check
         self.parser = argparse.ArgumentParser(program, description=description)
         self.parser.add_argument("--version", action="version", version=f"{program} {__version__}")
         self.settings: dict[str, Settings] = {}
@@ -127,6 +137,14 @@ class CommandLine:
             add = self.parsers[command].add_argument
             add("--plugin", action="append", metavar="FILE|MODULE", help=about)
 
+    def allow_device(self, *commands: str, default: str = "a CUDA GPU if there is one") -> None:
+        """Give ``--device`` to these commands, which compute."""
+        about = f"cpu, cuda, cuda:N, mps or any other of PyTorch's (default: {default})"
+        for command in commands:
+            self.parsers[command].add_argument(
+                "--device", type=str.lower, metavar="DEVICE", help=about
+            )
+
     def run(self, argv: Sequence[str] | None) -> int:
         try:
             try:
@@ -165,9 +183,11 @@ class CommandLine:
                 known = re.findall(r"--[\w.-]+", self.parsers[command].format_help())
                 known += self.settings[command].flags() if command in self.settings else []
                 raise InputError(unknown("option", extra[0].split("=")[0], known))
+            self.check(command, arguments)
             for source in options.pop("plugin", None) or ():
                 load_plugin(source)
-            self.find(command)(**options)
+            with _on_device(options.pop("device")) if "device" in options else nullcontext():
+                self.find(command)(**options)
         except Exception as error:
             if (message := explained(error)) is None:
                 raise
@@ -200,6 +220,19 @@ class CommandLine:
         lines = "\n  ".join(map(harmless, message.split("\n  ")))
         print(f"{self.parser.prog}: error: {lines}", file=sys.stderr)
         return 1
+
+
+@contextmanager
+def _on_device(name: str | None) -> Iterator[None]:
+    from relgraph.devices import announce, chosen_device, use_device  # it imports PyTorch
+
+    before = chosen_device()
+    announce.cache_clear()
+    use_device(before if name is None else name)
+    try:
+        yield
+    finally:
+        use_device(before)
 
 
 def explained(error: Exception) -> str | None:

@@ -9,6 +9,7 @@ from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.cli.console import print_json, report_broken
+from relgraph.devices import Precision
 from relgraph.drawing.sources import Drawable, drawables, files_read
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
@@ -31,7 +32,7 @@ from relgraph.regions.extraction import config_for, fill_store, this_process
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.model import RelationModel
-from relgraph.runtime import Precision, progress
+from relgraph.runtime import progress
 from relgraph.text import printable
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
+from relgraph.devices import default_device
 from relgraph.errors import InputError
 from relgraph.geometry import as_boxes
 from relgraph.graph import box_names, make_graph, without_features
@@ -105,7 +106,7 @@ def _labeller(model: str | Path | None) -> MotifsLabeller:
     path = _located_once(model) if model and is_hub_name(model) else locate(model)
     files = (path / name for name in ("weights.safetensors", "config.yaml"))
     stamps = tuple(file.exists() and file.stat().st_mtime_ns for file in files)
-    return _loaded(path, (path.resolve(), stamps))
+    return _loaded(path, (path.resolve(), stamps, default_device()))
 
 
 _located_once = lru_cache(locate)
@@ -119,10 +120,10 @@ def _loaded(path: Path, _identity: object) -> MotifsLabeller:
 def shared_extractor(recipe: Recipe) -> RegionExtractor:
     """Keeps the models loaded from one call to the next, and shares them with a captioner."""
     others = {model: r for model, r in recipe.revisions.items() if r != cached_revision(model)}
-    return _extractor(recipe.without_revisions().with_revisions(others))
+    return _extractor(recipe.without_revisions().with_revisions(others), default_device())
 
 
 @lru_cache(maxsize=3)
-def _extractor(recipe: Recipe) -> RegionExtractor:
+def _extractor(recipe: Recipe, device: torch.device) -> RegionExtractor:
     kind = RegionConfig if recipe.backbone else DetectorConfig
-    return RegionExtractor(kind.from_recipe(recipe), revisions=recipe.revisions)
+    return RegionExtractor(kind.from_recipe(recipe), device=device, revisions=recipe.revisions)

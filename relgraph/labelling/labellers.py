@@ -1,6 +1,8 @@
 """What a labeller is, the one that uses MOTIFS, and how one is chosen."""
 
 import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +15,10 @@ from relgraph.graph import has_numbers, set_edges
 from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.recipe import Recipe
 from relgraph.relations.model import RelationModel
+from relgraph.runtime import chunks
 
 STORED = "edges:"
+LABEL_BATCH = 64
 
 
 class Labeller(Protocol):
@@ -58,20 +62,35 @@ class MotifsLabeller:
         return f"motifs-{digest.hexdigest()[:12]}"
 
     def __call__(self, graph: HeteroData) -> HeteroData:
-        """Set the graph's edges in place. Graphs go one by one, so no other can sway the result."""
-        if self.strict:
+        """Set the graph's edges in place."""
+        [graph] = self.each([graph])
+        return graph
+
+    def each(self, graphs: Sequence[HeteroData]) -> list[HeteroData]:
+        """The same in batches. The others in a batch sway a score by no more than rounding does."""
+        model, settings = self.model, self.model.config.predict
+        for graph in graphs if self.strict else ():
             require_classes(f"image {graph.image_id}", graph)
-        image = self.model.inputs(graph)
-        image.edge_index = pairs = prune_edges(image.xyxy.cpu())
-        predicate, score = self.model.predict(image)
-        if self.model.config.predict.also_blind and "x" in image and not self.model.needs_features:
-            del image.x, image.scene, image.scene_xyxy
-            other, blind = self.model.predict(image)
-            predicate, score = other.where(blind > score, predicate), score.maximum(blind)
-        sure = graph["box"].score.cpu().clamp(0, 1)[pairs].prod(0)
-        score = score * sure**self.model.config.predict.box_power
-        keep = score >= self.model.config.predict.threshold
-        return set_edges(graph, pairs[:, keep], predicate[keep], self.predicates, score[keep])
+        images = list(map(model.inputs, graphs))
+        for image in images:
+            image.edge_index = prune_edges(image.xyxy.cpu())
+        best = model.predict_each(images)
+        if settings.also_blind and not model.needs_features:
+            seen = [number for number, image in enumerate(images) if "x" in image]
+            for number in seen:
+                del images[number].x, images[number].scene, images[number].scene_xyxy
+            blindly = model.predict_each([images[number] for number in seen])
+            for number, (other, blind) in zip(seen, blindly, strict=True):
+                predicate, score = best[number]
+                best[number] = other.where(blind > score, predicate), score.maximum(blind)
+        for graph, image, (predicate, score) in zip(graphs, images, best, strict=True):
+            pairs = image.edge_index
+            score = (
+                score * graph["box"].score.cpu().clamp(0, 1)[pairs].prod(0) ** settings.box_power
+            )
+            keep = score >= settings.threshold
+            set_edges(graph, pairs[:, keep], predicate[keep], self.predicates, score[keep])
+        return list(graphs)
 
 
 def require_classes(where: str, graph: HeteroData) -> None:
@@ -105,12 +124,24 @@ class StoredEdges:
         )
 
 
-def label_stored(labeller: Labeller, graph: HeteroData) -> HeteroData:
+def label_each(labeller: Labeller, graphs: Sequence[HeteroData]) -> list[HeteroData]:
+    if isinstance(labeller, MotifsLabeller):
+        return labeller.each(graphs)
+    return list(map(labeller, graphs))
+
+
+def label_stored(labeller: Labeller, graphs: Iterable[HeteroData]) -> Iterator[HeteroData]:
     """An image with NaN gets no edges, and so stops no other. Whoever uses it names it."""
-    if has_numbers(graph):
-        return labeller(graph)
-    none = graph["box"].label[:0]
-    return set_edges(graph, none.view(2, 0), none, labeller.predicates)
+    for batch in chunks(graphs, LABEL_BATCH):
+        sound = list(map(has_numbers, batch))
+        labelled = iter(label_each(labeller, list(compress(batch, sound))))
+        for graph, usable in zip(batch, sound, strict=True):
+            none = graph["box"].label[:0]
+            yield (
+                next(labelled)
+                if usable
+                else set_edges(graph, none.view(2, 0), none, labeller.predicates)
+            )
 
 
 def load_labeller(spec: str | Path | None = None) -> Labeller:

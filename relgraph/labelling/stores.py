@@ -1,7 +1,6 @@
 """Labelling a whole store."""
 
 import logging
-from functools import partial
 from pathlib import Path
 
 from relgraph.errors import InputError
@@ -75,12 +74,11 @@ def label_store(store: Path, labeller: Labeller) -> RegionStore:
     if missing:
         if isinstance(labeller, MotifsLabeller):
             require_classes(str(store), next(shard_graphs(missing[0])))
+            labeller.model.announce()
         log.info("labelling the edges of %s", store)
         keep_first_edges(store, name)
     for shard in progress(missing, "labelling", "shard"):
-        write_edges(
-            edges_path(shard, name), map(partial(label_stored, labeller), shard_graphs(shard))
-        )
+        write_edges(edges_path(shard, name), label_stored(labeller, shard_graphs(shard)))
     first = first_edges(store)
     if first and first != name and _unlabelled(store, first):
         released = load_labeller("coco80")

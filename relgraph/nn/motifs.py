@@ -182,10 +182,13 @@ class Motifs(RelationHead):
 
     def _read(self, lstm: nn.LSTM, x: Tensor, batch: Tensor, order: Tensor) -> Tensor:
         """Run ``lstm`` over each image's boxes in ``order``, and return rows in the given order."""
-        dense, mask = to_dense_batch(x[order], batch[order])
+        dense, mask = to_dense_batch(x[order].to(self.embedding.weight.dtype), batch[order])
         lengths = mask.sum(1).clamp(min=1).cpu()  # an image without boxes reads one row of padding
         packed = pack_padded_sequence(dense, lengths, batch_first=True, enforce_sorted=False)
-        states, _ = pad_packed_sequence(lstm(packed)[0], batch_first=True)
+        with torch.autocast(
+            x.device.type, enabled=False
+        ):  # CUDA's would give it fp16, even in bf16
+            states, _ = pad_packed_sequence(lstm(packed)[0], batch_first=True)
         scale = F.dropout(
             states.new_full((len(states), 1, 1), CONTEXT_SCALE), CONTEXT_DROPOUT, self.training
         )

@@ -1,6 +1,7 @@
 """Photo to boxes, classes and scores, with a detector from ``transformers``."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING, AutoModelForObjectDetection
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
+from relgraph.devices import without_cudnn_attention
 from relgraph.errors import InputError
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.detections import Detections, input_size, require_finite, select
@@ -67,7 +69,8 @@ class Detector:
         pixels = inputs["pixel_values"].to(
             self.model.device, self.dtype, memory_format=torch.channels_last
         )
-        output = self.model(pixel_values=pixels)
+        with nullcontext() if self.config.square else without_cudnn_attention():
+            output = self.model(pixel_values=pixels)
         output.logits, output.pred_boxes = output.logits.float(), output.pred_boxes.float()
         require_finite(self.config.detector, output.logits.sigmoid(), output.pred_boxes)
         found = self.processor.post_process_object_detection(

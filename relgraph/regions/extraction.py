@@ -14,6 +14,7 @@ import torch
 from torch import distributed
 from torch_geometric.data import HeteroData
 
+from relgraph.devices import Precision, default_device
 from relgraph.errors import InputError
 from relgraph.files import Paths, as_path, as_paths
 from relgraph.graph import box_names
@@ -30,7 +31,7 @@ from relgraph.recipe import OWN_BOXES
 from relgraph.regions.config import RegionConfig, RegionSettings, region_settings
 from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
-from relgraph.runtime import Precision, default_device, progress
+from relgraph.runtime import progress
 from relgraph.settings import as_flags
 from relgraph.training.interrupts import saving
 
@@ -166,7 +167,7 @@ def this_process() -> Iterator[Process]:
     if not 0 <= rank < total:
         raise InputError(f"RANK is {values[0]!r}, and must be below WORLD_SIZE, {values[1]!r}")
     device = default_device()
-    if device.type == "cuda":
+    if device == torch.device("cuda"):
         device = torch.device("cuda", max(local, 0) % torch.cuda.device_count())
     if launched := distributed.is_torchelastic_launched():
         distributed.init_process_group("gloo", timeout=timedelta(days=30))

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
+from relgraph.devices import Precision, announce, choose_dtype, default_device
 from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.geometry import MAX_BOXES, as_boxes, grid_cells, position_code
 from relgraph.graph import box_names, make_graph, set_attributes
@@ -28,7 +29,7 @@ from relgraph.regions.config import (
 from relgraph.regions.detections import Detections, clipped
 from relgraph.regions.namer import Namer
 from relgraph.regions.own_boxes import OwnBoxes
-from relgraph.runtime import Precision, choose_dtype, chunks, default_device
+from relgraph.runtime import chunks
 
 if TYPE_CHECKING:
     from relgraph.regions.backbone import Backbone, View
@@ -86,6 +87,7 @@ class RegionExtractor:
         return self.config.recipe().with_revisions({m: r for m, r in self._used.items() if r})
 
     def _load(self, build: Callable[..., T], first: object, model: str) -> T:
+        announce("looking at photos", self.device, self.dtype)
         pinned = self._pinned.get(model)
         loaded = build(first, self.device, self.dtype, pinned)
         self._used[model] = pinned or cached_revision(model)
@@ -141,6 +143,7 @@ class RegionExtractor:
     def _faster_rcnn(self) -> "FasterRCNN":
         from relgraph.regions.faster_rcnn import FasterRCNN
 
+        announce("looking at photos", self.device, self.dtype)
         return FasterRCNN(self.config, self.device, self.dtype)
 
     def batches(

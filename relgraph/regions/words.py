@@ -15,10 +15,11 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor
 
+from relgraph.devices import announce, choose_dtype, default_device
 from relgraph.errors import InputError
 from relgraph.files import expecting, read_text
 from relgraph.recipe import Recipe
-from relgraph.runtime import choose_dtype, chunks, default_device, progress
+from relgraph.runtime import chunks, progress
 from relgraph.training.interrupts import saving
 from relgraph.training.run import open_tensors, save_tensors
 
@@ -120,7 +121,8 @@ def _text_encoder(
     from relgraph.regions.pretrained import load_text_encoder
 
     encoder, tokenizer = load_text_encoder(model, revision)
-    return encoder.to(device, choose_dtype("auto", device)), tokenizer
+    announce("embedding words", device, dtype := choose_dtype("auto", device))
+    return encoder.to(device, dtype), tokenizer
 
 
 def cache_folder() -> Path:

@@ -292,6 +292,7 @@ def evaluate(
     if flags and not (photos and sgdet):
         raise InputError("--regions settings are for SGDet, which needs --photos")
     loaded, exclusion = RelationModel.load(model), Exclusion(str(exclude) if exclude else None)
+    loaded.announce()
     if balance is not None:
         loaded.config.predict = replace(loaded.config.predict, balance=balance)
     folder = PhotoFolder(as_path(photos)) if photos else None

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
+from relgraph.devices import announce, default_device
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import UNKNOWN, Names, box_names
@@ -28,7 +30,6 @@ from relgraph.regions.words import default_names, name_vectors
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.data import LabelMap
 from relgraph.relations.frequency import Frequencies
-from relgraph.runtime import default_device
 from relgraph.settings import load_config
 from relgraph.training.run import Run
 
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 STARTER = Path(__file__).parent.parent / "starter"
 SHIPPED = {"starter": STARTER, "coco80": STARTER.with_name("starter_coco80")}
 GRID = 3  # cells a side, from which the joint regions are pooled
-NUMBERS_AT_ONCE = 2**22  # pairs x the widest row
+NUMBERS_AT_ONCE = 2**22  # pairs x the widest row, on a CPU
 MAX_WARNINGS = 10  # imported features may bring 1,600 classes
 
 
@@ -173,8 +174,7 @@ class RelationModel:
         if "batch" in graph:
             given["batch"] = graph.batch.to(like.device)
         label = graph.label.masked_fill(graph.label >= len(self.names.classes), -1).to(like.device)
-        at_once = NUMBERS_AT_ONCE // max(len(self.names.predicates), 4 * self.config.model.width)
-        for pairs in graph.edge_index.to(like.device).split(at_once, dim=1):
+        for pairs in graph.edge_index.to(like.device).split(self._pairs_at_once(), dim=1):
             with torch.no_grad():
                 logits = self.network(label, edge_index=pairs, **given).cpu()
             related = (1 - logits.softmax(-1)[:, -1:]).clamp(min=1e-20)  # at 0, all would tie
@@ -185,6 +185,33 @@ class RelationModel:
         """Return each pair's best predicate, and the probability that the pair has it."""
         best = [part.max(-1) for part in self.probabilities(graph)]
         return torch.cat([b.indices for b in best]), torch.cat([b.values for b in best])
+
+    def predict_each(self, images: Sequence[Data]) -> list[tuple[Tensor, Tensor]]:
+        """As :meth:`predict` for each image, in passes of several with alike inputs."""
+        best = [(torch.empty(0, dtype=torch.long), torch.empty(0))] * len(images)
+        counts, at_once = [image.edge_index.size(1) for image in images], self._pairs_at_once()
+        kinds: dict[object, list[list[int]]] = {}
+        for number, image in enumerate(images):
+            if counts[number]:
+                kind = image.xyxy.device, "scene" in image and image.scene.shape
+                batches = kinds.setdefault(kind, [[]])
+                if batches[-1] and sum(counts[n] for n in (*batches[-1], number)) > at_once:
+                    batches.append([])
+                batches[-1].append(number)
+        for numbers in chain(*kinds.values()):
+            found = self.predict(_joined([images[number] for number in numbers]))
+            parts = (part.split([counts[number] for number in numbers]) for part in found)
+            for number, predicate, score in zip(numbers, *parts, strict=True):
+                best[number] = predicate, score
+        return best
+
+    def announce(self) -> None:
+        weight = next(self.network.parameters())
+        announce("relating boxes", weight.device, weight.dtype)
+
+    def _pairs_at_once(self) -> int:
+        numbers = NUMBERS_AT_ONCE * (1 if next(self.network.parameters()).is_cpu else 8)
+        return numbers // max(len(self.names.predicates), 4 * self.config.model.width)
 
     def _words(self, label: Tensor) -> Tensor:
         """Each box's text vector: the network's own, or a new one; zeros for "unknown"."""
@@ -198,6 +225,14 @@ class RelationModel:
                 vectors = torch.zeros(len(new), own.size(1))
             self._other_words = torch.cat([self._other_words, vectors])
         return torch.cat([own, self._other_words, torch.zeros_like(own[:1])])[label.cpu()]
+
+
+def _joined(images: Sequence[Data]) -> Data:
+    if len(images) == 1:
+        return images[0]
+    for image in images:
+        image.num_nodes = len(image.label)
+    return Batch.from_data_list(images)
 
 
 def locate(model: str | Path | None) -> Path:

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch_geometric.data import Data
 
+from relgraph.devices import default_device
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells
 from relgraph.io.ids import ANY_STEM, ByImage
@@ -19,7 +20,7 @@ from relgraph.io.photos import content_hash, find_photos, full_size, open_photo
 from relgraph.io.relations import AnnotatedImage
 from relgraph.io.units import warn_of_misfit
 from relgraph.relations.model import GRID
-from relgraph.runtime import default_device, progress
+from relgraph.runtime import progress
 from relgraph.training.run import load_tensors, save_tensors
 
 if TYPE_CHECKING:

@@ -1,10 +1,16 @@
 """Which images each step and process gets, and loading them ahead of time."""
 
 import gc
+import logging
+import multiprocessing
+import pickle
 import random
+import shutil
 import signal
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -14,10 +20,21 @@ from relgraph.runtime import Movable, chunks
 from relgraph.training.cluster import processes, together
 from relgraph.training.stage import Stage
 
+log = logging.getLogger(__name__)
+
 Parts = list[tuple[Any, bool]]  # a step's batches, and whether each one counts
+SHARED_MEMORY = Path("/dev/shm")
+ROOM = 2**27  # bytes of it for each worker: three of the largest batches
 
 
-class Epoch(Dataset):
+class Job(NamedTuple):
+    """One process's share of a step."""
+
+    seed: int
+    parts: list[tuple[list[int], bool]]  # each batch's images, and whether it counts
+
+
+class Epoch:
     """An epoch's steps. Their order follows from the seed, the stage and the epoch alone."""
 
     def __init__(self, stage: Stage, seed: int, epoch: int) -> None:
@@ -25,55 +42,124 @@ class Epoch(Dataset):
         shuffler = random.Random(self.name)
         order = shuffler.sample(range(stage.images), stage.images)
         self.batches = list(chunks(order, stage.config.batch_size))
-        self.load_batch, self.accumulate = stage.load_batch, stage.config.accumulate
+        self.accumulate = stage.config.accumulate
         self.rank, self.ranks = processes().process_index, processes().num_processes
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, step: int) -> Parts | Exception:
+    def job(self, step: int) -> Job:
         images = self.batches[step]
         own = images[self.rank :: self.ranks]
         seed = random.Random(f"{self.name}/{step}/{self.rank}").getrandbits(63)
-        torch.default_generator.manual_seed(seed)  # for a `load_batch` that augments
+        if not own:  # every process must take part in every step
+            return Job(seed, [(images[:1], False)])
+        parts = min(self.accumulate, len(own))
+        return Job(seed, [(own[part::parts], True) for part in range(parts)])
+
+
+class Loader:
+    """Loads a stage's batches. Close it to end its workers.
+
+    Forked workers start anew with each epoch. Others take many seconds to start, so they stay for
+    as long as ``on_epoch`` leaves ``load_batch`` as it was.
+    """
+
+    def __init__(self, stage: Stage, workers: int | None, device: torch.device) -> None:
+        self.stage, self.pinned = stage, device.type == "cuda"
+        self.workers = 4 * (device.type != "cpu") if workers is None else workers
+        given = multiprocessing.get_start_method(allow_none=True)
+        self.method = given or multiprocessing.get_all_start_methods()[0]
+        self.jobs: list[Job] = []
+        self._sent: bytes | None = None  # `load_batch`, as the workers that stay have it
+        self._loader: DataLoader | None = None
+        self._loaded: Any = None
+
+    def steps(self, epoch: Epoch, first: int) -> Generator[Parts, None, None]:
+        """Yield the epoch's steps from ``first`` on."""
+        self.jobs[:] = map(epoch.job, range(first, len(epoch)))
+        if not self.jobs:
+            return
+        self._loaded = self._start()
+        for _ in self.jobs:
+            yield together(self._take)
+
+    def close(self) -> None:
+        # Workers ignore SIGTERM, so Python's exit would wait for them for ever. Dropping the
+        # iterator ends them too, but only once no traceback holds it.
+        getattr(self._loaded, "_shutdown_workers", lambda: None)()
+        self._loader = self._loaded = None
+
+    def _take(self) -> Parts:
+        if isinstance(parts := next(self._loaded), Exception):
+            raise parts
+        return parts
+
+    def _start(self) -> Iterator[Parts | Exception]:
+        if self._loader and self._sent and not self.stage.on_epoch:
+            return iter(self._loader)
+        sent = self._pickled() if self.workers and self.method != "fork" else None
+        if not (self._loader and sent and sent == self._sent):
+            self.close()
+            self._sent = sent
+            self._loader = DataLoader(
+                _Batches(sent or self.stage.load_batch),
+                batch_size=None,
+                sampler=self.jobs,
+                collate_fn=_shared if _has_room(self.workers) else _piped,
+                num_workers=self.workers,
+                worker_init_fn=_start_worker,
+                persistent_workers=bool(sent),
+                pin_memory=self.pinned,
+                generator=torch.Generator(),  # so that it draws nothing from the steps' own
+            )
+        return iter(self._loader)
+
+    def _pickled(self) -> bytes | None:
+        """Not as multiprocessing would: that keeps a file open for each of its tensors."""
         try:
-            if not own:  # every process must take part in every step
-                return [(self.load_batch(images[:1]), False)]
-            parts = min(self.accumulate, len(own))
-            return [(self.load_batch(own[part::parts]), True) for part in range(parts)]
+            return pickle.dumps(self.stage.load_batch)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            log.warning(
+                "loading without workers, since load_batch cannot be sent to them: %s", error
+            )
+            self.workers = 0
+            return None
+
+
+@dataclass
+class _Batches(Dataset):
+    load: Callable[[Sequence[int]], Any] | bytes
+
+    def __getitem__(self, job: Job) -> Parts | Exception:
+        if isinstance(self.load, bytes):
+            self.load = pickle.loads(self.load)
+        assert callable(self.load)
+        torch.default_generator.manual_seed(job.seed)  # for a `load_batch` that augments
+        try:
+            return [(self.load(images), counts) for images, counts in job.parts]
         except (InputError, OSError) as error:  # a loader would wrap it in a worker's traceback
             return error
 
-    def load(
-        self, first_step: int, workers: int | None, device: torch.device
-    ) -> Generator[Parts, None, None]:
-        """Yield the remaining steps. Close it when leaving early, which ends its workers."""
-        on_gpu, steps = device.type == "cuda", range(first_step, len(self))
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=steps,
-            collate_fn=_shared,
-            num_workers=4 * on_gpu if workers is None else workers,
-            worker_init_fn=_start_worker,
-            pin_memory=on_gpu,
-            generator=torch.Generator(),  # so that it draws nothing from the steps' own
-        )
-        loaded: Any = iter(loader)
 
-        def take() -> Parts:
-            if isinstance(parts := next(loaded), Exception):
-                raise parts
-            return parts
+def _has_room(workers: int) -> bool:
+    """Docker gives a container 64 MB of shared memory, and a worker that outgrows it is killed."""
+    needed = ROOM * workers * processes().num_processes
+    return not SHARED_MEMORY.is_dir() or shutil.disk_usage(SHARED_MEMORY).free >= needed
 
-        try:
-            for _ in steps:
-                yield together(take)
-        finally:
-            # Workers ignore SIGTERM, so Python's exit would wait for them for ever. Dropping the
-            # iterator ends them too, but only once no traceback holds it.
-            getattr(loaded, "_shutdown_workers", lambda: None)()
-            loaded = None
+
+def _piped(parts: Any) -> Any:
+    return _Copied(parts) if get_worker_info() else parts
+
+
+@dataclass
+class _Copied:
+    """Arrives as its ``content``, through the worker's pipe and not through shared memory."""
+
+    content: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.content),)
 
 
 def _shared(parts: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from accelerate import PartialState
 from torch import distributed
 
+from relgraph.devices import default_device
 from relgraph.errors import InputError
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ _inside = ContextVar("inside", default=False)  # of work that the other processe
 
 def processes() -> PartialState:
     """This process's place among them; started alone, it is the only one."""
-    return PartialState(cpu=not torch.cuda.is_available())
+    return PartialState(cpu=default_device().type == "cpu")
 
 
 def any_process(*wishes: bool) -> list[bool]:

@@ -56,8 +56,8 @@ class StageConfig:
 class RuntimeConfig:
     """How the work is done. These may change when a run is resumed."""
 
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, fp16 with loss scaling on an older one, else fp32."""
     workers: int | None = None
     """Processes that load batches; unset, 4 on a GPU and none on a CPU."""
     compile: bool = False

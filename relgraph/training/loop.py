@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from relgraph.devices import autocast, default_device
 from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.files import as_path
 from relgraph.plugins import Scalar, Table
-from relgraph.runtime import autocast, progress
-from relgraph.training.batches import Epoch
+from relgraph.runtime import progress
+from relgraph.training.batches import Epoch, Loader
 from relgraph.training.checkpoint import Position, load_checkpoint, read_position, save_checkpoint
 from relgraph.training.cluster import any_process, on_main, processes, together
 from relgraph.training.config import RuntimeConfig
@@ -96,7 +97,7 @@ def _fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) -
             if number > first:
                 together(partial(run.load_weights, stage.model))
             training = _Training(stage, run, seed, runtime, signals)
-            with closing(training.learner):
+            with closing(training.learner), closing(training.loader):
                 if number > first:
                     training.save()
                 elif saved:
@@ -119,12 +120,15 @@ class _Training:
     ) -> None:
         self.stage, self.run, self.seed, self.runtime = stage, run, seed, runtime
         self.signals = signals
-        self.learner = Learner(stage, runtime, processes().device)
+        self.learner = Learner(stage, runtime, default_device())
+        self.loader = Loader(stage, runtime.workers, self.learner.device)
         self.position = Position(stage.name)
         self.saved_at = time.monotonic()
 
     def resume(self, position: Position) -> None:
         load_checkpoint(self.run.checkpoint, self.stage.model, self.learner.optimizer)
+        if position.scaler:
+            self.learner.scaler.load_state_dict(position.scaler)
         self.position = position
         log.info("%s has finished %s", self.run.path, self._done())
 
@@ -132,6 +136,7 @@ class _Training:
         model = self.stage.model
         if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
             raise self._not_finite("a weight")
+        self.position.scaler = self.learner.scaler.state_dict()
         state = (model, self.learner.optimizer, self.position)
         on_main(lambda: save_checkpoint(self.run.checkpoint, *state))
         self.saved_at = time.monotonic()
@@ -172,8 +177,13 @@ class _Training:
         stage.objective.train()
         title = f"{stage.name} {position.epoch + 1}/{stage.config.epochs}"
         with (
-            closing(epoch.load(position.step, self.runtime.workers, device)) as steps,
-            progress(steps, title, "batch", total=len(epoch), initial=position.step) as bar,
+            progress(
+                self.loader.steps(epoch, position.step),
+                title,
+                "batch",
+                total=len(epoch),
+                initial=position.step,
+            ) as bar,
         ):
             for parts in bar:
                 step = position.epoch * len(epoch) + position.step

@@ -102,7 +102,7 @@ class Run:
         changes = [
             f"{key} was {old.get(key)}, now {new.get(key)}"
             for key in old | new
-            if old.get(key) != new.get(key) and not key.startswith("runtime.")
+            if old.get(key) != new.get(key) and not key.startswith(("runtime.", "search.compile"))
         ]
         if changes:
             raise InputError(

@@ -9,11 +9,14 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import broadcast, send_to_device
 from torch import Tensor, nn
 
+from relgraph.devices import announce, autocast, mixed_dtype
 from relgraph.errors import InputError
-from relgraph.runtime import autocast
 from relgraph.training.batches import Parts
+from relgraph.training.cluster import processes
 from relgraph.training.config import RuntimeConfig, StageConfig
 from relgraph.training.stage import Stage, Term
+
+FIRST_SCALE, LEAST_SCALE = 2.0**6, 2.0**-20  # of the loss in fp16, which is a sum and not a mean
 
 
 class Learner:
@@ -23,7 +26,9 @@ class Learner:
         if any(map(nn.parameter.is_lazy, stage.model.parameters())):
             raise InputError("the model has lazy layers; call it on one batch before training it")
         self.config, self.device, self.model = stage.config, device, stage.model
-        self.precision = runtime.precision
+        self.precision, dtype = runtime.precision, mixed_dtype(runtime.precision, device)
+        announce("training", device, dtype)
+        self.scaler = torch.amp.GradScaler(device.type, FIRST_SCALE, enabled=dtype == torch.float16)
         stage.objective.to(device)
         self._resting = [p for part in stage.frozen for p in part.parameters() if p.requires_grad]
         for parameter in self._resting:
@@ -40,7 +45,7 @@ class Learner:
         self.optimizer = make(self.parameters)
         self._shares = [group["lr"] / stage.config.lr for group in self.optimizer.param_groups]
         self.accelerator = Accelerator(
-            cpu=not torch.cuda.is_available(),
+            cpu=processes().device.type == "cpu",
             mixed_precision="no",
             # Most buffers are constants, and the reward's are large: see `share_buffers`.
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
@@ -63,21 +68,27 @@ class Learner:
         Each part's gradient is weighted by its main term's count, so for that term any way of
         cutting up the batch gives the same step. Nothing here waits for the device.
         """
-        sums = self.backward(parts)
+        sums, scaling = self.backward(parts), self.scaler.is_enabled()
+        self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         scale = self.accelerator.num_processes / next(iter(sums.values()))[1].clamp(min=1)
         norm = nn.utils.get_total_norm(gradients, foreach=True) * scale
         divisor = (norm / self.config.clip).clamp(min=1) / scale
-        if _divides_as_it_reads(self.optimizer):  # which saves a pass over the gradients
+        if _divides_as_it_reads(self.optimizer) and not scaling:  # saves a pass over the gradients
             self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
         else:
             for gradient in gradients:
                 gradient.div_(divisor)
         for group, share in zip(self.optimizer.param_groups, self._shares, strict=True):
             group["lr"] = share * rate
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad()
-        return sums | {"gradient": torch.stack([norm, torch.ones_like(norm)])}
+        gradient = torch.stack([norm, torch.ones_like(norm)])
+        if scaling:  # a step that overflowed was skipped, and is a fault only if no scale helps
+            hopeless = self.scaler.scale(torch.ones_like(norm)) < LEAST_SCALE
+            gradient = gradient.where(norm.isfinite() | hopeless, 0)
+        return sums | {"gradient": gradient}
 
     def backward(self, parts: Parts) -> dict[str, Tensor]:
         """Leave the mean over processes of the count-weighted gradients in the parameters."""
@@ -89,7 +100,7 @@ class Learner:
                     terms = self.objective(send_to_device(batch, self.device))
                 _require_terms(terms)
                 tallies.append(tally(terms) * counts)
-                (loss(terms) * tallies[-1][0, 1]).backward()
+                self.scaler.scale(loss(terms) * tallies[-1][0, 1]).backward()
         sums = self.accelerator.reduce(torch.stack(tallies).sum(0), "sum")
         return dict(zip(terms, sums, strict=True))
 

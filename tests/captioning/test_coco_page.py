@@ -25,6 +25,7 @@ SMALL = (
 def commands():
     blocks = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
     lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    lines = [line.rpartition("--no-python ")[2] for line in lines]  # in one process
     return [shlex.split(line) for line in lines if line.startswith(("relgraph", "captioning"))]
 
 
@@ -37,9 +38,9 @@ def downloads(tmp_path, monkeypatch, write_photos, write_features):
         photos = sorted(write_photos(coco / part, len(ids)).iterdir())
         for photo, image in zip(photos, images[part], strict=True):
             photo.rename(coco / part / image["file_name"])
-    for part, ids in {"trainval": IDS["train2014"] + IDS["val2014"], "test2014": [14, 1]}.items():
-        path = write_features(coco / f"{part}_36/{part}_resnet101_faster_rcnn_genome_36.tsv", ids)
-        path.write_text(path.read_text() + "7\t640\t480\t36\tcut short\n")
+    features = coco / "trainval_36/trainval_resnet101_faster_rcnn_genome_36.tsv"
+    path = write_features(features, IDS["train2014"] + IDS["val2014"])
+    path.write_text(path.read_text() + "7\t640\t480\t36\tcut short\n")
 
     sentences = [{"raw": "A chef's hat.", "tokens": ["a", "chefs", "hat"]}] * 5
     listed = [(part, image) for part in ("train2014", "val2014") for image in images[part]]
@@ -62,7 +63,9 @@ def test_from_the_downloads_to_the_test_server(cli, downloads, detector_flags, r
     for command in commands():
         saved = command[-1] if command[-2] == ">" else None
         if command[1] == "train":
-            command += SMALL.split() + region_flags * ("--photos" in command)
+            command += SMALL.split() + region_flags * (
+                "--photos" in command or "coco_photos" in command
+            )
         elif "detector" in command:
             command += detector_flags
         printed = cli(*command[: -2 if saved else None])
@@ -81,7 +84,7 @@ def test_from_the_downloads_to_the_test_server(cli, downloads, detector_flags, r
         ("karpathy_test", "captions_val2014", [133, 136]),
         ("captions_val2014_duplex_results", "captions_val2014", IDS["val2014"]),
         ("captions_test2014_duplex_results", "image_info_test2014", IDS["test2014"]),
-        ("captions_test2014_photos_results", "image_info_test2014", IDS["test2014"]),
+        ("karpathy_test_bottom_up", "captions_val2014", [133, 136]),
     ):
         assert [row["image_id"] for row in read(f"{results}.json")] == ids
         loaded = COCO(f"coco/annotations/{listing}.json").loadRes(f"{results}.json")

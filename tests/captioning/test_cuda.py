@@ -2,10 +2,12 @@
 
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from captioning.config import CrossEntropyConfig, SearchConfig
 from captioning.data.vocabulary import Vocabulary
@@ -13,7 +15,10 @@ from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.ngram_reward import NgramReward
 from captioning.search.decode import decode
 from captioning.search.required import Required
+from relgraph import EDGE
+from relgraph.devices import autocast
 from relgraph.io.photos import open_photo
+from relgraph.labelling import load_labeller
 from relgraph.nn import GatedGCN, edgewise, laplacian_loss
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extractor import RegionExtractor
@@ -22,7 +27,10 @@ from relgraph.training.run import Run
 from relgraph.training.stage import Stage
 from relgraph.training.step import Learner, loss
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and -m cuda"),
+]
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 SEARCH = SearchConfig(max_words=5)
@@ -42,10 +50,10 @@ def model(request, build):
     return build(**request.param)
 
 
-def gradients(model, batch, device, bf16=False):
+def gradients(model, batch, device, half=False):
     """The loss, and its gradient as one vector."""
     model = copy.deepcopy(model).to(device)
-    with torch.autocast(device.type, torch.bfloat16, bf16):
+    with autocast(device, "auto" if half else "fp32"):
         value = loss(CrossEntropy(model, CrossEntropyConfig(), SEARCH).eval()(batch.to(device)))
     value.backward()
     return value.cpu(), torch.cat([p.grad.flatten() for p in model.parameters()]).cpu()
@@ -54,7 +62,7 @@ def gradients(model, batch, device, bf16=False):
 def test_loss_and_gradients(model, batch):
     plain = gradients(model, batch, CPU)
     torch.testing.assert_close(gradients(model, batch, GPU), plain, rtol=1e-3, atol=1e-4)
-    value, gradient = gradients(model, batch, GPU, bf16=True)
+    value, gradient = gradients(model, batch, GPU, half=True)
     torch.testing.assert_close(value, plain[0], rtol=0.03, atol=0)
     assert torch.cosine_similarity(gradient, plain[1], dim=0) > 0.98
 
@@ -64,6 +72,29 @@ def test_beam_search(model, batch):
     found = decode([(model.to(GPU), batch.scenes.to(GPU))], SEARCH)
     assert found.tokens.tolist() == plain.tokens.tolist()
     torch.testing.assert_close(found.scores.cpu(), plain.scores, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["visrelnet", "updown+duplex"])
+def test_a_compiled_search_is_replayed_as_a_cuda_graph(build, graphs, name):
+    model = build(**MODELS[name]).to(GPU)
+    counters.clear()
+    for turn in range(3):  # a graph is recorded at the second call, and replayed from the third
+        members = [(model, model.collate(graphs[turn:] + graphs[:turn]).to(GPU))]
+        found, wanted = (decode(members, replace(SEARCH, compile=on)) for on in (True, False))
+        torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+    assert counters["stats"]["unique_graphs"] and not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_search_waits_for_the_device_only_every_fourth_word(build, batch):
+    members, config = [(build().to(GPU), batch.scenes.to(GPU))], SearchConfig(min_words=20)
+    decode(members, config)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            decode(members, config)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 5
 
 
 def test_required_phrases(build, batch):
@@ -110,11 +141,15 @@ def test_features(tiny_models, write_photos, tmp_path):
     assert torch.cosine_similarity(found, plain, dim=0) > 0.99
 
 
-@pytest.mark.parametrize("compiled", ["false", "true"])
-def test_every_stage_trains_through_the_command(cli, tmp_path, compiled):
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["--runtime.precision=fp16"], ["--runtime.compile=true", "--search.compile=true"]],
+    ids=["auto", "fp16", "compiled"],
+)
+def test_every_stage_trains_through_the_command(cli, tmp_path, settings):
     flags = ["--pretrain.epochs=1", "--scst.epochs=1", "--model.duplex.enabled=true"]
-    flags += [f"--runtime.compile={compiled}", "--out", tmp_path]
-    cli("captioning", "train", "--config=synthetic", *flags)
+    printed = cli("captioning", "train", "--config=synthetic", *flags, *settings, "--out", tmp_path)
+    assert "training on cuda" in printed.err
     stages = {entry["stage"] for entry in Run(tmp_path, "captioning").read_log()}
     assert stages == {"pretrain", "xe", "scst"}
     assert json.loads(cli("captioning", "eval", tmp_path, "--json").out)["synthetic_verbs"] > 0.9
@@ -125,9 +160,9 @@ def test_the_chunked_graph_path(monkeypatch):
     layer, x = GatedGCN(8, 16, 4), torch.randn(50, 8)
     edges = torch.randint(50, (2, 900)), torch.randint(4, (900,)), torch.randint(3, (900,))
 
-    def run(device, bf16=False):
+    def run(device, half=False):
         own = copy.deepcopy(layer).to(device)
-        with torch.autocast(device.type, torch.bfloat16, bf16):
+        with autocast(device, "auto" if half else "fp32"):
             out = own(x.to(device), *(part.to(device) for part in edges))
             value = (out * torch.linspace(-1, 2, 16, device=device)).sum()
             value = value + laplacian_loss(out, edges[0].to(device))
@@ -135,7 +170,15 @@ def test_the_chunked_graph_path(monkeypatch):
         return torch.cat([p.grad.flatten() for p in own.parameters()]).cpu()
 
     torch.testing.assert_close(run(GPU), run(CPU), rtol=1e-3, atol=1e-3)
-    assert torch.cosine_similarity(run(GPU, bf16=True), run(CPU), dim=0) > 0.98
+    assert torch.cosine_similarity(run(GPU, half=True), run(CPU), dim=0) > 0.98
+
+
+def test_edges_labelled_in_a_batch(random_graph):
+    graphs, labeller = [random_graph(boxes) for boxes in (5, 0, 9, 2)], load_labeller("coco80")
+    labeller.model.config.predict.threshold = 0
+    found = [graph[EDGE].score for graph in labeller.each(graphs)]
+    labeller.model.network.to(CPU)
+    torch.testing.assert_close(found, [labeller(g)[EDGE].score for g in graphs], atol=2e-3, rtol=0)
 
 
 def test_motifs_trains_and_scores(cli, relation_run, relation_file):

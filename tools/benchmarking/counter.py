@@ -62,20 +62,30 @@ def counting() -> Iterator[Counts]:
             result = function(*args, **kwargs or {})
             if function in (Tensor.cpu, Tensor.tolist):
                 counts.synchronisations += args[0] not in on_host
-            if function is Tensor.cpu:
+            if function is Tensor.cpu:  # an alias, since the original stays where it is
                 on_host[result := result.view_as(result)] = True
+                counts.operations -= args[0] not in on_host
             elif function is Tensor.to and args[0] in on_host:
-                del on_host[result := result.view_as(result)]
+                on_host.pop(result := result.view_as(result), None)
             return result
 
+    with (
+        without_cpu_shortcuts(),
+        before_update(lambda *_: updating.append(True)),
+        after_update(lambda *_: updating.clear()),
+        Operations(),
+        Copies(),
+    ):
+        yield counts
+
+
+@contextmanager
+def without_cpu_shortcuts() -> Iterator[None]:
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             if name.startswith("captioning.") and "eager_on_cpu" in vars(module):
                 stack.enter_context(patch.object(module, "eager_on_cpu", lambda _: False))
-        stack.enter_context(before_update(lambda *_: updating.append(True)))
-        stack.enter_context(after_update(lambda *_: updating.clear()))
-        with Operations(), Copies():
-            yield counts
+        yield
 
 
 def _waits(operation: Any, args: Any, kwargs: Any) -> bool:

@@ -1,7 +1,6 @@
 """Timing jobs turn by turn, each in a fresh process so that its peak memory is its own."""
 
 import importlib
-import math
 import multiprocessing
 import os
 import resource
@@ -11,13 +10,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarking.workload import Case
+from benchmarking.counter import Counts, counting, without_cpu_shortcuts
+from benchmarking.workload import SAMPLES, Case
 
 
 @dataclass
@@ -34,12 +34,13 @@ class Result:
     seconds: float  # the median turn, without the first if there are others
     memory: float  # the peak, in MB
     parameters: int | None
-    operations: int | None  # floating-point, in a turn's matrix products
+    flops: int | None  # of a turn's matrix products
+    counts: Counts | None
     notes: dict[str, Any]
 
 
 def measure(cases: Sequence[Case], clock: Callable[[], float], count: bool = False) -> list[Result]:
-    """Let the cases take turns. With ``count``, ours take one more, to count their operations."""
+    """Let the cases take turns. With ``count``, each takes more, to count its operations."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch_geometric"])
     with ExitStack() as stack:
@@ -63,12 +64,31 @@ class _Process:
 
 def _start(case: Case) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the peer prints as it scores
-    side = importlib.import_module("benchmarking.peer" if case.peer else "benchmarking.ours")
-    if case.peer:
-        side.import_from(Path(case.peer))
+    torch.backends.mkldnn.enabled = case.onednn  # type: ignore[assignment]
+    torch.set_num_threads(case.threads or torch.get_num_threads())
+    side = _side(case)
     torch.manual_seed(0)
     _Process.case, _Process.baseline, _Process.seconds = case, _peak_memory(case), []
     _Process.job = side.JOBS[case.task](case)
+
+
+def _side(case: Case) -> Any:
+    if case.model == "vlm":
+        return importlib.import_module("benchmarking.vlm")
+    if case.peer:
+        (side := importlib.import_module("benchmarking.peer")).import_from(case.peer)
+        return side
+    if case.before:  # it brings its own `ours`, since the private names differ
+        for name in [n for n in sys.modules if n.partition(".")[0] in ("relgraph", "captioning")]:
+            del sys.modules[name]
+        sys.dont_write_bytecode = True
+        sys.path.insert(0, str(case.before))
+        sys.modules["benchmarking"].__path__.insert(0, str(case.before / "tools/benchmarking"))
+    ours: Any = importlib.import_module("benchmarking.ours")
+    if case.task == "sample":  # is its search with other settings
+        settings = {"search.method": "sample", "search.n_best": SAMPLES}
+        ours._config, ours.JOBS["sample"] = partial(ours._config, **settings), ours.search
+    return ours
 
 
 def _turn(turn: int, clock: Callable[[], float]) -> None:
@@ -82,18 +102,21 @@ def _turn(turn: int, clock: Callable[[], float]) -> None:
 
 def _finish(count: bool) -> Result:
     case, job, seconds = _Process.case, _Process.job, _Process.seconds
-    memory, operations = _peak_memory(case) - _Process.baseline, None
-    if count and not case.peer and not case.compile:
-        products = {torch.ops.mkldnn._linear_pointwise: _product_operations}
-        with FlopCounterMode(display=False, custom_mapping=products) as counter:
-            job.run(job.load(case.turns - 1))
-        operations = counter.get_total_flops()
+    memory, flops, counts = _peak_memory(case) - _Process.baseline, None, None
+    batch = job.load(case.turns - 1) if count and case.onednn else None
+    # A CPU has kernels of its own for half precision, and a counter cannot see compiled code.
+    if batch and not case.compile and (case.device != "cpu" or case.precision == "fp32"):
+        if case.task in ("beam", "sample"):  # what is prepared only once is not counted
+            with without_cpu_shortcuts():
+                job.run(batch)
+        with counting() as counts:
+            job.run(batch)
+    if batch and not (case.peer or case.before or case.compile):
+        with without_cpu_shortcuts(), FlopCounterMode(display=False) as counter:
+            job.run(batch)
+        flops = counter.get_total_flops()
     median = statistics.median(seconds[1:] or seconds)
-    return Result(median, memory, job.parameters, operations, job.notes)
-
-
-def _product_operations(x: Sequence[int], *_: Any, out_shape: Sequence[int]) -> int:
-    return 2 * x[-1] * math.prod(out_shape)
+    return Result(median, memory, job.parameters, flops, counts, job.notes)
 
 
 def _wait() -> None:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from torch import nn
 from benchmarking import workload
 from benchmarking.meter import Job
 from benchmarking.workload import CHANNELS, MAX_WORDS, WORDS, Case
+from captioning import Captioner
 from captioning.config import CaptionConfig
 from captioning.data.batch import CaptionBatch, collate_captions
 from captioning.data.corpus import Corpus
@@ -26,6 +28,7 @@ from captioning.objectives.extra import ExtraTerms
 from captioning.objectives.reward import Reward
 from captioning.objectives.self_critical import SelfCritical
 from captioning.search.decode import decode
+from relgraph.devices import autocast, choose_dtype, precision_name, use_device
 from relgraph.graph import EDGE, UNKNOWN, make_graph
 from relgraph.io.photos import find_photos, open_photo
 from relgraph.io.store import add_shard
@@ -33,9 +36,8 @@ from relgraph.labelling.spatial import PREDICATES, SpatialLabeller
 from relgraph.labelling.stores import label_store
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.runtime import autocast, choose_dtype
 from relgraph.settings import as_flags, find_config, load_config
-from relgraph.training.batches import Epoch
+from relgraph.training.batches import Epoch, Loader
 from relgraph.training.stage import Stage
 from relgraph.training.step import Learner, loss
 
@@ -56,7 +58,7 @@ def training(case: Case, regions: int = 36, **settings: object) -> Job:
     network, objective = _network(config), nn.Module()
     if case.task == "scst":
         scorer = Reward(corpus, config.scst.reward)
-        objective = SelfCritical(network, config.scst, MAX_WORDS, scorer)
+        objective = SelfCritical(network, config.scst, MAX_WORDS, scorer, case.compile)
     else:
         objective = CrossEntropy(network, config.xe, config.search)
     stage = config.scst if case.task == "scst" else config.xe
@@ -119,10 +121,12 @@ def loader(case: Case) -> Job:
     corpus, nothing = _corpus(replace(case, turns=1)), nn.Module()
     settings = replace(CaptionConfig().xe, batch_size=workload.PAPER_BATCH)
     stage = Stage("xe", settings, nothing, nothing, len(corpus), corpus.batch, dict, "loss")
-    return Job(
-        lambda turn: Epoch(stage, 0, turn),
-        lambda epoch: sum(1 for _ in epoch.load(0, 1, torch.device(case.device))),
-    )
+
+    def run(epoch: Epoch) -> int:
+        with closing(Loader(stage, 1, torch.device(case.device))) as batches:
+            return sum(1 for _ in batches.steps(epoch, 0))
+
+    return Job(lambda turn: Epoch(stage, 0, turn), run)
 
 
 def extraction(case: Case) -> Job:
@@ -132,7 +136,19 @@ def extraction(case: Case) -> Job:
     return Job(
         lambda turn: [paths[image % len(paths)] for image in case.images(turn)],
         lambda batch: extractor({str(n): open_photo(path) for n, path in enumerate(batch)}),
-        notes={"precision": "bf16" if extractor.dtype == torch.bfloat16 else "fp32"},
+        notes={"precision": precision_name(extractor.dtype)},
+    )
+
+
+def photo(case: Case) -> Job:
+    """From a file to its scene graph and caption, with the starter models."""
+    paths = list(find_photos([str(case.photos)]).values())
+    use_device(case.device)
+    captioner = Captioner.load()
+    return Job(
+        lambda turn: paths[turn % len(paths)],
+        lambda path: captioner.caption(captioner.graph(path)),
+        notes={"precision": precision_name(choose_dtype("auto", torch.device(case.device)))},
     )
 
 
@@ -154,6 +170,7 @@ JOBS = {
     "100_regions": lambda case: training(case, 100),
     "loader": loader,
     "extraction": extraction,
+    "photo": photo,
     "matmul": matmul,
 }
 
@@ -162,6 +179,7 @@ def _config(case: Case, **settings: object) -> CaptionConfig:
     settings |= {
         "runtime.precision": case.precision,
         "runtime.compile": case.compile,
+        "search.compile": case.compile,
         "scst.baseline": "mean",
         "scst.samples": workload.SAMPLES,
         "search.beam_size": workload.BEAM,

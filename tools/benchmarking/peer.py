@@ -66,7 +66,9 @@ def training(case: Case) -> Job:
 
 def search(case: Case) -> Job:
     model = peer.models.setup(_options(CONFIGS[case.model][0])).to(case.device).eval()
-    settings = {"beam_size": workload.BEAM, "sample_n": 1}
+    settings: dict[str, object] = {"beam_size": workload.BEAM, "sample_n": 1}
+    if case.task == "sample":
+        settings = {"sample_method": "sample", "sample_n": workload.SAMPLES}
 
     @torch.no_grad()
     def run(batch: Any) -> object:
@@ -88,7 +90,7 @@ def reward(case: Case) -> Job:
     return Job(load, lambda batch: peer.rewards.get_scores(*batch, options))
 
 
-JOBS = {"xe": training, "scst": training, "beam": search, "reward": reward}
+JOBS = {"xe": training, "scst": training, "beam": search, "sample": search, "reward": reward}
 
 
 def _options(config: str) -> Any:

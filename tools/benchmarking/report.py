@@ -13,14 +13,26 @@ MODELS = {
     "visrelnet": "VisRelNet",
     "duplex": "Up-Down + DUPLEX",
 }
-STEPS = {"xe": "cross-entropy", "scst": "self-critical", "beam": "beam search"}
+STEPS = {
+    "xe": "cross-entropy",
+    "scst": "self-critical",
+    "beam": "beam search",
+    "sample": "sampling",
+}
 COLUMNS = {
     "images_per_second": ("images/s", "{:,.1f}"),
+    "gain": ("against before", "{:.2f}x"),
     "peer_images_per_second": ("peer", "{:,.1f}"),
     "ratio": ("ratio", "{:.1f}x"),
+    "stock_ratio": ("without oneDNN", "{:.1f}x"),
     "peak_mb": ("peak MB", "{:,.0f}"),
     "peer_peak_mb": ("peer", "{:,.0f}"),
     "matmul_share": ("of matmul rate", "{:.0%}"),
+}
+COUNTS = {
+    whose + kind: (title or kind, "{:,}")
+    for kind in ("operations", "kernels", "synchronisations")
+    for whose, title in (("", None), ("before_", "before"), ("peer_", "peer"))
 }
 CHECKS = {
     "matmul": "A large {precision} product: {gflops:,.0f} GFLOP/s; through `F.linear`, "
@@ -31,6 +43,8 @@ CHECKS = {
     "{precision}: {peak_mb:,.0f} MB.",
     "loader": "One loader worker: {images_per_second:,.0f} images/s.",
     "extraction": "Extraction in {precision}: {seconds_per_photo:.3f} s a photo.",
+    "photo": "From a photo to its graph and caption, on one core in {precision}: "
+    "{seconds_per_photo:.2f} s, {share:.0%} of SmolVLM's {vlm_seconds_per_photo:.2f} s.",
 }
 
 
@@ -38,12 +52,22 @@ def markdown(setting: str, rows: Sequence[Row]) -> str:
     timed = [row for row in rows if row["task"] not in CHECKS]
     notes = [*_means(timed), *_sizes(timed)]
     notes += [CHECKS[row["task"]].format(**row) for row in rows if row["task"] in CHECKS]
-    parts = [setting, "\n".join(_table(timed)), "\n".join(f"- {note}" for note in notes)]
-    return "\n\n".join(filter(None, parts))
+    counted = [row for row in timed if "operations" in row]
+    parts = [[setting], _table(timed, COLUMNS), _table(counted, COUNTS), (f"- {n}" for n in notes)]
+    return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
-def _table(rows: Sequence[Row]) -> Iterator[str]:
-    columns = {key: c for key, c in COLUMNS.items() if any(row.get(key) for row in rows)}
+def described(row: Row) -> str:
+    """One row on its own, to show as soon as it is measured."""
+    if row["task"] in CHECKS:
+        return CHECKS[row["task"]].format(**row)
+    columns = (COLUMNS | COUNTS).items()
+    cells = (f"{title} {form.format(row[key])}" for key, (title, form) in columns if row.get(key))
+    return f"{row['model']} {row['task']} {row['precision']}: {', '.join(cells)}"
+
+
+def _table(rows: Sequence[Row], known: Mapping[str, tuple[str, str]]) -> Iterator[str]:
+    columns = {key: c for key, c in known.items() if any(row.get(key) for row in rows)}
     if rows:
         yield _line(["model", "task", "precision", *(title for title, _ in columns.values())])
         yield _line(["---"] * 3 + ["--:"] * len(columns))
@@ -68,6 +92,15 @@ def _means(rows: Sequence[Row]) -> Iterator[str]:
             f"Our {precision} against the peer's fp32, over {len(ratios)} model rows: "
             f"{geometric_mean(ratios):.1f}x in geometric mean, and at least {min(ratios):.1f}x."
         )
+    if stock := [row["stock_ratio"] for row in rows if "stock_ratio" in row]:
+        yield f"The same in fp32 without oneDNN: {geometric_mean(stock):.1f}x."
+    for task, title in STEPS.items():
+        if own := [row for row in rows if row["task"] == task and "gain" in row]:
+            means = [f"speed {geometric_mean(row['gain'] for row in own):.2f}x"]
+            for kind in ("operations", "kernels"):
+                if shares := [row[kind] / row[f"before_{kind}"] for row in own if kind in row]:
+                    means.append(f"{kind} {geometric_mean(shares):.0%}")
+            yield f"Against before, {title} in geometric mean: {', '.join(means)}."
 
 
 def _sizes(rows: Sequence[Row]) -> Iterator[str]:

@@ -28,6 +28,9 @@ class Case:
     peer: Path | None = None
     photos: Path | None = None
     compile: bool = False
+    before: Path | None = None  # another checkout of this project, to run in its place
+    onednn: bool = True
+    threads: int | None = None
 
     def images(self, turn: int) -> range:
         """Every turn has a batch of its own, so that its sizes differ as they do in training."""

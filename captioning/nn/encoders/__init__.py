@@ -1,7 +1,7 @@
 """What every encoder does: scene graphs to the regions that a decoder attends to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -77,9 +77,9 @@ class Encoder(nn.Module, ABC):
             )
         return rows
 
-    def _self_supervised(self, scenes: SceneBatch) -> Tensor:
-        """The rows that the pretraining tasks read, from standardised and altered scenes."""
-        return torch.stack(self._rows(scenes)).mean(0)
+    def _self_supervised(self, copies: Sequence[SceneBatch]) -> Sequence[Tensor]:
+        """The rows that the pretraining tasks read, from altered copies of a scaled batch."""
+        return [torch.stack(self._rows(scenes)).mean(0) for scenes in copies]
 
     def _idle_in_pretraining(self) -> list[nn.Module]:
         return []

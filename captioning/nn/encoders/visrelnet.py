@@ -1,5 +1,6 @@
 """VisRelNet's encoder, and its ablations with one branch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -78,9 +79,12 @@ class VisRelEncoder(Encoder):
             rows.append(self.implicit._forward_packed(x, scenes.pos, scenes.packing))
         return rows
 
-    def _self_supervised(self, scenes: SceneBatch) -> Tensor:
+    def _self_supervised(self, copies: Sequence[SceneBatch]) -> Sequence[Tensor]:
+        """In one pass, which reads the weights and writes their gradients once."""
         assert self.implicit is not None
-        return self.implicit._forward_packed(self.dropout(scenes.x), scenes.pos, scenes.packing)
+        x, pos = torch.cat([c.x for c in copies]), torch.cat([c.pos for c in copies])
+        packing = copies[0].packing._repeated(len(copies))
+        return self.implicit._forward_packed(self.dropout(x), pos, packing).chunk(len(copies))
 
     def _idle_in_pretraining(self) -> list[nn.Module]:
         return [part for part in self.children() if part is not self.implicit]

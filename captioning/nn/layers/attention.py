@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from captioning.data.packing import Packing
 from captioning.nn.layers.fast import Linear, tanh, tanh_of_sum
 from captioning.nn.layers.memory import FullTrace, Memory, Trace
-from relgraph.runtime import without_cudnn_attention
+from relgraph.devices import without_cudnn_attention
 
 
 def attend(

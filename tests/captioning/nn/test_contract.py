@@ -152,3 +152,19 @@ def test_an_edge_label_reaches_only_its_own_ends_in_the_explicit_branch(build, r
     changed = (before["explicit"] != after["explicit"]).any(-1).nonzero().tolist()
     assert changed == [[1, 1 + box] for box in sorted(graphs[1][EDGE].edge_index[:, 0].tolist())]
     assert torch.equal(before["implicit"], after["implicit"])
+
+
+@over(
+    {name: VARIANTS[f"{name}+duplex"] for name in ("visrelnet-transformer", "updown", "grounded")}
+)
+def test_fp16_gives_the_gradient_of_fp32(build, variant, batch):
+    def gradient(half):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.float16, half):
+            terms = objective(model).eval()(batch)
+            assert decode([(model, batch.scenes)], SEARCH).scores.isfinite().all()
+        loss(terms).backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    model = build(**variant)
+    assert torch.cosine_similarity(gradient(True), gradient(False), dim=0) > 0.999

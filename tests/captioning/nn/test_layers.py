@@ -86,10 +86,10 @@ def test_the_lstm_decoder_and_its_gradients_equal_a_plain_loop(build, graphs, co
     for word in [START, *caption[:-1]]:
         e = decoder.embedding.weight[word][None]
         given = decoder.from_word(e) + decoder.from_scene((x + m).mean(1) / 2)
-        first = decoder.attention_cell(second[0], first, given)
+        first = decoder.attention_cell(second[:1], first, given)
         v = decoder.attention(first[0][None], x, m)[0]
         s = (decoder.fuse_word(e) + decoder.fuse_found(v)).tanh()
-        second = decoder.language_cell(torch.cat([v, first[0], s], dim=-1), second)
+        second = decoder.language_cell([v, first[0], s], second)
         rows.append(decoder.output(second[0]).log_softmax(-1))
     results = [paths(model, batch)[0], torch.cat(rows)]
     torch.testing.assert_close(*results)

@@ -6,6 +6,7 @@ from captioning.config import CrossEntropyConfig, SearchConfig, SelfCriticalConf
 from captioning.config.stages import JointWeights, SelfCriticalWeights
 from captioning.data.batch import collate_captions
 from captioning.data.vocabulary import END, PAD, START, UNK
+from captioning.nn.losses import _Entropy
 from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.revision import jittered
 from captioning.objectives.self_critical import SelfCritical
@@ -158,3 +159,8 @@ def test_self_critical_training_raises_the_reward(build, batch, bf16):
         rewards.append(terms["reward"].total / terms["reward"].count)
     assert rewards[0] < 1 and rewards[-1] > 3
     assert model.decoder.training
+
+
+def test_the_slope_of_the_gates_entropy():
+    logits = 4 * torch.randn(5, 3, dtype=torch.double)
+    assert torch.autograd.gradcheck(_Entropy.apply, logits.requires_grad_())

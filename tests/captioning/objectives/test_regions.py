@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,3 +108,10 @@ def test_the_draws_have_the_papers_rates(graphs):
     )
     pairs = {tuple(pair) for pair in (draw_pairs(scenes) - scenes.first[:, None]).tolist()}
     assert pairs == {(a, b) for a in (1, 2, 3) for b in (1, 2, 3) if a != b}
+
+
+def test_one_pass_over_several_copies_equals_a_pass_for_each(build, scenes):
+    encoder = build(tasks=TASKS).encoder
+    copies = [replace(scenes, x=torch.randn(scenes.x.shape), pos=scenes.pos * n) for n in range(3)]
+    alone = [encoder.implicit._forward_packed(c.x, c.pos, c.packing) for c in copies]
+    torch.testing.assert_close(list(encoder._self_supervised(copies)), alone)

@@ -2,7 +2,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -247,3 +247,17 @@ def test_duplex_settings_reach_the_search(build, batch):
         scores(mask_draft=False)
     ]
     assert not any(torch.allclose(a, b) for a, b in itertools.combinations(others, 2))
+
+
+@pytest.mark.parametrize("how", [beam_search, partial(sample, greedy=True)])
+def test_a_search_stops_at_the_first_fourth_word_after_its_end(how):
+    class Brief(Toy):
+        def step(self, last):
+            odds = super().step(last)
+            odds[..., END] = 0 if len(self.rows[0][1]) > 5 else -99
+            return odds - 50 * (torch.arange(7) != END) * (len(self.rows[0][1]) > 5)
+
+    toy = Brief(range(3))
+    found = how(toy, 3, SearchConfig(max_words=30), CPU)
+    assert (found.tokens[:, 0] != PAD).sum(-1).tolist() == [6] * 3
+    assert len(toy.rows[0][1]) == 8

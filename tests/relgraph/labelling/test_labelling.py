@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 
@@ -9,6 +10,7 @@ from relgraph.graph import Names, make_graph
 from relgraph.io.export import graph_to_dict
 from relgraph.io.store import add_shard
 from relgraph.labelling import load_labeller
+from relgraph.labelling.labellers import label_stored
 from relgraph.labelling.stores import label_store
 
 RIDER, HORSE, FAR = [10, 0, 30, 40], [0, 25, 40, 65], [80, 80, 90, 90]
@@ -148,3 +150,28 @@ def test_only_a_few_unknown_classes_are_listed(random_graph, caplog):
     graph.names = Names(tuple(f"gizmo {number}" for number in range(40)))
     load_labeller("coco80")(graph)
     assert len(caplog.messages) == 11
+
+
+@pytest.mark.parametrize("model", ["starter", "coco80"])
+@pytest.mark.parametrize("numbers", [2**22, 2**15])
+def test_edges_labelled_in_batches_are_those_of_each_image_alone(
+    random_graph, monkeypatch, model, numbers
+):
+    monkeypatch.setattr("relgraph.relations.model.NUMBERS_AT_ONCE", numbers)
+    labeller, passes = load_labeller(model), []
+    labeller.model.config.predict.threshold = 0
+    graphs = [
+        random_graph(boxes, cells=cells, channels=768, image_id=number)
+        for number, (boxes, cells) in enumerate([(0, 9), (5, 9), (1, 0), (9, 4), (4, 9)] * 4)
+    ]
+    for graph in graphs[5:]:  # the relation model can see these
+        graph.recipe = json.dumps({"backbone": labeller.model.backbone})
+    graphs[6]["box"].x[0, 0] = math.nan
+    alone = [labeller(copy.deepcopy(graph))[EDGE] for graph in graphs]
+    labeller.model.network.register_forward_hook(lambda *_: passes.append(1))
+    together = [graph[EDGE] for graph in label_stored(labeller, graphs)]
+    assert not together.pop(6).num_edges
+    del alone[6]
+    assert sum(edges.num_edges for edges in alone) > 100
+    torch.testing.assert_close(*([e.to_dict() for e in side] for side in (together, alone)))
+    assert len(passes) <= 4 or numbers < 2**22

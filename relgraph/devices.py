@@ -1,0 +1,163 @@
+"""Which device computes, in which precision, and telling the user."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Literal
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from relgraph.errors import InputError, lacks_memory
+
+log = logging.getLogger(__name__)
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU = torch.device("cpu")
+
+_chosen: torch.device | None = None
+
+
+def use_device(device: str | torch.device | None) -> None:
+    """Choose where the models that are loaded or trained from now on compute, as ``--device`` does.
+
+    Args:
+        device: Any that PyTorch knows, such as ``"cpu"``, ``"cuda:1"`` or ``"mps"``. ``None`` is
+            the default: a CUDA GPU if there is one, and otherwise the CPU.
+    """
+    global _chosen
+    try:
+        chosen = None if device is None else torch.device(device)
+    except RuntimeError:
+        raise InputError(f"{device}: no such device; try cpu, cuda, cuda:1 or mps") from None
+    if chosen and chosen.type != "cpu":
+        if chosen.index is not None and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+            raise InputError(
+                f"{device}: each of several processes takes a device of its own; give "
+                f"`{chosen.type}`, and choose among GPUs with CUDA_VISIBLE_DEVICES"
+            )
+        _require_working(_own(chosen))
+        if chosen.type == "cuda" and chosen.index is not None:
+            torch.cuda.set_device(chosen)  # or pinning a batch would take memory on the first too
+    _chosen = chosen
+
+
+def chosen_device() -> torch.device | None:
+    return _chosen
+
+
+def default_device() -> torch.device:
+    """The chosen device, or else a GPU if there is one; under ``torchrun``, this process's own."""
+    if _chosen is not None:
+        return CPU if _chosen.type == "cpu" else _own(_chosen)
+    if not torch.cuda.is_available():
+        return CPU
+    return _require_working(_own(torch.device("cuda")))
+
+
+def _own(device: torch.device) -> torch.device:
+    rank = os.environ.get("LOCAL_RANK", "")
+    if device == torch.device("cuda") and rank.isdecimal() and torch.cuda.is_available():
+        return torch.device("cuda", int(rank) % torch.cuda.device_count())
+    return device
+
+
+@cache
+def _require_working(device: torch.device) -> torch.device:
+    """PyTorch also offers a card for which it has no kernels."""
+    try:
+        _try_out(device)
+    except Exception as error:  # each kind of device has its own
+        if lacks_memory(error):
+            raise
+        cause = (device.type == "cuda" and _why_no_gpu()) or str(error).partition("\n")[0]
+        raise InputError(
+            f"{device}: cannot compute there: {cause.partition('. ')[0].rstrip('.')}. "
+            "Choose another with --device, such as cpu, or install a PyTorch that suits this one"
+        ) from error
+    return device
+
+
+def _try_out(device: torch.device) -> None:
+    (torch.ones(1, device=device) + 1).item()
+
+
+def _why_no_gpu() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    if not (torch.version.cuda or torch.version.hip):
+        return f"PyTorch {torch.__version__} was built without CUDA"
+    return f"PyTorch {torch.__version__} finds no GPU, or its driver is too old for that build"
+
+
+@cache
+def announce(work: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Say, once, where and how ``work`` is done. Warn if an NVIDIA card goes unused."""
+    precision = precision_name(dtype)
+    card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    expected = device.type == "cpu" and not (_chosen or hidden) and shutil.which("nvidia-smi")
+    if expected and (cause := _why_no_gpu()):
+        log.warning(
+            "%s on cpu in %s, although there is an NVIDIA driver: %s", work, precision, cause
+        )
+    else:
+        log.info("%s on %s%s in %s", work, device, card, precision)
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next((name for name, own in DTYPES.items() if own == dtype), str(dtype))
+
+
+def choose_dtype(setting: Precision, device: torch.device) -> torch.dtype:
+    """``auto`` is bf16 or, on a GPU, fp16, where there are instructions for it; else fp32."""
+    if setting != "auto":
+        return DTYPES[setting]
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if torch.cuda.is_bf16_supported(including_emulation=False):
+                return torch.bfloat16
+        tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+        return torch.float16 if tensor_cores else torch.float32
+    probes = ("_is_amx_tile_supported", "_is_avx512_bf16_supported")  # private; without them, fp32
+    has_bf16 = device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in probes)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def mixed_dtype(setting: Precision, device: torch.device) -> torch.dtype:
+    """That of a model that is trained here. A CPU leaves fp32 only when told to."""
+    plain = setting == "auto" and device.type == "cpu"
+    return torch.float32 if plain else choose_dtype(setting, device)
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    dtype = mixed_dtype(precision, device)
+    if dtype == torch.float32:
+        known = torch.amp.is_autocast_available(device.type)
+        return torch.autocast(device.type if known else "cpu", enabled=False)
+    return torch.autocast(device.type, dtype)
+
+
+def without_cudnn_attention() -> AbstractContextManager:
+    """For attention whose shapes keep changing: cuDNN's is reported to plan slowly for each."""
+    if torch.compiler.is_compiling():
+        return sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        )
+    return _cudnn_attention_off()
+
+
+@contextmanager
+def _cudnn_attention_off() -> Iterator[None]:
+    """Unlike ``sdpa_kernel``, this keeps the user's choice among the others, and costs little."""
+    backends = torch.backends.cuda
+    before = backends.cudnn_sdp_enabled()
+    backends.enable_cudnn_sdp(before and not backends.math_sdp_enabled())  # never the last one
+    try:
+        yield
+    finally:
+        backends.enable_cudnn_sdp(before)
