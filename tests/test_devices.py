@@ -64,15 +64,14 @@ def test_each_process_has_its_own_gpu_unless_the_cpu_is_chosen(gpus, monkeypatch
         relgraph.use_device("cuda:0")
 
 
-def test_a_card_that_is_too_old_has_a_way_out(gpus, cli, tmp_path):
+def test_a_card_that_is_too_old_has_a_way_out(gpus, cli, tmp_path, random_graph):
     gpus(works=False)
-    (graph := tmp_path / "graph.json").write_text(
-        '{"boxes": [{"label": "dog", "xyxy": [0, 0, 9, 9]}], "relations": [], "width": 9, "height": 9}'
-    )
+    graph = tmp_path / "graph.json"
+    relgraph.save_graph(random_graph(2), graph)
     refusal = cli("captioning", "caption", graph, "--follow", status=1).err
     assert "no kernel image is available. Choose another with --device" in refusal
     printed = cli("captioning", "caption", graph, "--follow", "--device", "CPU")
-    assert "dog" in printed.out and "captioning on cpu in fp32" in printed.err
+    assert printed.out.startswith("image\t") and "captioning on cpu in fp32" in printed.err
     assert devices.chosen_device() is None  # a command's choice ends with it
 
 

@@ -100,8 +100,10 @@ def caption_examples(
 ) -> tuple[list[str], list[list[str]]]:
     """Return each image's caption, and its references."""
 
+    writer = model.writer()
+
     def work(batch: list[Example]) -> list[str]:
-        return [found[0].caption for _, found in model.captions(graphs_of(batch))]
+        return [found[0].caption for found in writer.captions(graphs_of(batch))]
 
     batches = list(chunks(examples, SEARCH_BATCH))
     found = spread(work, batches, lambda own: progress(own, "captioning", "batch"))

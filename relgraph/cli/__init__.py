@@ -2,6 +2,7 @@
 
 from argparse import SUPPRESS, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from glob import escape, glob
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check(command: str, given: Namespace) -> None:
     get = vars(given).get
-    require_paths(*map(get, ("photos", "sources", "features", "boxes", "sizes", "relations")))
+    require_paths(*map(get, ("photos", "sources", "boxes", "sizes", "relations")))
+    features = get("features", ())  # a name may stand for NAME.0, NAME.1 and so on
+    require_paths(name for name in features if not glob(f"{escape(str(name))}.[0-9]*"))  # noqa: PTH207
     require_stores(get("store"))
-    require_runs(get("model") or get("run"), "starter", "coco80", "spatial")
+    if not (model := get("model") or get("run") or "").startswith("edges:"):
+        require_runs(model, "starter", "coco80", "spatial")
     if command in ("graph", "extract"):
         names = None if given.names is None else names_to_look_for(given.names)
         kind = DetectorSettings if command == "graph" else RegionSettings

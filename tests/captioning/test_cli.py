@@ -187,9 +187,9 @@ def test_synthetic_verbs_come_from_edge_labels(cli, tmp_path, write_photos):
         ("eval nothing", "nothing: not a run folder"),
         ("eval", "give --captions"),
         ("train --config small --out run", "give --captions"),
-        ("train --config small --out run --captions a.json", "give --photos or --store"),
+        ("train --config small --out run --captions .", "give --photos or --store"),
         ("train --config small --out run --captions a.json --photos .", "a.json: no such file"),
-        ("train --config synthetic --out run --captions a.json", "takes no captions"),
+        ("train --config synthetic --out run --captions .", "takes no captions"),
         ("train --config synthetic --out run --model.widht 8", "did you mean --model.width"),
     ],
 )

@@ -4,7 +4,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from captioning.data.readers.columns import Named
+from captioning.data.readers.columns import Fields, Named
 from captioning.data.readers.images import (
     SPLITS,
     CaptionedImage,
@@ -36,13 +36,14 @@ def is_coco(path: Path, named: Named) -> bool:
 
 
 def read_coco(faults: Faults, named: Named) -> Catalogue:
-    images = _images(faults)
+    images, known = _images(faults), dict[tuple[str, ...], Fields]()  # by a row's keys
     for place, row in rows(faults.path, "annotations", by_line=True):
         with faults.at(place, image=peek(row, "image_id")):
             if (image := images.edit(as_image_id(as_object(row)["image_id"])[0])) is None:
                 raise ValueError("has a caption but is not in `images`")
-            fields = fields_of(row, _of_notes(row, named))
-            image.captions += captions_of(fields, list(row.values()), faults)
+            if (keys := tuple(row)) not in known:
+                known[keys] = fields_of(row, _of_notes(row, named))
+            image.captions += captions_of(known[keys], list(row.values()), faults)
     return images
 
 

@@ -172,7 +172,7 @@ class RegionAttention(nn.Module):
         (keys, values, bias, scores), queries, count = regions, self.queries(h), len(self._branches)
         if not self._additive:
             found = attend_from_beams(queries, keys[0], values[0], bias)
-            return self._mix(list(found.chunk(count, -1)), h, None) if count > 1 else found
+            return self._mix(list(found.chunk(count, -1)) if count > 1 else [found], h, None)
         queries, summaries = queries.view(len(keys[0]), -1, 1, queries.size(-1)), []
         for branch, query in enumerate(queries.chunk(count, -1) if count > 1 else [queries]):
             logits = tanh_of_sum(query, keys[branch]) @ scores[branch]

@@ -47,8 +47,8 @@ class Spy:
             )
         original = decoding.stepper_for
 
-        def stepper_for(*arguments):
-            self.stepper = original(*arguments)
+        def stepper_for(*arguments, **options):
+            self.stepper = original(*arguments, **options)
             return self
 
         monkeypatch.setattr(decoding, "stepper_for", stepper_for)

@@ -130,7 +130,7 @@ def test_a_query_with_a_gap_is_a_triplet(cli, store):
         ("dog --photos photos --sheet photos/00.png", "one of the files being read"),
         ("dog --photos photos --sheet sheet.docx", "cannot write a picture of this type"),
         ("dog --photos photos --sheet sheet.png --top 101", "the limit for a sheet is 100"),
-        ("dog --store store --sheet sheet.png", "give --photos too"),
+        ("dog --store . --sheet sheet.png", "give --photos too"),
         ("dog --triplet --photos photos", "looked up in stored graphs"),
         ("dog --photos photos --backbone DINO", "cannot be matched"),
     ],

@@ -170,8 +170,8 @@ def test_edges_labelled_in_batches_are_those_of_each_image_alone(
     alone = [labeller(copy.deepcopy(graph))[EDGE] for graph in graphs]
     labeller.model.network.register_forward_hook(lambda *_: passes.append(1))
     together = [graph[EDGE] for graph in label_stored(labeller, graphs)]
-    assert not together.pop(6).num_edges
+    assert not len(together.pop(6).score)
     del alone[6]
-    assert sum(edges.num_edges for edges in alone) > 100
+    assert sum(len(edges.score) for edges in alone) > 100
     torch.testing.assert_close(*([e.to_dict() for e in side] for side in (together, alone)))
     assert len(passes) <= 4 or numbers < 2**22
