@@ -1,6 +1,7 @@
 """``tools/experiments.py``."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import count, groupby
@@ -16,7 +17,6 @@ from captioning.experiments.report import require_room, write_report
 from captioning.experiments.scoring import finish_row, score_file
 from relgraph.devices import chosen_device, use_device
 from relgraph.errors import InputError
-from relgraph.training.cluster import processes
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def run_experiments(
 ) -> None:
     if seeds is not None and seeds < 1:
         raise InputError(f"--seeds must be 1 or more, not {seeds}")
-    if processes().num_processes > 1:
+    if os.environ.get("WORLD_SIZE", "1") != "1":  # `processes` would touch the first GPU
         raise InputError("experiments run in one process; start the command once for each device")
     plan = Plan(file, out / "runs")
     require_room(plan, split, out, overwrite)

@@ -63,12 +63,19 @@ def jittered(captions: Captions, most: int) -> Tensor:
 
 @contextmanager
 def without_dropout(*modules: nn.Module) -> Iterator[None]:
+    """Evaluation mode, but for PyTorch's own RNNs: cuDNN gives them no gradient in it."""
     before = [module.training for module in modules]
+    parts = (part for module in modules for part in module.modules())
+    rates = {part: part.dropout for part in parts if isinstance(part, nn.RNNBase)}
     try:
         for module in modules:
             module.eval()
+        for rnn in rates:
+            rnn.train().dropout = 0
         yield
     finally:
+        for rnn, rate in rates.items():
+            rnn.dropout = rate
         for module, training in zip(modules, before, strict=True):
             module.train(training)
 

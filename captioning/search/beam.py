@@ -88,7 +88,11 @@ class _Tried:
 
     def _ranked(self) -> tuple[Tensor, Tensor]:
         scores = _table(self.totals) / self.divisors[: len(self.totals), None]
-        return scores.where(_table(self.words) == END, -torch.inf).flatten(1).topk(self.n_best)
+        scores = scores.where(_table(self.words) == END, -torch.inf).flatten(1)
+        if (lacking := self.n_best - scores.size(1)) <= 0:
+            return scores.topk(self.n_best)
+        scores, ends = scores.sort(descending=True)
+        return F.pad(scores, (0, lacking), value=-torch.inf), F.pad(ends, (0, lacking))
 
 
 def _table(steps: list[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """From scenes to captions, for one model or an ensemble, with or without DUPLEX."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from captioning.nn.decoders import Decoder
 from captioning.nn.layers.memory import FullTrace, Memory
 from captioning.nn.model import CaptionModel
 from captioning.search.beam import beam_search
-from captioning.search.fixed import fixed_stepper
+from captioning.search.fixed import fixed_stepper, in_few_shapes
 from captioning.search.required import Required
 from captioning.search.rules import Found
 from captioning.search.sampling import sample
@@ -31,7 +32,8 @@ def decode(
     Only beam search takes ``required`` phrases.
     """
     beams = {"beam": config.beam_size, "greedy": 1, "sample": config.n_best}[config.method]
-    beams *= required.banks if required else 1
+    if required:  # then each batch has its own number of beams, which would be compiled anew
+        beams, config = beams * required.banks, replace(config, compile=False)
     steppers = [stepper_for(model, scenes, config, beams=beams) for model, scenes in members]
     stepper = steppers[0] if len(steppers) == 1 else Ensemble(steppers)
     images, device = len(members[0][1]), members[0][1].x.device
@@ -72,7 +74,13 @@ def primary(decoder: Decoder, memory: Memory, config: SearchConfig, beams: int) 
 
 
 def _fixed_start(decoder: Decoder, memory: Memory, config: SearchConfig, beams: int) -> Any:
-    return None if decoder.training else decoder._start_fixed(memory, beams, config.max_words + 1)
+    """A subclass that changes the plain steps inherits fixed ones that no longer equal them."""
+    steps = {"start", "step", "_step_fixed"}
+    nearest = next(own for own in map(vars, type(decoder).__mro__) if steps & own.keys())
+    if decoder.training or "_step_fixed" not in nearest:
+        return None
+    memory = in_few_shapes(memory) if config.compile else memory
+    return decoder._start_fixed(memory, beams, config.max_words + 1)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -13,10 +14,12 @@ from captioning.config import SearchConfig
 from captioning.data.packing import Packing
 from captioning.nn.decoders import Decoder
 from captioning.nn.decoders.duplex import FixedDraft, Refiner
-from captioning.nn.layers.memory import Memory
+from captioning.nn.layers.memory import Memory, Pointable
 from captioning.search.steppers import fused
 
-KEPT_SHAPES = 4  # for each decoder; each holds a search's keys and caches
+ROUND_TO = 16  # regions, and words of a graph
+KEPT_SHAPES = 12  # for each decoder; each holds a search's keys and caches
+MOST_GRAPHS = 64  # in a process; any further shape runs uncompiled
 
 _spare: "weakref.WeakKeyDictionary[Decoder, dict[object, State]]" = weakref.WeakKeyDictionary()
 
@@ -72,8 +75,9 @@ class Compiled(Fixed):
                 return super().step(tokens)
             self.beams, self.state, rows = tokens.size(1), self._in_buffers(), None
         rows = torch.arange(tokens.numel(), device=tokens.device) if rows is None else rows
-        step = _compiled(tokens.is_cuda)
-        return step(*self.parts, tokens, rows, self.state).clone()  # a replay overwrites its own
+        with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+            log_probs = _compiled(tokens.is_cuda)(*self.parts, tokens, rows, self.state)
+        return log_probs.clone()  # the next replay overwrites it
 
     def _in_buffers(self) -> State:
         spare, leaves = _spare.setdefault(self.parts[0], {}), tree_leaves(self.state)
@@ -94,8 +98,23 @@ def fixed_stepper(
     draft: FixedDraft | None,
     config: SearchConfig,
 ) -> Fixed:
-    state = State(start, Memory({}, None, memory.matches, memory.words), draft)
+    words = memory.words
+    if words and config.compile:
+        words = Pointable(*map(_rounded_up, words))
+    state = State(start, Memory({}, None, memory.matches, words), draft)
     return (Compiled if config.compile else Fixed)(decoder, refiner, state, config)
+
+
+def in_few_shapes(memory: Memory) -> Memory:
+    """Pad the regions, so that batches which differ a little share a compiled graph."""
+    branches = {name: _rounded_up(regions) for name, regions in memory.branches.items()}
+    some, mask = next(iter(memory.branches.values())), memory.mask
+    mask = some.new_ones(some.shape[:2], dtype=torch.bool) if mask is None else mask
+    return memory._replace(branches=branches, mask=_rounded_up(mask))
+
+
+def _rounded_up(x: Tensor) -> Tensor:
+    return F.pad(x, (0, 0) * (x.dim() - 2) + (0, -x.size(1) % ROUND_TO))
 
 
 def _advance(
@@ -132,7 +151,9 @@ def _advance_in_place(
 
 @cache
 def _compiled(on_gpu: bool) -> Callable[..., Tensor]:
-    return torch.compile(_advance_in_place, mode="reduce-overhead" if on_gpu else None)
+    return torch.compile(
+        _advance_in_place, dynamic=False, mode="reduce-overhead" if on_gpu else None
+    )
 
 
 def _overwrite(buffers: State, state: State) -> None:

@@ -63,7 +63,7 @@ def run_check(config: str | Path | None, flags: Sequence[str]) -> None:
     own = whole.settled().model
     log.info("checking %s", ", ".join([own.encoder, own.decoder, *own.losses]))
     for duplex in (False, True):
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), torch.backends.cudnn.flags(True, allow_tf32=False):
             torch.manual_seed(0)
             model = tiny_data_model(replace(own, duplex=replace(own.duplex, enabled=duplex)))
             model.to(device := chosen_device() or CPU)

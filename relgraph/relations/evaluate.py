@@ -151,7 +151,10 @@ class Evaluation:
         if model.needs_features and not photos:
             raise InputError(f"{model.run.path}: was trained on photos; give --photos")
         self.model, self.ks, self.photos = copy.copy(model), sorted(set(ks)), photos
-        self.model.network = copy.deepcopy(model.network).double()
+        network = copy.deepcopy(model.network)  # Apple's GPUs have no float64
+        self.model.network = (
+            network.cpu() if next(network.parameters()).is_mps else network
+        ).double()
         self.features = BoxFeatures(model.backbone) if model.backbone and photos else None
         self.extractor = RegionExtractor(model.regions(detector)) if photos and detector else None
         self.counts: Counter[str] = Counter()

@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from relgraph.training.stage import Stage
 log = logging.getLogger(__name__)
 
 Parts = list[tuple[Any, bool]]  # a step's batches, and whether each one counts
+SPAWN = multiprocessing.get_context("spawn")  # a fork server would pass our blocked signals on
+STOPS = signal.SIGINT, signal.SIGTERM
 SHARED_MEMORY = Path("/dev/shm")
 ROOM = 2**27  # bytes of it for each worker: three of the largest batches
 
@@ -69,7 +72,7 @@ class Loader:
         self.stage, self.pinned = stage, device.type == "cuda"
         self.workers = 4 * (device.type != "cpu") if workers is None else workers
         given = multiprocessing.get_start_method(allow_none=True)
-        self.method = given or multiprocessing.get_all_start_methods()[0]
+        self.forks = (given or multiprocessing.get_all_start_methods()[0]) == "fork"
         self.jobs: list[Job] = []
         self._sent: bytes | None = None  # `load_batch`, as the workers that stay have it
         self._loader: DataLoader | None = None
@@ -98,7 +101,7 @@ class Loader:
     def _start(self) -> Iterator[Parts | Exception]:
         if self._loader and self._sent and not self.stage.on_epoch:
             return iter(self._loader)
-        sent = self._pickled() if self.workers and self.method != "fork" else None
+        sent = self._pickled() if self.workers and not self.forks else None
         if not (self._loader and sent and sent == self._sent):
             self.close()
             self._sent = sent
@@ -110,10 +113,12 @@ class Loader:
                 num_workers=self.workers,
                 worker_init_fn=_start_worker,
                 persistent_workers=bool(sent),
+                multiprocessing_context=SPAWN if sent else None,
                 pin_memory=self.pinned,
                 generator=torch.Generator(),  # so that it draws nothing from the steps' own
             )
-        return iter(self._loader)
+        with _signals_blocked() if sent else nullcontext():
+            return iter(self._loader)
 
     def _pickled(self) -> bytes | None:
         """Not as multiprocessing would: that keeps a file open for each of its tensors."""
@@ -140,6 +145,20 @@ class _Batches(Dataset):
             return [(self.load(images), counts) for images, counts in job.parts]
         except (InputError, OSError) as error:  # a loader would wrap it in a worker's traceback
             return error
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """New workers inherit this, so Ctrl-C cannot kill them while they import. Not on Windows."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    SPAWN.Lock()  # starts Python's resource tracker, which would lift the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _has_room(workers: int) -> bool:
@@ -170,5 +189,5 @@ def _shared(parts: Any) -> Any:
 
 def _start_worker(_worker: int) -> None:
     gc.freeze()  # a collection would touch, and so copy, every object of the parent's
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent deals with them
+    for number in STOPS:  # the parent deals with them
         signal.signal(number, signal.SIG_IGN)

@@ -72,7 +72,7 @@ class Learner:
         self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         scale = self.accelerator.num_processes / next(iter(sums.values()))[1].clamp(min=1)
-        norm = nn.utils.get_total_norm(gradients, foreach=True) * scale
+        norm = nn.utils.get_total_norm(gradients) * scale
         divisor = (norm / self.config.clip).clamp(min=1) / scale
         if _divides_as_it_reads(self.optimizer) and not scaling:  # saves a pass over the gradients
             self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
@@ -148,4 +148,5 @@ def adam(parameters: list[nn.Parameter], config: StageConfig) -> torch.optim.Opt
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=config.lr, fused=True)
+    fused = all(p.device.type in ("cpu", "cuda", "mps", "xpu") for p in parameters)
+    return torch.optim.AdamW(groups, lr=config.lr, fused=fused or None)

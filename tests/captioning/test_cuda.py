@@ -11,9 +11,10 @@ from torch._dynamo.utils import counters
 
 from captioning.config import CrossEntropyConfig, SearchConfig
 from captioning.data.vocabulary import Vocabulary
+from captioning.nn.layers.fast import prepared_weights
 from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.ngram_reward import NgramReward
-from captioning.search.decode import decode
+from captioning.search.decode import decode, stepper_for
 from captioning.search.required import Required
 from relgraph import EDGE
 from relgraph.devices import autocast
@@ -72,6 +73,21 @@ def test_beam_search(model, batch):
     found = decode([(model.to(GPU), batch.scenes.to(GPU))], SEARCH)
     assert found.tokens.tolist() == plain.tokens.tolist()
     torch.testing.assert_close(found.scores.cpu(), plain.scores, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("changes", MODELS.values(), ids=MODELS)
+@torch.no_grad()
+def test_fixed_steps_in_half_precision(build, batch, changes):
+    model = build(**changes, width=64, hidden=64, heads=2).to(GPU)  # large enough for fused kernels
+    with autocast(GPU, "auto"), prepared_weights():
+        steppers = [stepper_for(model, batch.scenes.to(GPU), SEARCH, beams=n) for n in (None, 3)]
+        for beams in (1, 3, 3, 3):
+            last = torch.randint(4, 11, (5, beams), device=GPU)
+            plain, quick = (stepper.step(last).exp() for stepper in steppers)
+            torch.testing.assert_close(quick, plain, atol=0.05, rtol=0)
+            rows = beams * torch.arange(5)[:, None] + torch.randint(beams, (5, 3))
+            for stepper in steppers:
+                stepper.select(rows.flatten().to(GPU))
 
 
 @pytest.mark.parametrize("name", ["visrelnet", "updown+duplex"])

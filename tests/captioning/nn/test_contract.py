@@ -14,8 +14,10 @@ from captioning.search.decode import decode
 from captioning.search.steppers import Revision
 from captioning.training import contract
 from relgraph import EDGE
+from relgraph.training.config import RuntimeConfig
 from relgraph.training.run import load_tensors, save_tensors
-from relgraph.training.step import loss
+from relgraph.training.stage import Stage
+from relgraph.training.step import Learner, loss
 
 MODELS = {
     "visrelnet-transformer": {"gcn_layers": 2, "bert_layers": 2},
@@ -168,3 +170,11 @@ def test_fp16_gives_the_gradient_of_fp32(build, variant, batch):
 
     model = build(**variant)
     assert torch.cosine_similarity(gradient(True), gradient(False), dim=0) > 0.999
+
+
+def test_the_update_runs_on_a_device_without_fused_kernels(build, batch):
+    model, config = build(), CrossEntropyConfig()
+    stage = Stage("xe", config, model, objective(model), 1, list)
+    learner = Learner(stage, RuntimeConfig(), torch.device("meta"))
+    assert learner.step([(batch, True)], config.lr)["gradient"].is_meta
+    assert len(learner.optimizer.state) == len(list(model.parameters()))

@@ -8,7 +8,7 @@ from captioning.data.batch import collate_captions
 from captioning.data.vocabulary import END, PAD, START, UNK
 from captioning.nn.losses import _Entropy
 from captioning.objectives.cross_entropy import CrossEntropy
-from captioning.objectives.revision import jittered
+from captioning.objectives.revision import jittered, without_dropout
 from captioning.objectives.self_critical import SelfCritical
 from captioning.search.decode import decode
 from relgraph import EDGE
@@ -164,3 +164,12 @@ def test_self_critical_training_raises_the_reward(build, batch, bf16):
 def test_the_slope_of_the_gates_entropy():
     logits = 4 * torch.randn(5, 3, dtype=torch.double)
     assert torch.autograd.gradcheck(_Entropy.apply, logits.requires_grad_())
+
+
+def test_an_rnn_keeps_the_mode_that_cudnn_needs_but_loses_its_dropout():
+    rnn, x = torch.nn.GRU(3, 3, 2, dropout=0.5), torch.randn(4, 3)
+    module = torch.nn.Sequential(torch.nn.Dropout(), rnn)
+    with without_dropout(module):
+        assert rnn.training
+        assert module(x)[0].equal(module(x)[0])
+    assert (rnn.dropout, module[0].training) == (0.5, True)

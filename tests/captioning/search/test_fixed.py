@@ -46,7 +46,7 @@ def compiler(monkeypatch):
     """Traces as Inductor does, whole or not at all, but generates no code."""
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    step = torch.compile(fixed._advance_in_place, backend=counter, fullgraph=True)
+    step = torch.compile(fixed._advance_in_place, backend=counter, fullgraph=True, dynamic=False)
     monkeypatch.setattr(fixed, "_compiled", lambda on_gpu: step)
     return counter
 
@@ -100,13 +100,25 @@ def test_wide_searches_hard_attention_and_dropout_take_the_plain_steps(build, ba
         assert not isinstance(stepper_for(model, batch.scenes, SEARCH, beams=beams), fixed.Fixed)
 
 
+def test_a_subclass_with_a_step_of_its_own_gets_it(build, batch):
+    class Own(transformer.TransformerDecoder):
+        def step(self, *arguments):
+            hidden, state = super().step(*arguments)
+            return -hidden, state
+
+    model = build()
+    before = decode([(model, batch.scenes)], SEARCH).scores
+    model.decoder.__class__ = Own
+    assert not torch.allclose(decode([(model, batch.scenes)], SEARCH).scores, before)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["steerable", "feedback", "transformer+duplex"])
 def test_one_compiled_graph_serves_every_word_and_later_searches(build, graphs, compiler, name):
     model = build(**MODELS[name])
-    for turn in range(2):
+    for batch in (graphs, [graphs[3]] * 5):  # with other numbers of regions, and without padding
         model.decoder.embedding.weight.data.normal_()
-        members = [(model, model.collate(graphs[turn:] + graphs[:turn]))]
+        members = [(model, model.collate(batch))]
         found, wanted = (
             decode(members, SearchConfig(min_words=5, max_words=6, compile=on))
             for on in (True, False)

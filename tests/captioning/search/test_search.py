@@ -261,3 +261,9 @@ def test_a_search_stops_at_the_first_fourth_word_after_its_end(how):
     found = how(toy, 3, SearchConfig(max_words=30), CPU)
     assert (found.tokens[:, 0] != PAD).sum(-1).tolist() == [6] * 3
     assert len(toy.rows[0][1]) == 8
+
+
+def test_more_captions_may_be_asked_for_than_there_are():
+    found, scores = search([0], SearchConfig(beam_size=200, n_best=200, max_words=1))
+    assert sorted(found[0][:3]) == [(word, END) for word in WORDS]
+    assert found[0][3:] == [()] * 197 and scores[0, 3:].isneginf().all()

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import signal
 from functools import partial
 
 import pytest
@@ -85,15 +86,22 @@ def epoch_of(loader, epoch):
 
 
 @pytest.mark.slow
-def test_workers_that_are_not_forked_stay_until_the_data_changes(spawning):
-    rows = {"x": torch.arange(4)}
+def test_workers_that_are_not_forked_stay_until_the_data_changes(spawning, monkeypatch):
+    rows, take = {"x": torch.arange(4)}, Loader._take
+
+    def interrupted(loader):  # as Ctrl-C reaches a worker, also while it is starting
+        os.kill(loader._loaded._workers[0].pid, signal.SIGINT)
+        return take(loader)
+
+    monkeypatch.setattr(Loader, "_take", interrupted)
     stage = stage_of(partial(torch.Tensor.__getitem__, rows["x"]), on_epoch=print)
     loader, workers = Loader(stage, 1, CPU), []
     try:
         for epoch in range(3):
             if epoch == 2:
                 rows["x"] *= 10
-            found = [batch.tolist() for batch in epoch_of(loader, epoch)]
+            steps = loader.steps(Epoch(stage, 0, epoch), 0)
+            found = [batch.tolist() for [(batch, _)] in steps]
             assert found == [rows["x"][batch].tolist() for batch in Epoch(stage, 0, epoch).batches]
             workers += loader._loaded._workers
     finally:
