@@ -96,6 +96,8 @@ class _Tanh(torch.autograd.Function):
 
 LARGE = 2**22  # multiplications; below this, preparing a oneDNN kernel costs more than it saves
 LARGE_LAYER = 2**18  # weights; the same, for a packed kernel
+MANY_ROWS = 128  # from here on, MKL is the faster on a processor without AVX-512
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 FEWEST_ROWS = 16  # fewer take as long, since the weights must be read
 
 Tape = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
@@ -124,8 +126,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         kept = _prepared.get()
         if kept is None or type(weight) is not nn.Parameter or type(bias) is Tensor:
             return _product(x, weight, bias)
-        if (layer := kept.get(key := (weight, bias, _product_dtype(weight)))) is None:
-            layer = kept[key] = _Layer(*key)
+        if (layer := kept.get(key := (id(weight), id(bias), _product_dtype(weight)))) is None:
+            layer = kept[key] = _Layer(weight, bias, key[-1])
         return layer(x)
     if (shared := _shared.get()) is None:
         fast = _suits_onednn(x, weight)
@@ -190,7 +192,10 @@ class _Layer:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight, self.bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
-        self.transposed = self.weight.t()
+        self.transposed, self.given = (
+            self.weight.t(),
+            (weight, bias),
+        )  # so that their ids stay theirs
         self.last: object = None
         self.packed: dict[object, Product | None] = {}
 
@@ -232,12 +237,16 @@ def _as_convolution(weight: Tensor, bias: Tensor | None, shape: torch.Size) -> P
     (outputs, size), rows = weight.shape, shape[:-1].numel()
     line, strides = (1, size, 1, rows), (rows * size, 1, rows * size, size)
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight[..., None, None], *POINTWISE, line)
-    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    convolve, options = (
+        torch.ops.mkldnn._convolution_pointwise.default,
+        (*POINTWISE, "none", [], ""),
+    )
+    result = torch.empty(*shape[:-1], outputs, device="meta")
+    layout = result.shape, result.stride()
 
     def product(x: Tensor) -> Tensor:
-        pixels = x.contiguous().as_strided(line, strides)
-        y = convolve(pixels, packed, bias, *POINTWISE, "none", [], "")
-        return y.transpose(1, 3).reshape(*shape[:-1], outputs)
+        y = convolve(x.contiguous().as_strided(line, strides), packed, bias, *options)
+        return y.contiguous(memory_format=torch.channels_last).as_strided(*layout)
 
     return product
 
@@ -248,6 +257,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and x.numel() > 0
         and max(x.numel() // x.size(-1), FEWEST_ROWS) * weight.numel() >= LARGE
+        and (_AVX512 or x.numel() < MANY_ROWS * x.size(-1))
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
         and _onednn_replaces_mkl()
