@@ -237,10 +237,8 @@ def _as_convolution(weight: Tensor, bias: Tensor | None, shape: torch.Size) -> P
     (outputs, size), rows = weight.shape, shape[:-1].numel()
     line, strides = (1, size, 1, rows), (rows * size, 1, rows * size, size)
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight[..., None, None], *POINTWISE, line)
-    convolve, options = (
-        torch.ops.mkldnn._convolution_pointwise.default,
-        (*POINTWISE, "none", [], ""),
-    )
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    options: tuple[object, ...] = (*POINTWISE, "none", [], "")
     result = torch.empty(*shape[:-1], outputs, device="meta")
     layout = result.shape, result.stride()
 
