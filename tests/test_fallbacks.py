@@ -17,7 +17,9 @@ from relgraph.nn import GatedGCNConv, edgewise
 @pytest.mark.parametrize("kernel", [None, lambda x, weight: x, lambda x, weight, *_: x @ weight])
 def test_the_layers(monkeypatch, kernel):
     """The module is run afresh, as it would be under such a release."""
-    kernels = SimpleNamespace(**{"_linear_pointwise": kernel} if kernel else {})
+    kernels = SimpleNamespace(
+        **{"_linear_pointwise": SimpleNamespace(default=kernel)} if kernel else {}
+    )
     spec = importlib.util.spec_from_file_location("fresh", fast.__file__)
     fresh = importlib.util.module_from_spec(spec)
     monkeypatch.setattr(torch.ops, "mkldnn", kernels)

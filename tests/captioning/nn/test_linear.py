@@ -11,7 +11,8 @@ from captioning.nn.layers.fast import Linear, shared_weight_gradients
 @pytest.mark.parametrize("rows", [(), (1,), (4, 3), (0,), (700,)])
 @pytest.mark.parametrize(("inputs", "outputs"), [(512, 600), (40, 7000), (3, 5)])
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_layer_and_its_gradients_equal_the_plain_ones(rows, inputs, outputs, bias):
+def test_the_layer_and_its_gradients_equal_the_plain_ones(rows, inputs, outputs, bias, monkeypatch):
+    monkeypatch.setattr("captioning.nn.layers.fast._AVX512", True)  # oneDNN for many rows too
     layer = Linear(inputs, outputs, bias)
     x = torch.randn(*rows, inputs, 2, requires_grad=True)  # its slices are not contiguous
     direction = torch.randn(*rows, outputs) / 10
