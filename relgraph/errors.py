@@ -12,6 +12,9 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
+NOT_A_RUN = "not a run folder (it has no run.json)"
+NOT_A_STORE = "not a region store; make one with `relgraph extract` or `relgraph import`"
+
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and the cause."""

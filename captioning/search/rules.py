@@ -1,7 +1,7 @@
 """What every search obeys: which words may come next, and how a caption is scored."""
 
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from torch import Tensor
 from captioning.config import SearchConfig
 from captioning.data.vocabulary import END, PAD, START, UNK
 
-Length = TypeVar("Length", float, Tensor)
 CHECK_EVERY = 4  # words; asking whether a search has ended makes a GPU's host wait
 FORBIDDEN = 1e4  # a finite penalty, so that a tiny vocabulary cannot leave a search without a word
 
@@ -19,7 +18,7 @@ class Found(NamedTuple):
     scores: Tensor  # [images, captions], by eq. 31; -inf where there are too few captions
 
 
-def length_divisor(length: Length, alpha: float) -> Length:
+def length_divisor(length: Tensor, alpha: float) -> Tensor:
     """The denominator of eq. 31. ``length`` counts the tokens scored, so also the end token."""
     return ((5 + length) / 6) ** alpha
 

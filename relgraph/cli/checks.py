@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from relgraph.errors import InputError
+from relgraph.errors import NOT_A_RUN, NOT_A_STORE, InputError
 from relgraph.hub import is_hub_name
 from relgraph.settings import find_config, load_task_config
 
@@ -20,13 +20,13 @@ def require_paths(*given: Given) -> None:
 
 
 def require_stores(*given: Given) -> None:
-    _require(given, "", "not a region store; make one with `relgraph extract` or `relgraph import`")
+    _require(given, "", NOT_A_STORE)
 
 
 def require_runs(given: Given, *shipped: str) -> None:
     """Names on the hub are left for later."""
     runs = [run for run in _each([given]) if run not in shipped and not is_hub_name(run)]
-    _require(runs, "run.json", "not a run folder (it has no run.json)")
+    _require(runs, "run.json", NOT_A_RUN)
 
 
 def config_given(tasks: Sequence[type], package: str, given: Namespace) -> Any:

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 from torch_geometric.data import Dataset, HeteroData
 
-from relgraph.errors import InputError
+from relgraph.errors import NOT_A_STORE, InputError
 from relgraph.files import as_path, read_text, write_text
 from relgraph.graph import Names
 from relgraph.io.ids import ByImage
@@ -52,9 +52,7 @@ class RegionStore(Dataset):
         self.path, self._dtype = as_path(path).absolute(), dtype
         self._shards = [Shard(shard) for shard in list_shards(self.path)]
         if not self._shards:
-            raise InputError(
-                f"{path}: not a region store; make one with `relgraph extract` or `relgraph import`"
-            )
+            raise InputError(f"{path}: {NOT_A_STORE}")
         self._rows, self._names = _index(self._shards)
         self._must_warn = False
         if edges == "auto":

@@ -185,9 +185,7 @@ class Motifs(RelationHead):
         dense, mask = to_dense_batch(x[order].to(self.embedding.weight.dtype), batch[order])
         lengths = mask.sum(1).clamp(min=1).cpu()  # an image without boxes reads one row of padding
         packed = pack_padded_sequence(dense, lengths, batch_first=True, enforce_sorted=False)
-        with torch.autocast(
-            x.device.type, enabled=False
-        ):  # CUDA's would give it fp16, even in bf16
+        with torch.autocast(x.device.type, enabled=False):  # CUDA's gives it fp16, even in bf16
             states, _ = pad_packed_sequence(lstm(packed)[0], batch_first=True)
         scale = F.dropout(
             states.new_full((len(states), 1, 1), CONTEXT_SCALE), CONTEXT_DROPOUT, self.training

@@ -159,16 +159,14 @@ def this_process() -> Iterator[Process]:
 
     torchrun kills every process once one fails, as one does that has skipped a broken photo.
     """
-    values = [os.environ.get(key, "") for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    rank, total, local = (int(value) if value.isdecimal() else -1 for value in values)
+    values = [os.environ.get(key, "") for key in ("RANK", "WORLD_SIZE")]
+    rank, total = (int(value) if value.isdecimal() else -1 for value in values)
     if not values[1] or total == 1:
         yield Process(0, 1, default_device())
         return
     if not 0 <= rank < total:
         raise InputError(f"RANK is {values[0]!r}, and must be below WORLD_SIZE, {values[1]!r}")
     device = default_device()
-    if device == torch.device("cuda"):
-        device = torch.device("cuda", max(local, 0) % torch.cuda.device_count())
     if launched := distributed.is_torchelastic_launched():
         distributed.init_process_group("gloo", timeout=timedelta(days=30))
     try:

@@ -176,15 +176,8 @@ class _Training:
             stage.on_epoch(position.epoch)
         stage.objective.train()
         title = f"{stage.name} {position.epoch + 1}/{stage.config.epochs}"
-        with (
-            progress(
-                self.loader.steps(epoch, position.step),
-                title,
-                "batch",
-                total=len(epoch),
-                initial=position.step,
-            ) as bar,
-        ):
+        steps = self.loader.steps(epoch, position.step)
+        with progress(steps, title, "batch", total=len(epoch), initial=position.step) as bar:
             for parts in bar:
                 step = position.epoch * len(epoch) + position.step
                 self._seed(f"step {step}")

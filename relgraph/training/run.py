@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from relgraph.errors import InputError, if_memory_runs_out
+from relgraph.errors import NOT_A_RUN, InputError, if_memory_runs_out
 from relgraph.files import (
     TEMPORARY,
     atomic,
@@ -36,7 +36,7 @@ MODELS = "models"  # an export's copies of pretrained models
 def task_of(path: str | Path) -> str:
     marker = Path(path) / "run.json"
     if not marker.is_file():
-        raise InputError(f"{path}: not a run folder (it has no run.json)")
+        raise InputError(f"{path}: {NOT_A_RUN}")
     with expecting(marker, "a run's description"):
         about = read_json(marker)
         check_version(marker, about["version"], VERSION)

@@ -192,10 +192,8 @@ class _Layer:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight, self.bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
-        self.transposed, self.given = (
-            self.weight.t(),
-            (weight, bias),
-        )  # so that their ids stay theirs
+        self.transposed = self.weight.t()
+        self.given = weight, bias  # kept alive, since their ids are this layer's key
         self.last: object = None
         self.packed: dict[object, Product | None] = {}
 
