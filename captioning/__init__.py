@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from captioning.retrieval.retriever import Match
     from captioning.retrieval.train import train_retriever
     from captioning.runs.export import export
+    from captioning.studio.server import Studio, open_studio
     from captioning.training.contract import check_model
     from captioning.training.train import train_captioner
 
 __all__ = [
     "Captioner",
     "Match",
+    "Studio",
     "check_model",
     "evaluate",
     "export",
     "nn",
+    "open_studio",
     "score",
     "search_photos",
     "train_captioner",
@@ -35,10 +38,12 @@ __getattr__, __dir__ = lazy_exports(
     {
         "Captioner": "captioner",
         "Match": "retrieval.retriever",
+        "Studio": "studio.server",
         "check_model": "training.contract",
         "evaluate": "evaluation",
         "export": "runs.export",
         "nn": "nn",
+        "open_studio": "studio.server",
         "score": "metrics.report",
         "search_photos": "retrieval.find",
         "train_captioner": "training.train",

@@ -53,6 +53,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--overwrite", **OVERWRITE_FLAG)
     add("--json", **JSON_FLAG)
 
+    example = "photos/ --out graphs/\nphotos/ --out graphs/ --relation-model runs/mine"
+    add = line.add(
+        "studio", "correct graphs in the browser, and watch the captions follow", example
+    )
+    add("photos", type=Path, metavar="PHOTOS", help="a folder of any size, or one photo")
+    add("--out", type=Path, required=True, metavar="DIR", help="for each photo's graph file")
+    add("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)")
+    add("--no-browser", dest="browser", action="store_false", help="only print the address")
+    add("--model", action="append", default=[], metavar="RUN", help=MODEL_HELP)
+    add("--relation-model", metavar="RUN", help="drafts the graphs (default: the captioner's own)")
+
     example = '"a dog in the snow" --photos holiday/ --sheet found.png\n'
     example += '"person riding ?" --store stores/mine'
     add = line.add("search", "find photos by a sentence, or graphs by a triplet", example)
@@ -106,8 +117,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--config", metavar="NAME|FILE", help="a config that names its parts")
 
     line.add_export("a captioner's or a retriever's run")
-    line.allow_plugins("caption", "search", "train", "eval", "check", "export")
-    line.allow_device("demo", "caption", "search", "train", "eval")
+    line.allow_plugins("caption", "studio", "search", "train", "eval", "check", "export")
+    line.allow_device("demo", "caption", "studio", "search", "train", "eval")
     line.allow_device("check", default="cpu")
     return line.run(argv)
 
@@ -122,6 +133,7 @@ def _check(command: str, given: Namespace) -> None:
     require_paths(sources, photos, *map(get, ("images", "captions", "entities")))
     require_stores(None if photos else get("store"))
     require_runs(runs, "starter")
+    require_runs(get("relation_model"), "starter", "coco80")
     if command in ("caption", "eval") and given.flags:
         if not (given.plugin or any(map(is_hub_name, runs or ()))):
             _search_in_use(given)
@@ -174,6 +186,10 @@ def _find(command: str) -> Command:
         from captioning.training.contract import run_check
 
         return run_check
+    if command == "studio":
+        from captioning.studio.server import run_studio
+
+        return run_studio
     from captioning.cli import photos, retrieval, training
     from captioning.runs.export import export
 

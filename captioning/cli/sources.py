@@ -9,7 +9,7 @@ from torch_geometric.data import HeteroData
 from captioning.runs.trained import TrainedModel
 from captioning.runs.writer import Writer
 from relgraph.errors import InputError
-from relgraph.io.graph_files import is_graph_file, names_graph_file, read_graphs
+from relgraph.io.graph_files import is_graph_file, json_files, names_graph_file, read_graphs
 from relgraph.io.ids import telling
 from relgraph.io.photos import find_photos, open_photo, photo_path, photos_for, readable_photos
 from relgraph.runtime import progress
@@ -26,7 +26,7 @@ def find_sources(
     """
     files, others = list[Path](), list[Path]()
     for path in map(Path, sources):
-        if photos and (inside := sorted(path.rglob("[!.]*.json"))):
+        if photos and path.is_dir() and (inside := json_files(path)):
             files += inside
         else:
             (files if names_graph_file(path) else others).append(path)

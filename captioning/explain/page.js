@@ -1,8 +1,5 @@
-"use strict";
 // Each part of a card is a function of (scene, on). It returns its element, and gives `on` what to
-// do when a word is chosen. Text only ever enters the page as text nodes.
-
-const { scenes, note, colours } = JSON.parse(document.getElementById("data").textContent);
+// do when a word is chosen.
 
 const BRANCHES = {
   explicit: ["Explicit branch", "Gated GCN, along the edges"],
@@ -11,23 +8,15 @@ const BRANCHES = {
 };
 const LISTED = 3; // rows under a picture
 const VEIL = 400; // pixels a side
+const GREY = 140; // of the veil: black would hide a dark photo, and white a bright one
+const NAMED = 8; // of the boxes that a diagram leaves out
 const TAGGED = 0.3; // a region is named on the photo from this share of the strongest one's weight
 
-const html = (tag, ...rest) => fill(document.createElement(tag), ...rest);
-const svg = (tag, ...rest) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
 // A plug-in may call a branch "explicit" without having a Gated GCN.
 const hasGates = (scene, branch) => branch === "explicit" && scene.boxes.every((box) => box.self_gate);
-const percent = (share) => `${Math.round(100 * share)}%`;
-const colour = (box) => colours[box % colours.length];
 const light = (element, level) => element.style.setProperty("--light", level.toFixed(3));
 const relative = (values) => values.map((value) => value / Math.max(...values, 1e-9));
-const strongest = (items) => [...items].sort((a, b) => b.weight - a.weight).slice(0, LISTED);
-
-function fill(element, attributes = {}, ...children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.flat().filter(Boolean));
-  return element;
-}
+const byWeight = (items) => [...items].sort((a, b) => b.weight - a.weight);
 
 /** The mean of numbers, or of lists or objects of them. Text is dropped. */
 function mean(items) {
@@ -57,39 +46,68 @@ function card(scene) {
   const listeners = [];
   const on = (listener) => listeners.push(listener);
   const overall = mean(scene.words);
-  const show = (step) => listeners.forEach((listener) => listener(scene.words[step] ?? overall, step));
+  const chosen = { pointed: null, focused: null, kept: null }; // the first that is set is shown
+  function choose(change) {
+    Object.assign(chosen, change);
+    const step = chosen.pointed ?? chosen.focused ?? chosen.kept ?? -1;
+    listeners.forEach((listener) => listener(scene.words[step] ?? overall, step));
+  }
   const branches = Object.keys(overall.attention);
   const element = html(
     "article", {},
     html("h2", {}, String(scene.image_id)),
-    html("div", { class: "text" }, sentences(scene, on, show), meters(scene, on)),
+    html("div", { class: "text" }, sentences(scene, on, chosen, choose)),
+    meters(scene, on),
     html("div", { class: "panels", style: `--branches: ${branches.length}` },
       branches.map((branch) => photoPanel(scene, on, branch)),
       graphPanel(scene, on, branches[0])),
   );
-  show(-1);
+  choose({});
+  new ResizeObserver(() => choose({})).observe(element); // tags are placed in pixels
+  addEventListener("beforeprint", () => chosen.kept === null || choose({ pointed: null, focused: null }));
+  addEventListener("keydown", ({ key }) => {
+    if (key === "Escape" && currentCard() === element) choose({ pointed: null, focused: null, kept: null });
+  });
+  element.addEventListener("focusin", ({ target, relatedTarget }) => {
+    if (!target.matches(":focus-visible") || element.contains(relatedTarget)) return;
+    element.scrollIntoView({ block: element.offsetHeight <= innerHeight ? "nearest" : "start" });
+  });
   return element;
 }
 
-function sentences(scene, on, show) {
+/** The card that has the focus if that is in view, and else the one that fills most of the window. */
+function currentCard() {
+  const seen = (card) => {
+    const { top, bottom } = card.getBoundingClientRect();
+    return Math.min(bottom, innerHeight) - Math.max(top, 0);
+  };
+  const focused = document.activeElement.closest("article");
+  if (focused && seen(focused) > 0) return focused;
+  return [...document.querySelectorAll("article")].reduce((a, b) => (seen(b) > seen(a) ? b : a));
+}
+
+function sentences(scene, on, chosen, choose) {
   const [dropped, added] = differences(scene.draft ?? [], scene.words.map(({ word }) => word));
   const buttons = scene.words.map(({ word, explicit_share: share }, step) => {
     const button = html("button", { class: "word", type: "button" }, word);
     button.classList.toggle("changed", "draft" in scene && added[step]);
     if (share !== undefined) button.style.setProperty("--share", percent(share));
-    button.onpointerenter = button.onfocus = () => show(step);
-    button.onclick = () => button.focus(); // which Safari does not do by itself
-    button.onblur = () => show(-1);
+    button.onpointermove = () => chosen.pointed === step || choose({ pointed: step });
+    button.onfocus = () => button.matches(":focus-visible") && choose({ pointed: null, focused: step });
+    button.onblur = () => choose({ focused: null });
+    button.onclick = () => choose({ kept: chosen.kept === step ? null : step });
     button.onkeydown = ({ key }) => {
       const ahead = getComputedStyle(button).direction === "rtl" ? -1 : 1;
       buttons[step + { ArrowLeft: -ahead, ArrowRight: ahead }[key]]?.focus();
-      if (key === "Escape") button.blur();
     };
-    on((_, chosen) => button.classList.toggle("chosen", chosen === step));
+    on((_, shown) => {
+      button.classList.toggle("chosen", shown === step);
+      button.setAttribute("aria-pressed", chosen.kept === step);
+    });
     return button;
   });
   const caption = html("p", { class: "caption", dir: "auto" }, buttons);
-  caption.onpointerleave = () => show(buttons.indexOf(document.activeElement));
+  caption.onpointerleave = () => choose({ pointed: null });
   if (!scene.draft) return caption;
 
   const draft = scene.draft.map((word, place) => {
@@ -136,14 +154,11 @@ function photoPanel(scene, on, branch) {
   const regions = [
     { kind: "image", name: "whole image", xyxy: [0, 0, width, height] },
     ...scene.cells.map((xyxy, cell) => ({ kind: "cell", name: cellName(cell, scene.cells.length), xyxy })),
-    ...scene.boxes.map(({ xyxy }, box) => ({ kind: "box", name: scene.diagram.names[box], xyxy, colour: colour(box) })),
+    ...scene.boxes.map(({ xyxy }, box) => ({ kind: "box", name: scene.diagram.names[box], xyxy, style: coloured(box) })),
   ];
   for (const region of regions) {
-    const [x, y, right, bottom] = region.xyxy;
-    const shape = { x, y, width: right - x, height: bottom - y };
-    region.style = region.colour ? `--colour: ${region.colour}` : "";
-    region.outline = svg("rect", { ...shape, class: `region ${region.kind}`, style: region.style });
-    region.tag = html("span", { class: `tag ${region.kind}`, style: region.style });
+    region.shares = region.xyxy.map((value, side) => clamp(value / (side % 2 ? height : width), 0, 1));
+    region.outline = svg("rect", { ...corners(region.xyxy), class: `region ${region.kind}`, style: region.style });
   }
   const veil = html("canvas", { class: "veil", width: 1, height: 1 });
   const frame = html(
@@ -152,7 +167,6 @@ function photoPanel(scene, on, branch) {
     veil,
     svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", "aria-hidden": true },
       regions.map(({ outline }) => outline)),
-    regions.map(({ tag }) => tag),
   );
   const list = html("ol", { class: "list" });
   on((word, step) => {
@@ -161,131 +175,125 @@ function photoPanel(scene, on, branch) {
     relative(weights).forEach((level, i) => {
       Object.assign(regions[i], { level, weight: weights[i] });
       light(regions[i].outline, level);
-      regions[i].tag.hidden = true;
     });
     frame.classList.toggle("lit", step >= 0);
-    const top = strongest(regions);
-    list.replaceChildren(...top.map(({ kind, name, style, weight }) =>
+    const top = byWeight(regions).slice(0, LISTED);
+    list.replaceChildren(heading("region", "share of the attention"), ...top.map(({ kind, name, style, weight }) =>
       row([html("i", { class: kind, style }), name], percent(weight), weight)));
+    frame.querySelector(".tags")?.remove();
     if (step < 0) return;
-    shade(veil, regions.slice(1), scene);
-    placeTags(top.filter(({ kind, level }) => kind !== "image" && level >= TAGGED), frame, scene);
+    shade(veil, regions);
+    const tags = top.filter(({ level }) => level >= TAGGED).map((region) => ({
+      text: `${region.kind === "cell" ? "cell" : region.name} ${percent(region.weight)}`,
+      xyxy: region.shares,
+      attributes: { style: region.style, "data-region": regions.indexOf(region) },
+    }));
+    frame.append(tagLayer(tags, frame.clientWidth, frame.clientHeight));
   });
-  const known = Object.hasOwn(BRANCHES, branch) && (branch !== "explicit" || hasGates(scene, branch));
+  const known = Object.hasOwn(BRANCHES, branch);
   if (!known) return panel("regions", branch, BRANCHES.regions[1], frame, list);
-  return panel(branch, ...BRANCHES[branch], frame, list);
+  const [title, subtitle] = BRANCHES[branch];
+  return panel(branch, title, branch === "explicit" && !hasGates(scene, branch) ? "" : subtitle, frame, list);
 }
 
-/** Darken each point the more, the less attention went to the regions that cover it. */
-function shade(canvas, regions, { width, height }) {
+/** Veil each point the more, the less attention went to the regions that cover it. */
+function shade(canvas, regions) {
   const sums = new Float32Array(VEIL * VEIL);
-  for (const { xyxy, weight } of regions) {
-    const [left, top, right, bottom] = xyxy.map((value, side) =>
-      Math.round(VEIL * Math.max(0, Math.min(1, value / (side % 2 ? height : width)))));
+  for (const { shares, weight } of regions) {
+    const [left, top, right, bottom] = shares.map((share) => Math.round(VEIL * share));
     for (let y = top; y < bottom; y++) for (let x = left; x < right; x++) sums[y * VEIL + x] += weight;
   }
   const most = sums.reduce((a, b) => Math.max(a, b)), pixels = new ImageData(VEIL, VEIL);
-  if (most) sums.forEach((sum, i) => (pixels.data[4 * i + 3] = 255 * (1 - (sum / most) ** 1.5)));
+  pixels.data.fill(GREY);
+  sums.forEach((sum, i) => (pixels.data[4 * i + 3] = most && 255 * (1 - (sum / most) ** 1.5)));
   canvas.width = canvas.height = VEIL;
   canvas.getContext("2d").putImageData(pixels, 0, 0);
 }
 
-/** Put each region's tag at the first of its corners where it covers no other. */
-function placeTags(regions, frame, scene) {
-  const taken = [], scale = frame.clientWidth / scene.width;
-  for (const { tag, kind, name, weight, xyxy } of regions) {
-    tag.textContent = kind === "box" ? `${name} ${percent(weight)}` : percent(weight);
-    tag.hidden = false;
-    const [left, top, right, bottom] = xyxy.map((value) => value * scale);
-    const w = tag.offsetWidth, h = tag.offsetHeight;
-    const places = [top, bottom - h, top + h].flatMap((y) => [left, right - w].map((x) => ({
-      x: Math.max(0, Math.min(x, frame.clientWidth - w)), y: Math.max(0, Math.min(y, frame.clientHeight - h)), w,
-    })));
-    const free = (a) => taken.every((b) => a.x >= b.x + b.w || b.x >= a.x + w || Math.abs(a.y - b.y) >= h);
-    const place = places.find(free) ?? places[0];
-    taken.push(place);
-    tag.style.left = `${(100 * place.x) / frame.clientWidth}%`;
-    tag.style.top = `${(100 * place.y) / frame.clientHeight}%`;
-  }
-}
-
 function graphPanel(scene, on, branch) {
-  const { names, nodes, arrows } = scene.diagram;
-  const gated = hasGates(scene, branch);
+  const { names, boxes, relations, room } = scene.diagram;
+  const gated = hasGates(scene, branch), total = scene.relations.length;
   const list = html("ol", { class: "list" });
-  const subtitle = !gated ? "this model has no gates on its edges"
-    : arrows.length < scene.relations.length ? `${arrows.length} of ${scene.relations.length} edges, with their gates`
-    : scene.relations.length ? "every edge, with its gates" : "no relations found";
-  if (!nodes.length) return panel("graph", "Scene graph", "no objects found", "", list);
+  if (!boxes.length) return panel("graph", "Scene graph", "no objects found", "", list);
 
-  const places = new Map(nodes.map(({ box, place }) => [box, place]));
-  const pills = nodes.map(({ box, place: [x, y, width, height] }) => svg(
-    "g", { class: "node", "data-box": box, style: `--colour: ${colour(box)}` },
-    svg("rect", { x: x - width / 2, y: y - height / 2, width, height, rx: height / 2 }),
-    svg("text", { x, y }, names[box]),
-  ));
-  const lines = arrows.map(({ relation, text }) => {
-    const { subject, object, gates } = scene.relations[relation];
-    const from = places.get(subject), to = places.get(object);
-    const [x1, y1] = rim(from, to, 3), [x2, y2] = rim(to, from, 13);
-    const title = gates && `gate ${gates.forward.at(-1).toFixed(2)} into ${names[object]}, ` +
-      `${gates.backward.at(-1).toFixed(2)} into ${names[subject]}`;
-    return svg(
-      "g", { class: "edge", "data-relation": relation },
-      title && svg("title", {}, title),
-      svg("line", { x1, y1, x2, y2 }),
-      svg("text", { x: (from[0] + to[0]) / 2, y: (from[1] + to[1]) / 2 }, text),
-    );
-  });
-  const picture = svg("svg", { viewBox: viewBox([...places.values()]), role: "img", "aria-label": "Scene graph" }, lines, pills);
+  const picture = drawDiagram(scene.diagram, room,
+    (n) => ({ "data-box": boxes[n], style: coloured(boxes[n]) }),
+    (n) => ({ "data-relation": relations[n] }));
+  const edges = [...picture.querySelectorAll(".edge")];
+  for (const edge of gated ? edges : []) {
+    const { subject, object, gates } = scene.relations[edge.dataset.relation];
+    edge.append(svg("title", {}, `gate ${gates.forward.at(-1).toFixed(2)} into ${names[object]}, ` +
+      `${gates.backward.at(-1).toFixed(2)} into ${names[subject]}`));
+  }
 
   on((word, step) => {
     const attention = word.attention[branch].boxes, levels = relative(attention);
     picture.classList.toggle("lit", step >= 0);
-    nodes.forEach(({ box }, i) => light(pills[i], levels[box]));
-    if (!gated) return;
-    const messages = scene.relations.map((relation) =>
+    for (const node of picture.querySelectorAll(".node")) light(node, levels[node.dataset.box]);
+    if (!gated || !total) return;
+    const messages = scene.relations.map((relation, number) =>
       [["forward", relation.object], ["backward", relation.subject]].map(([direction, into]) => {
         const gate = relation.gates[direction].at(-1);
-        return { ...relation, into, gate, weight: gate * attention[into] };
+        return { ...relation, into, gate, weight: gate * attention[into], drawn: relations.includes(number) };
       }));
     const flows = relative(messages.map(([forward, backward]) => forward.weight + backward.weight));
-    arrows.forEach(({ relation }, i) => light(lines[i], flows[relation]));
-    list.replaceChildren(...strongest(messages.flat()).map(({ subject, predicate, object, into, gate, weight }) => {
+    for (const edge of edges) light(edge, flows[edge.dataset.relation]);
+    const ranked = byWeight(messages.flat()), hidden = ranked.find(({ drawn }) => !drawn);
+    const rows = ranked.filter(({ drawn }) => drawn).slice(0, LISTED).map((message) => {
+      const { subject, predicate, object, into, gate, weight } = message;
       const end = (box) => html(box === into ? "b" : "span", {}, names[box]);
-      const figures = `${gate.toFixed(2)} × ${percent(attention[into])}`;
-      return row([end(subject), html("em", {}, ` ${predicate} `), end(object)], figures, weight);
-    }));
+      const figures = `${gate.toFixed(2)} × ${percent(attention[into])} = ${percent(weight)}`;
+      return row([end(subject), html("em", {}, ` ${predicate} `), end(object)], figures, weight, "relation");
+    });
+    if (hidden) rows.push(row(`${total - relations.length} not drawn`, `up to ${percent(hidden.weight)}`, 0, "rest"));
+    list.replaceChildren(heading("relation", "gate × attention on the bold box"), ...rows);
   });
-  return panel("graph", "Scene graph", subtitle, picture, list);
+
+  const drawn = relations.length < total ? `${relations.length} of ${total} relations` : "every relation";
+  const subtitle = total ? `${drawn}, ${gated ? "with" : "without"} gates` : "no relations found";
+  const absent = names.filter((_, box) => !boxes.includes(box));
+  const more = absent.length > NAMED ? ` and ${absent.length - NAMED} more` : "";
+  const remark = absent.length && html("small", { class: "absent" }, `Boxes not drawn: ${absent.slice(0, NAMED).join(", ")}${more}`);
+  return panel("graph", "Scene graph", subtitle, picture, list, remark);
 }
 
-/** Where the line from one node's centre to another's leaves the first, plus a gap. */
-function rim([x, y, width, height], [toX, toY], gap) {
-  const dx = toX - x, dy = toY - y;
-  const share = Math.min(width / 2 / Math.abs(dx), height / 2 / Math.abs(dy)) + gap / Math.hypot(dx, dy);
-  return [x + share * dx, y + share * dy];
+function heading(left, right) {
+  return html("li", { class: "heading" }, html("span", {}, left), html("span", {}, right));
 }
 
-/** Around the nodes, but large enough that a small graph is not blown up. */
-function viewBox(places) {
-  const [[x, width], [y, height]] = [400, 280].map((least, axis) => {
-    const sides = places.flatMap((place) => [-0.5, 0.5].map((half) => place[axis] + half * place[axis + 2]));
-    const low = Math.min(...sides), high = Math.max(...sides), size = Math.max(least, high - low + 24);
-    return [(low + high - size) / 2, size];
-  });
-  return `${x} ${y} ${width} ${height}`;
-}
-
-function row(name, figures, weight) {
-  return html("li", { style: `--share: ${percent(weight)}` },
+function row(name, figures, weight, kind = "entry") {
+  return html("li", { class: kind, style: `--share: ${percent(weight)}` },
     html("span", { class: "name" }, name), html("span", { class: "value" }, figures));
 }
 
-function panel(kind, title, subtitle, picture, list) {
+function panel(kind, title, subtitle, picture, ...below) {
   return html("section", { class: `panel ${kind}` },
-    html("h3", {}, title, " ", html("small", {}, subtitle)), html("div", { class: "picture" }, picture), list);
+    html("h3", {}, title, " ", html("small", {}, subtitle)),
+    html("div", { class: "picture" }, picture),
+    html("div", {}, below));
 }
 
-document.getElementById("note").textContent = note;
-document.querySelector("main").append(...scenes.map(card));
+/** The parts that a page's models have. The help speaks of no others. */
+function parts(scene) {
+  const [word] = scene.words;
+  return [
+    ...Object.keys(word.attention),
+    hasGates(scene, Object.keys(word.attention)[0]) && scene.relations.length && "gates",
+    "explicit_share" in word && "balance",
+    scene.draft && "draft",
+  ];
+}
+
+const present = new Set(data.scenes.flatMap(parts));
+for (const help of document.querySelectorAll("[data-needs]"))
+  if (!help.dataset.needs.split(" ").every((part) => present.has(part))) help.remove();
+document.getElementById("note").textContent = data.note;
+document.querySelector("main").append(...data.scenes.map(card));
+
+addEventListener("keydown", ({ key, ctrlKey, metaKey, altKey }) => {
+  const sibling = { n: "nextElementSibling", p: "previousElementSibling" }[key.toLowerCase()];
+  const next = sibling && !(ctrlKey || metaKey || altKey) && currentCard()[sibling];
+  if (!next) return;
+  next.querySelector(".word").focus({ preventScroll: true });
+  next.scrollIntoView();
+});

@@ -162,9 +162,14 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
 def save_figure(figure: Figure, path: Path, title: str | None = None) -> None:
     if (kind := path.suffix[1:].lower()) not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
+    with buffered(path) as file:
+        write_figure(figure, file, kind, title)
+
+
+def write_figure(figure: Figure, file: io.BytesIO, kind: str, title: str | None = None) -> None:
     key = {"png": "Software", "svg": "Creator", "pdf": "Creator"}.get(kind)
     about = key and {key: MARK} | ({"Title": title} if title else {})
-    with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}), buffered(path) as file:
+    with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
         figure.savefig(file, format=kind, metadata=about)
 
 

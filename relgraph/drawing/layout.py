@@ -35,7 +35,12 @@ class Plan(NamedTuple):
 
 
 def arrange(
-    hints: Array, node_sizes: Array, edges: NDArray[np.int_], label_sizes: Array, canvas: Array
+    hints: Array,
+    node_sizes: Array,
+    edges: NDArray[np.int_],
+    label_sizes: Array,
+    canvas: Array,
+    warmth: float = 1,
 ) -> Plan:
     """Fit nodes, arrows and labels into ``canvas``, with no text on other text.
 
@@ -51,7 +56,7 @@ def arrange(
     if len(linked):
         below = shelf + _rows(node_sizes[alone], canvas[0])[1][1]
         room = canvas - (0, min(below, canvas[1] / 2))
-        centres = _untangled(hints[linked], sizes, ends, label_sizes, bows, room)
+        centres = _untangled(hints[linked], sizes, ends, label_sizes, bows, room, warmth)
         extent = _route(centres, sizes, ends, label_sizes, bows)[0].size
 
     widest = max(extent[0], node_sizes[:, 0].max())
@@ -122,13 +127,14 @@ def _untangled(
     label_sizes: Array,
     bows: Array,
     room: Array,
+    warmth: float,
 ) -> Array:
     """Anneal the nodes, then move them apart until every label has a free place."""
     single = ~bows.any(1) | (edges[:, 0] < edges[:, 1])  # opposite edges count as one
     spans = (label_sizes + 2 * bows)[single]
     needed = 1.3 * (np.vstack([sizes, spans]) + 0.3).prod(-1).sum()
     room = np.maximum(room * max(1, math.sqrt(needed / room.prod())), 2 * sizes.max(0))
-    centres = layout(hints, sizes, edges[single], spans, room)
+    centres = layout(hints, sizes, edges[single], spans, room, warmth)
     for _ in range(60):
         if _route(centres, sizes, edges, label_sizes, bows)[1]:
             break
@@ -182,7 +188,12 @@ def _blossom(curves: Array, u: Array, v: Array) -> Array:
 
 
 def layout(
-    hints: Array, node_sizes: Array, edges: NDArray[np.int_], label_sizes: Array, canvas: Array
+    hints: Array,
+    node_sizes: Array,
+    edges: NDArray[np.int_],
+    label_sizes: Array,
+    canvas: Array,
+    warmth: float = 1,
 ) -> Array:
     """Return each node's centre, ``[n, 2]``; an edge's label sits halfway along it.
 
@@ -192,14 +203,16 @@ def layout(
         edges: Pairs of nodes, ``[e, 2]``.
         label_sizes: Widths and heights of the edges' labels, ``[e, 2]``.
         canvas: The width and height of the area.
+        warmth: Under 1, the search is shorter and stays nearer to the hints, as suits a layout that
+            has only to be mended.
     """
     cost = _Cost(hints * canvas, node_sizes, edges, label_sizes)
     rng = np.random.default_rng(0)
     low, high = node_sizes / 2, canvas - node_sizes / 2
     centres = np.clip(cost.hints, low, high)
-    steps = min(max(STEPS, STEPS_PER_NODE * len(hints)), 3 * STEPS)
+    steps = int(warmth * min(max(STEPS, STEPS_PER_NODE * len(hints)), 3 * STEPS))
     for step in range(steps if len(hints) > 1 else 0):
-        heat = (1 - step / steps) ** 2
+        heat = warmth * (1 - step / steps) ** 2
         node = step % len(centres)
         tries = np.repeat(centres[None], CANDIDATES, axis=0)  # the first stays as it is
         tries[1:, node] += rng.normal(size=(CANDIDATES - 1, 2)) * canvas * (0.02 + 0.4 * heat)

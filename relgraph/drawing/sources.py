@@ -11,7 +11,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.graph import MAX_ATTRIBUTES
-from relgraph.io.graph_files import graph_from_dict, is_graph_file, read_graphs
+from relgraph.io.graph_files import graph_from_dict, is_graph_file, json_files, read_graphs
 from relgraph.io.photos import full_size
 from relgraph.io.relations import COMPANIONS, AnnotatedImage, read_relations
 from relgraph.io.store import RegionStore, list_shards
@@ -37,7 +37,7 @@ def drawables(source: Path, edges: str, split: str | None) -> list[Drawable]:
             Drawable(str(key), str(key), partial(_pick, store, row))
             for row, key in enumerate(store.ids)
         ]
-    files = sorted(source.rglob("*.json")) if source.is_dir() else [source]
+    files = json_files(source)
     if files and all(map(is_graph_file, files)):
         graphs = [graph for file in files for graph in read_graphs(file)]
         return [

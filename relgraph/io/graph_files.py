@@ -100,22 +100,45 @@ def load_graph(path: str | Path, *, photo: Photo | None = None) -> HeteroData:
 
 def read_graphs(path: Path) -> list[HeteroData]:
     """Read a graph file, or the list that ``relgraph graph --json`` prints."""
-    content, graphs = read_json(path), []
-    with expecting(path, "a graph file"):
-        for record in content if isinstance(content, list) else [content]:
-            check_version(path, int(record.get("version", VERSION)), VERSION)
-            try:
-                graphs.append(graph_from_dict(record))
-            except InputError as error:
-                raise InputError(f"{path}: {error}") from error
-            boxes, size = graphs[-1]["box"].xyxy.tolist(), graphs[-1]["image"].wh[0].tolist()
-            warn_of_misfit(f"{path}, image {graphs[-1].image_id}", boxes, size)
+    content = read_json(path)
+    records = content if isinstance(content, list) else [content]
+    graphs = [checked_graph(path, record) for record in records]
+    for graph in graphs:
+        boxes, size = graph["box"].xyxy.tolist(), graph["image"].wh[0].tolist()
+        warn_of_misfit(f"{path}, image {graph.image_id}", boxes, size)
     return graphs
+
+
+def checked_graph(path: Path, record: Any) -> HeteroData:
+    """The graph of a record that is, or is to be, in the file at ``path``."""
+    with expecting(path, "a graph file"):
+        check_version(path, int(record.get("version", VERSION)), VERSION)
+        try:
+            return graph_from_dict(record)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+
+def with_edits(content: dict[str, Any], boxes: list[Any], relations: list[Any]) -> dict[str, Any]:
+    """A file's content with other boxes and relations. It keeps the rest, and counts as edited."""
+    edited = content | {"boxes": boxes, "relations": relations}
+    edited.pop("edge_order", None)
+    if features := content.get("features"):  # they belong to the boxes where those were
+        edited["features"] = {"xyxy": [box["xyxy"] for box in content["boxes"]]} | features
+    return edited | {"digest": content.get("digest") or digest(content)}
 
 
 def names_graph_file(path: str | Path) -> bool:
     """Whether a path that is given in place of a photo's is a graph file's."""
     return Path(path).suffix.lower() == ".json" and not Path(path).is_dir()
+
+
+def json_files(path: Path) -> list[Path]:
+    """A file, or the JSON files in a folder and its subfolders, without the hidden ones."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(file.relative_to(path) for file in path.rglob("*.json") if file.is_file())
+    return [path / file for file in files if not any(part.startswith(".") for part in file.parts)]
 
 
 def is_graph_file(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import struct
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,9 +32,7 @@ def find_photos(paths: Iterable[str | Path]) -> dict[str, Path]:
     """Map ids to photos: a file's id is its name, or its path inside the folder that was given."""
     photos: dict[str, Path] = {}
     for path in map(as_path, paths):
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder")
-        for image_id, file in (_in_folder(path) if path.is_dir() else {path.name: path}).items():
+        for image_id, file in walk_photos(path):
             if photos.setdefault(image_id, file) != file and not photos[image_id].samefile(file):
                 raise InputError(
                     f"{photos[image_id]} and {file} would both be called {image_id!r}; "
@@ -42,17 +41,27 @@ def find_photos(paths: Iterable[str | Path]) -> dict[str, Path]:
     return photos
 
 
-def _in_folder(folder: Path) -> dict[str, Path]:
-    found = {}
-    for file in sorted(folder.rglob("*")):
-        inside = file.relative_to(folder)
-        hidden = any(part.startswith(".") for part in inside.parts)
-        named = file.suffix.lower() in SUFFIXES and not hidden
-        if named and (file.is_file() or not file.exists()):  # a dead link is a broken photo
-            found[inside.as_posix()] = file
-    if not found:
-        raise InputError(f"{folder}: no photos in this folder ({', '.join(sorted(SUFFIXES))})")
-    return found
+def walk_photos(path: Path) -> Iterator[tuple[str, Path]]:
+    """Yield a photo, or a folder's photos in order, with their ids. A subfolder is read in turn."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    photos = _in_folder(path, "") if path.is_dir() else iter([(path.name, path)])
+    if not (first := next(photos, None)):
+        raise InputError(f"{path}: no photos in this folder ({', '.join(sorted(SUFFIXES))})")
+    yield first
+    yield from photos
+
+
+def _in_folder(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
+    entries = []
+    with suppress(PermissionError), os.scandir(folder) as listing:
+        entries = [entry for entry in listing if not entry.name.startswith(".")]
+    for entry in sorted(entries, key=lambda entry: os.path.normcase(entry.name)):
+        file = folder / entry.name
+        if entry.is_dir(follow_symlinks=False):
+            yield from _in_folder(file, f"{prefix}{entry.name}/")
+        elif file.suffix.lower() in SUFFIXES and (file.is_file() or not file.exists()):
+            yield prefix + entry.name, file  # a dead link is a broken photo
 
 
 def photos_for(

@@ -6,6 +6,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch_geometric.data import HeteroData
 from torch_geometric.transforms import BaseTransform
 
@@ -91,6 +92,13 @@ class MotifsLabeller:
             keep = score >= settings.threshold
             set_edges(graph, pairs[:, keep], predicate[keep], self.predicates, score[keep])
         return list(graphs)
+
+    def likely(self, graph: HeteroData, subject: int, obj: int) -> list[str]:
+        """The predicates, the likeliest for these two boxes first, however far apart they are."""
+        image = self.model.inputs(graph)
+        image.edge_index = torch.tensor([[subject], [obj]])
+        [chances] = self.model.probabilities(image)
+        return [self.predicates[n] for n in chances[0].argsort(descending=True).tolist()]
 
 
 def require_classes(where: str, graph: HeteroData) -> None:

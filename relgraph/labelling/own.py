@@ -15,7 +15,7 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError
 from relgraph.geometry import best_matches
 from relgraph.graph import EDGE, set_edges
-from relgraph.io.graph_files import is_graph_file, read_graphs
+from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
 from relgraph.io.ids import ByImage
 from relgraph.io.relations import AnnotatedImage, iter_relations
 from relgraph.io.shards import Shard, write_edges
@@ -138,7 +138,7 @@ def add_own_edges(
 
 
 def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, list[float]]]:
-    files = sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]
+    files = json_files(path)
     if not files or not is_graph_file(files[0]):
         for image in iter_relations(path, skip_corrupt=skip_corrupt):
             yield image, [1.0] * len(image.triples)

@@ -90,6 +90,13 @@ class AttributeModel(nn.Module):
             for row, own in zip(keep.tolist(), map(str.split, names), strict=True)
         ]
 
+    def likely(self, photo: Image.Image, box: Tensor, view: "View", name: str) -> list[str]:
+        """The words that may be said of one box, the likeliest first."""
+        number = _nearest([name])
+        _, named, remarked = self(view(box[None]), histograms(photo, box[None]), number)
+        chance = (named.exp() * remarked.sigmoid()[:, self.group] * (self.said[number] > 0))[0]
+        return [ATTRIBUTES[n] for n in chance.argsort(descending=True).tolist() if chance[n] > 0]
+
 
 def _nearest(names: Sequence[str]) -> Tensor:
     """Each name's place among the default names, or that of the most similar one."""

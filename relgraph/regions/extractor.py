@@ -117,26 +117,26 @@ class RegionExtractor:
         if self.config.backbone in FASTER_RCNNS:
             return self._faster_rcnn.describe
         if self.config.backbone == SIGLIP:
-            return self._siglip
+            return self.siglip
         from relgraph.regions.backbone import Backbone
 
         return self._load(Backbone, self.config.backbone, self.config.backbone)
 
     @cached_property
-    def _siglip(self) -> "Backbone":
+    def siglip(self) -> "Backbone":
         from relgraph.regions.backbone import Backbone
 
         return self._load(Backbone, SIGLIP, SIGLIP)
 
     @cached_property
-    def _namer(self) -> Namer | None:
+    def namer(self) -> Namer | None:
         """It was trained for one detector and one list of names."""
         return (
             Namer.load() if (self.config.detector, self.config.names) == (OWL_VIT, None) else None
         )
 
     @cached_property
-    def _attributes(self) -> AttributeModel | None:
+    def attribute_model(self) -> AttributeModel | None:
         return AttributeModel.load() if self.config.attributes else None
 
     @cached_property
@@ -161,8 +161,8 @@ class RegionExtractor:
         graphs = []
         for photos in self.batches(photos_by_id.items()):
             views: dict[str, View] = {}
-            if self._namer or self._attributes:
-                views = dict(zip(photos, self._siglip.views(list(photos.values())), strict=True))
+            if self.namer or self.attribute_model:
+                views = dict(zip(photos, self.siglip.views(list(photos.values())), strict=True))
             if found := self._find(photos, views, faults):
                 graphs += self._graphs(photos, views, found, faults)
         _report(faults, broken)
@@ -182,7 +182,7 @@ class RegionExtractor:
         if not self.backbone:
             return {}
         regions = {key: xyxy / _shrunk(photos[key]) for key, xyxy in regions.items()}
-        if views and self.backbone is self._siglip:
+        if views:
             described = [views[key](xyxy) for key, xyxy in regions.items()]
         else:
             described = self.backbone([photos[key] for key in regions], list(regions.values()))
@@ -195,17 +195,30 @@ class RegionExtractor:
         _report(faults, broken)
         return features
 
-    def with_features(self, graph: HeteroData, photo: Image.Image) -> HeteroData:
+    def view(self, photo: Image.Image) -> "View":
+        """The photo as the backbone sees it. A Faster R-CNN looks again at each call."""
+        from relgraph.regions.backbone import Backbone
+
+        backbone = self.backbone
+        assert backbone, "only a RegionConfig has one"
+        if isinstance(backbone, Backbone):
+            return backbone.views([photo])[0]
+        return lambda xyxy: backbone([photo], [xyxy])[0]
+
+    def with_features(
+        self, graph: HeteroData, photo: Image.Image, view: "View | None" = None
+    ) -> HeteroData:
         """A copy of the graph with this grid, and with features of its boxes where they now are.
 
-        The photo may be a resized copy of the graph's.
+        The photo may be a resized copy of the graph's. Its :meth:`view` spares the backbone's work.
         """
         graph, xyxy = copy.copy(graph), as_boxes(graph["box"].xyxy).cpu()
         wh = graph["image"].wh[0].float().cpu()
         whole, cells = (grid_cells(side, *wh.tolist()) for side in (1, self.grid))
         regions = torch.cat([whole, xyxy, cells]) * (torch.tensor(full_size(photo)) / wh).tile(2)
         name = str(graph.image_id)
-        rows = self.describe({name: photo}, {name: regions})[name].float()
+        views = {name: view} if view else None
+        rows = self.describe({name: photo}, {name: regions}, views=views)[name].float()
         graph["image"].x, *rest = rows.split([1, len(xyxy), len(cells)])
         for kind, x, own in zip(("box", "cell"), rest, (xyxy, cells), strict=True):
             graph[kind].update({"x": x, "xyxy": own, "pos": position_code(own, wh)})
@@ -233,7 +246,7 @@ class RegionExtractor:
     def _detect(
         self, photos: Mapping[str, Image.Image], views: Mapping[str, "View"]
     ) -> list[Detections]:
-        if not (namer := self._namer):
+        if not (namer := self.namer):
             return self.detector(list(photos.values()))
         proposed = cast("PromptedDetector", self.detector).propose(list(photos.values()))
         return [
@@ -254,7 +267,8 @@ class RegionExtractor:
             key: torch.cat([grid_cells(1, *sizes[key]), found[key].xyxy, cells[key]])
             for key in found
         }
-        features = self.describe(photos, regions, faults, views)
+        shared = views and self.backbone is self.siglip
+        features = self.describe(photos, regions, faults, views if shared else None)
         graphs = [
             make_graph(
                 key,
@@ -271,10 +285,12 @@ class RegionExtractor:
             if key not in faults
         ]
         for graph in graphs:
-            if self._attributes:
+            if self.attribute_model:
                 key = graph.image_id
                 xyxy = graph["box"].xyxy / _shrunk(photos[key])
-                words = self._attributes.describe(photos[key], xyxy, views[key], box_names(graph))
+                words = self.attribute_model.describe(
+                    photos[key], xyxy, views[key], box_names(graph)
+                )
                 set_attributes(graph, words, ATTRIBUTES)
         return graphs
 

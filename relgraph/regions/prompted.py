@@ -1,6 +1,6 @@
 """Photo to boxes for any names, with a text-prompted detector: OWL-ViT or OWLv2."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,36 +58,56 @@ class PromptedDetector:
         self.model = model.to(device)
         towers.vision_model.to(dtype)
         self.model.layer_norm.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-        listed = default_names()
-        self.classes = tuple(config.names or listed.names)
-        alive = {n for n, place in listed.numbers.items() if listed.kinds[place] in ACTORS}
-        self._alive = torch.tensor([name in alive for name in self.classes])
+        self.classes = tuple(config.names or default_names().names)
+        self._last: tuple[list[Image.Image], Tensor] = [], torch.empty(0)
 
     @cached_property
     def queries(self) -> Tensor:
         return name_vectors(self.config.detector, self.classes).to(self.device)
 
     def __call__(self, photos: Sequence[Image.Image]) -> list[Detections]:
-        return list(map(self._select, self.propose(photos)))
+        return [self.select(boxes, self.config) for boxes in self.propose(photos)]
 
-    def _select(self, boxes: Proposals) -> Detections:
+    @staticmethod
+    def select(boxes: Proposals, config: DetectorConfig) -> Detections:
+        """Keep the best boxes. They were proposed for ``config.names``."""
         logit, label = boxes.logits.max(-1)
         best = logit.argsort(descending=True)[:MAX_BOXES]
         found = Detections(boxes.xyxy[best], label[best], logit[best].sigmoid())
-        doubles = (found.label[:, None] == found.label) & same_place(
-            found, self._alive[found.label]
-        )
-        return distinct(found, self.config, doubles)
+        listed = default_names()
+        alive = {n for n, place in listed.numbers.items() if listed.kinds[place] in ACTORS}
+        lives = torch.tensor([name in alive for name in config.names or listed.names])
+        doubles = (found.label[:, None] == found.label) & same_place(found, lives[found.label])
+        return distinct(found, config, doubles)
 
-    @torch.no_grad()
     def propose(self, photos: Sequence[Image.Image]) -> list[Proposals]:
         if len(photos) > 1 and not self.config.square:
             return [self.propose([photo])[0] for photo in photos]
         canvases = list(map(self._canvas, photos))
-        maps = self._feature_maps(canvases)  # [photos, rows, columns, channels]
-        patches = maps.flatten(1, 2)
+        return self._proposals(photos, canvases, self._feature_maps(canvases), self.queries)
+
+    def view(self, photo: Image.Image) -> Callable[[str | None], Proposals]:
+        """Do the costly part once. The result proposes boxes for a name, or for the usual ones."""
+        canvas = self._canvas(photo)
+        maps = self._feature_maps([canvas])
+
+        def propose(name: str | None) -> Proposals:
+            queries = name_vectors(self.config.detector, [name]) if name else self.queries
+            return self._proposals([photo], [canvas], maps, queries.to(self.device))[0]
+
+        return propose
+
+    @torch.no_grad()
+    def _proposals(
+        self,
+        photos: Sequence[Image.Image],
+        canvases: Sequence[Image.Image],
+        maps: Tensor,
+        queries: Tensor,
+    ) -> list[Proposals]:
+        patches = maps.flatten(1, 2)  # from [photos, rows, columns, channels]
         centre, extent = self.model.box_predictor(patches, maps, True).cpu().chunk(2, -1)
-        queries = self.queries.expand(len(photos), -1, -1)
+        queries = queries.expand(len(photos), -1, -1)
         logits, embedding = (part.cpu() for part in self.model.class_predictor(patches, queries))
         require_finite(self.config.detector, logits, centre, extent)
         unit = torch.cat([centre - extent / 2, centre + extent / 2], -1)
@@ -103,15 +123,22 @@ class PromptedDetector:
         padded = self.config.square and getattr(self.processor, "do_pad", False)
         return photo.crop((0, 0, max(photo.size), max(photo.size))) if padded else photo
 
+    @torch.no_grad()
     def _feature_maps(self, photos: Sequence[Image.Image]) -> Tensor:
         patch = self.model.config.vision_config.patch_size
         width, height = (
             patch * max(round(side / patch), 1) for side in input_size(photos[0], self.config)
         )
         resized = [photo.resize((width, height), Image.Resampling.BICUBIC) for photo in photos]
+        if (
+            resized == (last := self._last)[0]
+        ):  # as when a photo's boxes are found, and it is viewed
+            return last[1]
         # Not through the processor: OWLv2's fails unless it resizes, which it does slowly.
         pixels = torch.stack(list(map(to_tensor, resized))).to(self.device)
         pixels = normalize(pixels, self.processor.image_mean, self.processor.image_std).to(
             self.dtype
         )
-        return self.model.image_embedder(pixels, interpolate_pos_encoding=True)[0]
+        maps = self.model.image_embedder(pixels, interpolate_pos_encoding=True)[0]
+        self._last = resized, maps
+        return maps

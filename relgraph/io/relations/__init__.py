@@ -6,7 +6,7 @@ from pathlib import Path
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.reading import Faults, events, section
-from relgraph.io.relations import coco, entities, hico, psg, vg_sgg, visual_genome, vrd
+from relgraph.io.relations import coco, entities, graphs, hico, psg, vg_sgg, visual_genome, vrd
 from relgraph.io.relations.records import AnnotatedImage, plain_name
 from relgraph.io.units import SHARES, FileCheck
 
@@ -24,6 +24,8 @@ SIGNS: list[tuple[str, Reader, str, set[str]]] = [
     ("GQA", visual_genome.read_gqa, "{{", {"objects"}),
     ("VRD", vrd.read, "{[{{", {"category"}),
     ("Visual Genome", visual_genome.read, "[{", {"relationships"}),
+    ("graph", graphs.read, "{[{", {"xyxy"}),
+    ("graph", graphs.read, "[{[{", {"xyxy"}),
 ]
 WITH_SPLITS = ("vg-sgg.h5", "vg-sgg-with-attri.h5", "psg.json")
 PER_FOLDER = "_annotations.coco.json"
@@ -43,7 +45,7 @@ def iter_relations(
     """Yield the images of ``split``: train, val, test, or None for all.
 
     A folder has a file for each split, VG150 and PSG mark theirs, and Flickr30k Entities lists
-    them. Other files are read whole.
+    them. Other files are read whole, and so is a folder of graph files.
     """
     path, seen = _home(path), set[str]()
     for file in _files(path, split) if path.is_dir() else [path]:
@@ -103,6 +105,8 @@ def _files(folder: Path, split: str | None) -> list[Path]:
         return files
     if file := _first(folder, WITH_SPLITS + (WITHOUT_SPLITS if "train" in splits else ())):
         return [file]
+    if graphs.has_graphs(folder):
+        return [folder]
     found = ", ".join(sorted(file.name for file in folder.glob("[!.]*"))[:6]) or "nothing"
     raise InputError(
         f"{folder}: has no {splits[0]}.json, annotations_{splits[0]}.json or "
@@ -117,7 +121,8 @@ def _first(folder: Path, names: Sequence[str]) -> Path | None:
 
 def _recognise(path: Path) -> tuple[str, Reader]:
     if path.is_dir():
-        return "Flickr30k Entities", entities.read
+        is_entities = entities.is_entities(path)
+        return ("Flickr30k Entities", entities.read) if is_entities else ("graph", graphs.read)
     if path.suffix.lower() in (".h5", ".hdf5"):
         if not path.exists():
             raise InputError(f"{path}: No such file or directory")
@@ -138,6 +143,6 @@ def _recognise(path: Path) -> tuple[str, Reader]:
                     return name, read
     raise InputError(
         f"{path}: not a relation file in a known format (COCO-style, RelTR, VRD, Visual Genome, "
-        "VG150, GQA, PSG, HICO-DET or a Flickr30k Entities folder). Its keys are "
+        "VG150, GQA, PSG, HICO-DET, graph files or a Flickr30k Entities folder). Its keys are "
         f"{', '.join(found) or 'none'}; docs/relations.md has the layouts"
     )

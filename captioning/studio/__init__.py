@@ -1,0 +1,1 @@
+"""The studio: a page on which to correct a photo's graph, and watch its caption follow."""

@@ -1,0 +1,171 @@
+"""What the studio asks of the models: a first graph, captions, suggestions and the figure."""
+
+import io
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch_geometric.data import HeteroData
+
+from captioning.data.mentions import find_mentions
+from captioning.runs.location import Runs
+from captioning.runs.steering import MOST_THINGS, Request
+from captioning.runs.trained import TrainedModel
+from captioning.studio.folders import Record
+from relgraph.drawing.figure import draw_graph, write_figure
+from relgraph.drawing.summary import MAX_SHOWN, TOP, summarise
+from relgraph.errors import InputError
+from relgraph.graph import box_names
+from relgraph.io.export import graph_to_dict
+from relgraph.io.graph_files import graph_from_dict
+from relgraph.io.photos import open_photo
+from relgraph.labelling.build import graph_from_photo, shared_extractor
+from relgraph.labelling.labellers import MotifsLabeller, StoredEdges
+from relgraph.regions import words
+from relgraph.regions.config import OWL_VIT
+from relgraph.regions.inspection import SUGGESTED, Inspection
+from relgraph.relations.model import RelationModel
+
+KEPT = 4  # photos whose inspection stays in memory
+
+
+class Scene(NamedTuple):
+    """A photo, its graph as the page has it, and what is selected there."""
+
+    photo: Path
+    graph: Record
+    boxes: Sequence[int] = ()
+    relation: int | None = None
+    whole: bool = False
+    """Whether the caption is to say the whole graph."""
+
+
+class Advisor:
+    """Its methods run models, so only one thread at a time may call them."""
+
+    def __init__(self, model: Runs, relation_model: str | Path | None) -> None:
+        self.model, self._relation_model = TrainedModel.load_to_caption(model), relation_model
+        self.model.recipe.require_photos_fit(self.model.run.path)
+        labeller = self.model.labeller
+        if relation_model or not labeller or isinstance(labeller, StoredEdges):
+            labeller = MotifsLabeller(RelationModel.load(relation_model))
+        self.labeller, self.steerable = labeller, self.model.config.model.steering
+        self._inspections, self._reads_words = lru_cache(KEPT)(self._inspect), False
+
+    def inspection(self, photo: Path) -> Inspection:
+        """The large models run here, once for a photo."""
+        return self._inspections(photo, photo.stat().st_mtime_ns)
+
+    def _inspect(self, photo: Path, _stamp: int) -> Inspection:
+        return Inspection(
+            self.model.extractor, open_photo(photo), lambda own: shared_extractor(own.recipe())
+        )
+
+    def load_text_encoder(self) -> None:
+        """Do it early, or the first unusual name would hold up a caption for seconds."""
+        if self.model.extractor.attribute_model and not self._reads_words:
+            self._reads_words = True
+            words.embed_texts(OWL_VIT, ["a photo"])
+
+    def draft(self, photo: Path) -> Record:
+        """The boxes that the models find, and the relations that a picture would show."""
+        if self._relation_model:  # which may have the detector look for names of its own
+            graph = graph_from_photo(photo, model=self._relation_model)
+        else:
+            [graph] = self.model.extractor({photo.name: self.inspection(photo).photo})
+            graph = self.labeller(graph)
+        surest = graph["box"].score.argsort(descending=True, stable=True)[:MAX_SHOWN]
+        record = graph_to_dict(graph.subgraph({"box": surest.sort().values}))
+        return record | {"relations": [record["relations"][n] for n in _telling(record)]}
+
+    def _described(self, scene: Scene) -> HeteroData:
+        """The selected relation counts as stated, and comes before others between its boxes."""
+        relations = list(scene.graph["relations"])
+        if scene.relation is not None:
+            relations.insert(0, relations.pop(scene.relation) | {"score": 1})
+        more = {"relations": relations, "predicates": self.labeller.predicates}
+        return self.inspection(scene.photo).described(graph_from_dict(scene.graph | more))
+
+    def caption(self, scene: Scene) -> dict[str, Any]:
+        """About the selection or else about what the user has stated, so that every edit shows."""
+        graph = self._described(scene)
+        names, relations = box_names(graph), scene.graph["relations"]
+        chosen = list(scene.boxes) or _ends(relations, scene.relation)
+        stated = [n for n, box in enumerate(scene.graph["boxes"]) if box["score"] >= 1]
+        stated += _ends(relations, *(n for n, r in enumerate(relations) if r["score"] >= 1))
+        about = [box for box in dict.fromkeys(chosen or stated) if names[box] != "unknown"]
+        if scene.whole and self.steerable:
+            request, about = Request(follow=True), []
+        elif chosen or len(about) < MOST_THINGS:
+            request = Request(about=about)
+        else:
+            request, about = Request(follow=self.steerable, sentences=1), []
+        [(_, [best, *_])] = self.model.captions([self.model.adapted(graph)], request)
+        mentions = find_mentions(graph, best.caption, about)
+        return {
+            "text": best.caption,
+            "mentions": mentions,
+            "about": about,
+            "follows": request.follow,
+        }
+
+    def suggestions(self, scene: Scene) -> dict[str, list[str]]:
+        """Names and attributes for one box, or predicates for a relation or a pair of boxes."""
+        ends = list(scene.boxes) or _ends(scene.graph["relations"], scene.relation)
+        if len(ends) == 1:
+            inspection, box = self.inspection(scene.photo), scene.graph["boxes"][ends[0]]
+            size = torch.tensor([scene.graph["width"], scene.graph["height"]]).tile(2)
+            place = torch.tensor(box["xyxy"]) / size
+            names = inspection.names(place)
+            return {"names": names, "attributes": inspection.attributes(place, box["label"])}
+        if len(ends) == 2 and isinstance(self.labeller, MotifsLabeller):
+            return {"predicates": self.labeller.likely(self._described(scene), *ends)[:SUGGESTED]}
+        return {}
+
+    def find(self, scene: Scene, name: str) -> list[dict[str, Any]]:
+        size = [scene.graph["width"], scene.graph["height"]] * 2
+        return [
+            {
+                "xyxy": [share * side for share, side in zip(place, size, strict=True)],
+                "score": score,
+            }
+            for place, score in self.inspection(scene.photo).find(name)
+        ]
+
+    def figure(self, scene: Scene, drawn: Sequence[int], kind: str) -> bytes:
+        """The photo, its graph with the ``drawn`` relations, and the caption if there is one."""
+        said: dict[str, Any] = {"text": None, "mentions": ()}
+        with suppress(InputError):  # the page has shown why
+            said = self.caption(scene)
+        relations = [scene.graph["relations"][number] for number in drawn]
+        graph, file = graph_from_dict(scene.graph | {"relations": relations}), io.BytesIO()
+        photo = self.inspection(scene.photo).photo
+        picture = draw_graph(
+            graph, photo, top=None, caption=said["text"], mentions=said["mentions"]
+        )
+        write_figure(picture, file, kind)
+        return file.getvalue()
+
+
+def weak_relations(graph: Record) -> list[int]:
+    """The guesses that are better not drawn, in a file that has all of a model's."""
+    guessed = {n for n, relation in enumerate(graph["relations"]) if relation["score"] < 1}
+    return sorted(guessed.difference(_telling(graph))) if len(guessed) > TOP else []
+
+
+def _telling(graph: Record) -> list[int]:
+    """The ``TOP`` guessed relations that are most worth showing."""
+    guessed = [relation for relation in graph["relations"] if relation["score"] < 1]
+    shown = summarise(graph_from_dict(graph | {"relations": guessed}), TOP)
+    kept = {
+        (shown.numbers[t.subject], t.predicate, shown.numbers[t.object]) for t in shown.triplets
+    }
+    triplets = ((r["subject"], r["predicate"], r["object"]) for r in graph["relations"])
+    return [number for number, triplet in enumerate(triplets) if triplet in kept]
+
+
+def _ends(relations: Sequence[Record], *numbers: int | None) -> list[int]:
+    return [relations[n][end] for n in numbers if n is not None for end in ("subject", "object")]

@@ -1,0 +1,214 @@
+// The rest of the page, as functions of `view`. A control names its action in data-act, and whatever
+// shows a box or a relation names its key in data-box or data-relation.
+
+const MOST_DRAWN = 40; // relations
+
+const board = document.getElementById("board");
+const button = (act, text, attributes = {}) => html("button", { type: "button", "data-act": act, ...attributes }, text);
+const unless = (possible) => ({ "aria-disabled": !possible }); // a disabled button would lose the focus
+const drawnRelations = ({ relations }) =>
+  relations.filter(({ weak, subject, object }) => !weak && subject !== object).slice(-MOST_DRAWN);
+
+function boxMarks(key) {
+  const marks = { "data-act": "pick", "data-box": key, "data-key": `box ${key}`, style: coloured(key) };
+  return { ...marks, "data-selected": view.boxes.includes(key) ? "" : null };
+}
+
+function relationMarks(key) {
+  return { "data-act": "pickRelation", "data-relation": key, "data-selected": view.relation === key ? "" : null };
+}
+
+function bar() {
+  const { place, sheet, total } = view;
+  const state = !sheet ? "" : sheet.trouble ? "Not saved" : sheet.unsaved ? "Saving" : sheet.version ? "Saved" : "Draft";
+  return [
+    html("h1", {}, "Studio"),
+    html("nav", { class: "tools" },
+      button("previous", "←", { "aria-label": "Previous photo", title: "Previous photo (P)", ...unless(place.previous) }),
+      button("browse", place.photo, { class: "current", title: "All photos (G)" }),
+      button("next", "→", { "aria-label": "Next photo", title: "Next photo (N)", ...unless(place.next) }),
+      html("small", { id: "position" }, (place.number + 1).toLocaleString("en"), total && ` of ${total.toLocaleString("en")}`)),
+    html("span", { id: "saved", role: "status", "data-state": state }, state),
+    html("span", { class: "tools" },
+      button("undo", "Undo", { title: "Ctrl+Z", ...unless(sheet?.past.length) }),
+      button("redo", "Redo", { title: "Ctrl+Y", ...unless(sheet?.future.length) }),
+      button("accept", "Accept", { title: "Save all that is drawn as true (A)", ...unless(sheet) }),
+      button("help", "Help", { title: "?" })),
+  ];
+}
+
+function notices() {
+  const notice = (text, ...buttons) => html("p", { class: "tools" }, html("span", {}, text), buttons);
+  return [
+    view.failure && notice(view.failure),
+    view.notice && notice(view.notice, button("dismiss", "Dismiss")),
+    [...sheets.values()].map(({ photo, trouble, mine }) => [
+      trouble && notice(`${photo} is not saved: ${trouble}`, button("retry", "Try again", { "data-photo": photo })),
+      mine && notice(`${photo} was changed in another tab or program, so your last change was not saved. You now have that newer graph.`,
+        button("restore", "Put mine back", { "data-photo": photo }), button("dismiss", "Keep it", { "data-photo": photo })),
+    ]),
+  ];
+}
+
+function captionPanel() {
+  const { value, error, graph, stale } = answers.caption.current();
+  const names = graph && boxNames(graph);
+  const about = !value ? "" : value.about.length ? `about ${value.about.map((n) => names.get(graph.boxes[n].key)).join(", ")}`
+    : value.follows ? "following the graph" : "of the photo; select something for a caption about it";
+  const waiting = view.failure ? "" : "Looking at the photo…";
+  return [
+    html("div", { class: "tools" },
+      html("h2", {}, "Caption ", html("small", { id: "about" }, about)),
+      data.steerable && button("whole", "Say the whole graph", { "aria-pressed": view.whole })),
+    html("p", { id: "sentence", dir: "auto", "aria-live": "polite", "aria-busy": stale, class: value ? null : "none" },
+      value ? phrases(value, graph) : error ?? waiting),
+  ];
+}
+
+/** The caption, with a span for each phrase that has a box, and each predicate that is said. */
+function phrases({ text, mentions }, graph) {
+  const letters = [...text], between = (start, stop) => letters.slice(start, stop).join("");
+  const boxed = mentions.filter(({ box }) => box !== null);
+  const keys = ({ box, others }) => [box, ...others].map((number) => graph.boxes[number].key);
+  const parts = boxed.map((mention, place) => {
+    const before = between(boxed[place - 1]?.span[1], mention.span[0]), earlier = boxed.slice(0, place).flatMap(keys);
+    const at = ({ predicate }) => ` ${before} `.indexOf(` ${predicate.toLowerCase()} `);
+    const said = graph.relations.find((own) => keys(mention).includes(own.object) && earlier.includes(own.subject) && at(own) >= 0);
+    const stop = said && at(said) + said.predicate.length;
+    return [
+      said ? [before.slice(0, at(said)), html("span", relationMarks(said.key), before.slice(at(said), stop)), before.slice(stop)] : before,
+      html("span", { ...boxMarks(keys(mention)[0]), "data-box": keys(mention).join(" "), "data-key": null }, between(...mention.span)),
+    ];
+  });
+  return [parts, between(boxed.at(-1)?.span[1])];
+}
+
+/** A text field that does `act` on Enter and, if it has a `value` to change, also when it is left. */
+function field(act, label, attributes, submit) {
+  const key = [act, view.place.photo, ...(act === "find" ? [] : [...view.boxes, view.relation])].join();
+  return html("form", { class: "tools", "data-submit": act, "data-key": key, "data-live": submit ? null : "" },
+    html("input", { "aria-label": label, placeholder: label, autocomplete: "off", dir: "auto", maxlength: data.limits.letters, ...attributes }),
+    submit && html("button", {}, submit));
+}
+
+function photoTools() {
+  return [
+    html("h2", {}, "Photo"),
+    button("draw", "Draw a box", { "aria-pressed": view.mode === "draw", title: "B", ...unless(view.sheet) }),
+    field("find", "Look for a name", { id: "wanted" }, "Find"),
+  ];
+}
+
+function foundPlaces() {
+  if (view.mode === "draw") return html("small", {}, "Drag on the photo, or press Enter for a box to move with the arrow keys.");
+  if (!view.found) return [];
+  const { name, places } = view.found;
+  const text = !places ? `Looking for ${name}…` : places.length ? `Add ${name}:` : `No ${name} found. Try other words, or draw it.`;
+  return [
+    html("small", {}, text),
+    places?.map(({ score }, number) => button("take", `${number + 1} (${percent(score)})`, { class: "chip", "data-place": number })),
+  ];
+}
+
+function graphTools() {
+  return [
+    html("h2", {}, "Scene graph"),
+    html("small", {}, "Save the figure as"),
+    ["png", "svg", "pdf"].map((kind) => button("figure", kind.toUpperCase(), { "data-kind": kind, ...unless(view.sheet) })),
+  ];
+}
+
+function graphPicture() {
+  const { value, error, graph, stale } = answers.diagram.current();
+  if (!value?.nodes.length) return html("small", {}, error ?? (value ? "No objects. Draw a box, or look for a name." : ""));
+  const links = drawnRelations(graph);
+  const picture = drawDiagram(value, [board.clientWidth, board.clientHeight],
+    (number) => boxMarks(graph.boxes[number].key), (number) => relationMarks(links[number].key));
+  return fill(picture, { "aria-busy": stale });
+}
+
+/** The model's words that are not `taken`. The row keeps its room while they are on their way. */
+function suggested(kind, act, taken) {
+  const { value, selection } = answers.suggestions.current();
+  const words = (selection === selectionKey() && value?.[kind]) || [];
+  return html("div", { class: `chips ${kind}`, role: "group", "aria-label": `Suggested ${kind}` },
+    words.filter((word) => !taken.includes(word)).map((word) => button(act, word, { class: "chip", "data-word": word, "data-key": word })));
+}
+
+const selectionKey = () => JSON.stringify([view.boxes, view.relation]);
+
+function editor() {
+  if (!view.sheet) return [];
+  const names = boxNames(view.sheet.graph);
+  const name = (key) => html("span", { class: "pill", "data-box": key, style: coloured(key) }, names.get(key));
+  const remove = button("remove", "Delete", { title: "Delete" });
+  const ends = view.relation !== null ? relationOf(view.relation) : view.boxes.length === 2 && { subject: view.boxes[0], object: view.boxes[1] };
+  if (view.mode === "relate")
+    return [html("h2", {}, "New relation"), html("p", {}, name(view.boxes[0]), " is its subject. Now choose its object."), button("clear", "Cancel")];
+  if (ends) {
+    const { subject, predicate, object } = ends, exists = view.relation !== null;
+    return [
+      html("h2", {}, exists ? "Relation" : "New relation"),
+      html("p", {}, name(subject), " → ", name(object)),
+      field("relate", "Predicate", { list: "predicates", value: predicate }, !exists && "Add"),
+      suggested("predicates", "relate", [predicate]),
+      html("div", { class: "tools" }, button("reverse", "Reverse", { title: "R" }), exists ? remove : button("remove", "Delete both boxes")),
+    ];
+  }
+  if (view.boxes.length > 2) return [html("h2", {}, `${view.boxes.length} objects`), html("p", {}, view.boxes.map(name)), remove];
+  if (!view.boxes.length)
+    return html("p", { class: "hint" }, "Click a box or a relation to correct it, and for a caption about it. Shift-click two boxes to relate them.");
+  const { label, attributes } = boxOf(view.boxes[0]);
+  return [
+    html("h2", {}, "Object"),
+    field("rename", "Name", { list: "names", value: label === UNNAMED ? "" : label }),
+    suggested("names", "rename", [label]),
+    html("h2", {}, "Attributes"),
+    attributes.map((word, place) => html("div", { class: "tools attribute", "data-key": place },
+      field("reword", `Attribute ${place + 1}`, { list: "attributes", value: word, "data-old": word }),
+      button("reword", "×", { "aria-label": `Delete ${word}`, "data-old": word }))),
+    field("describe", "New attribute", { list: "attributes" }, "Add"),
+    suggested("attributes", "describe", attributes),
+    html("div", { class: "tools" }, button("link", "Add a relation", { title: "L", ...unless(names.size > 1) }), remove),
+  ];
+}
+
+function lists() {
+  if (!view.sheet) return [];
+  const { graph } = view.sheet, names = boxNames(graph), drawn = drawnRelations(graph);
+  const guess = ({ score }) => score < 1 && html("small", { title: "How sure the model is" }, percent(score));
+  const row = (relation) => {
+    const { key, subject, predicate, object } = relation;
+    const marks = { ...relationMarks(key), class: "row", "data-key": key, "aria-pressed": view.relation === key };
+    return button(null, [html("span", {}, names.get(subject), html("em", {}, ` ${predicate} `), names.get(object)), guess(relation)], marks);
+  };
+  const others = graph.relations.filter((relation) => !drawn.includes(relation));
+  return [
+    html("h2", {}, "Objects"),
+    html("div", { id: "objects", class: "chips" }, [...graph.boxes].sort((a, b) => a.key - b.key).map((box) =>
+      button(null, names.get(box.key), { ...boxMarks(box.key), class: "pill", "aria-pressed": view.boxes.includes(box.key) }))),
+    html("h2", {}, "Relations"),
+    html("div", { id: "relations" }, drawn.length ? drawn.map(row) : html("small", {}, "None yet.")),
+    others.length && html("details", { id: "others" },
+      html("summary", {}, `${others.length} more in the file, not drawn`),
+      others.some(({ weak }) => weak) && button("pare", "Delete the weak guesses"),
+      others.map(row)),
+  ];
+}
+
+function thumbnails({ photos }) {
+  if (!photos.length) return html("small", {}, "No such photos.");
+  return photos.map(({ photo, saved }) => button("open", [
+    html("img", { src: address("photo", { photo, size: "small" }), alt: "", loading: "lazy" }),
+    html("span", {}, photo),
+    saved && html("b", {}, "Saved"),
+  ], { "data-photo": photo, "data-key": photo, "aria-current": photo === view.place.photo }));
+}
+
+function pager({ total, start, page, photos }) {
+  return [
+    button("turn", "←", { "aria-label": "Earlier photos", "data-start": start - page, ...unless(start) }),
+    html("small", {}, `${Math.min(start + 1, total)}–${start + photos.length} of ${total.toLocaleString("en")}`),
+    button("turn", "→", { "aria-label": "Later photos", "data-start": start + page, ...unless(start + page < total) }),
+  ];
+}

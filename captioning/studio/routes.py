@@ -1,0 +1,220 @@
+"""The studio's web application: who may ask, and what each address answers."""
+
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from captioning.pages import as_jpeg, assemble
+from captioning.pages.diagram import Node, diagram
+from captioning.studio.advisor import Advisor, Scene, weak_relations
+from captioning.studio.folders import Folders, Outdated, Refused, as_edited
+from relgraph.cli.console import explained
+from relgraph.drawing.summary import MAX_SHOWN
+from relgraph.errors import InputError
+from relgraph.files import expecting
+from relgraph.graph import MAX_ATTRIBUTES
+from relgraph.regions.attributes import ATTRIBUTES
+from relgraph.regions.words import default_names
+from relgraph.text import printable
+
+T = TypeVar("T")
+
+SCRIPTS = ["sheet.js", "photo.js", "panels.js", "main.js"]
+MAX_BODY = 2**21  # bytes
+MAX_NAME = 100  # characters
+PAGE = 48  # photos in the list at a time
+SIDES = {"full": 1600, "small": 240}
+FIGURES = {"png": "image/png", "svg": "image/svg+xml", "pdf": "application/pdf"}
+MEND = 0.15  # the warmth of a layout that starts from the last one
+REQUEST = Path("the request")
+STATUS: dict[type, int] = {Refused: 403, Outdated: 409}
+HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+def application(folders: Folders, advisor: Advisor, worker: Executor, token: str) -> ASGIApp:
+    """The models run in ``worker``, one job at a time. Saving never waits for them."""
+    own = _Answers(folders, advisor, worker)
+    routes = [
+        Route(path, _endpoint(answer), methods=[method])
+        for method, path, answer in [
+            ("GET", "/", own.page),
+            ("GET", "/place", own.place),
+            ("GET", "/photos", own.photos),
+            ("GET", "/photo", own.photo),
+            ("GET", "/graph", own.graph),
+            ("PUT", "/graph", own.save),
+            ("POST", "/caption", own.caption),
+            ("POST", "/suggestions", own.suggestions),
+            ("POST", "/find", own.find),
+            ("POST", "/diagram", own.diagram),
+            ("POST", "/figure", own.figure),
+        ]
+    ]
+    inner = Starlette(routes=routes)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        await (_refusal(Request(scope), token) or inner)(scope, receive, send)
+
+    return guarded
+
+
+def _refusal(request: Request, token: str) -> Response | None:
+    """Another site can neither know the token, nor pass for this one by renaming loopback."""
+    host, headers = request.headers.get("host", ""), request.headers
+    if host.lower().rstrip("0123456789").removesuffix(":") not in ("127.0.0.1", "localhost"):
+        return _error(403, "the studio answers only to 127.0.0.1 and localhost")
+    if headers.get("origin", f"http://{host}") != f"http://{host}":
+        return _error(403, "the studio answers only to its own page")
+    if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
+        return _error(403, "open the address that the studio printed, with its token")
+    if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY:
+        return _error(413, f"a request must state its length, and the limit is {MAX_BODY:,} bytes")
+    return None
+
+
+def _error(status: int, message: str) -> Response:
+    return _json({"error": message}, status)
+
+
+def _json(content: object, status: int = 200) -> Response:
+    """In ASCII, since a file's name may hold half a character."""
+    return Response(json.dumps(content), status, HEADERS, "application/json")
+
+
+def _endpoint(answer: Callable[[Request, Any], Any]) -> Callable[[Request], Awaitable[Response]]:
+    """``answer`` gets the request and its JSON, and returns a response or plain data."""
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            with expecting(REQUEST, "JSON"):
+                body = json.loads(await request.body() or "{}")
+            result = await run_in_threadpool(answer, request, body)
+        except Exception as error:
+            if (message := explained(error)) is None:
+                raise
+            return _error(STATUS.get(type(error), 400), message)
+        response = result if isinstance(result, Response) else _json(result)
+        response.headers.update(HEADERS)
+        return response
+
+    return endpoint
+
+
+class _Answers:
+    def __init__(self, folders: Folders, advisor: Advisor, worker: Executor) -> None:
+        self.folders, self.advisor, self.worker = folders, advisor, worker
+
+    def _ask(self, job: Callable[..., T], *arguments: object) -> T:
+        return self.worker.submit(job, *arguments).result()
+
+    def page(self, _request: Request, _body: Any) -> Response:
+        words = {"names": default_names().names, "attributes": ATTRIBUTES}
+        data = {
+            "words": words | {"predicates": self.advisor.labeller.predicates},
+            "limits": {"boxes": MAX_SHOWN, "attributes": MAX_ATTRIBUTES, "letters": MAX_NAME},
+            "steerable": self.advisor.steerable,
+        }
+        return HTMLResponse(assemble(Path(__file__).parent, SCRIPTS, data))
+
+    def place(self, request: Request, _body: Any) -> object:
+        return self.folders.neighbours(request.query_params.get("photo"))
+
+    def photos(self, request: Request, _body: Any) -> object:
+        """A page of the photos that have ``text`` in their id, and are ``saved`` or not."""
+        given, is_saved = request.query_params, self.folders.is_saved
+        text = given.get("text", "").casefold()
+        found = [photo for photo in self.folders.ids() if text in photo.casefold()]
+        if wanted := given.get("saved"):
+            found = [photo for photo in found if is_saved(photo) == (wanted == "yes")]
+        with expecting(REQUEST, "one for a page of photos"):
+            start = int(given.get("start", 0))
+            rows = [
+                {"photo": own, "saved": is_saved(own)} for own in islice(found, start, start + PAGE)
+            ]
+        return {"total": len(found), "photos": rows, "page": PAGE}
+
+    def photo(self, request: Request, _body: Any) -> Response:
+        side = SIDES.get(request.query_params.get("size", ""), SIDES["full"])
+        picture = as_jpeg(self.folders.photo_file(_photo(request)), side)
+        return Response(picture, media_type="image/jpeg")
+
+    def graph(self, request: Request, _body: Any) -> object:
+        """The photo's file or, with an empty version, the models' draft."""
+        photo = self.folders.photo_file(_photo(request))
+        graph, version = self.folders.read(_photo(request))
+        graph = graph or self._ask(self.advisor.draft, photo)
+        return {"graph": graph, "version": version, "weak": weak_relations(graph)}
+
+    def save(self, request: Request, body: Any) -> object:
+        with expecting(REQUEST, "a graph with its version"):
+            graph, version = body["graph"], body["version"]
+        predicates = self.advisor.labeller.predicates
+        return {"version": self.folders.save(_photo(request), graph, version, predicates)}
+
+    def _scene(self, request: Request, body: Any) -> Scene:
+        photo = self.folders.photo_file(_photo(request))
+        with expecting(REQUEST, "a graph with a selection"):
+            graph = as_edited(REQUEST, body["graph"] | {"image_id": _photo(request)})
+            boxes = _among(body.get("boxes", []), graph["boxes"])
+            relations = _among(body.get("relations", []), graph["relations"])
+            return Scene(photo, graph, boxes, next(iter(relations), None), bool(body.get("whole")))
+
+    def caption(self, request: Request, body: Any) -> object:
+        caption = self._ask(self.advisor.caption, self._scene(request, body))
+        self.worker.submit(self.advisor.load_text_encoder)  # while the user reads the first
+        return caption
+
+    def suggestions(self, request: Request, body: Any) -> object:
+        return self._ask(self.advisor.suggestions, self._scene(request, body))
+
+    def find(self, request: Request, body: Any) -> object:
+        name = printable(request.query_params.get("name", ""))
+        if not 0 < len(name) <= MAX_NAME:
+            raise InputError(f"a name to look for has 1 to {MAX_NAME} letters")
+        return self._ask(self.advisor.find, self._scene(request, body), name)
+
+    def diagram(self, _request: Request, body: Any) -> object:
+        with expecting(REQUEST, "a diagram"):
+            nodes = [Node(str(a), str(b), (float(x), float(y))) for a, b, (x, y) in body["nodes"]]
+            links = [(a, str(text), b) for a, text, b in body["links"]]
+            _among([end for a, _, b in links for end in (a, b)], nodes)
+            width, height = (min(max(int(side), 240), 2000) for side in body["room"])
+        if max(len(nodes), len(links)) > MAX_SHOWN:
+            raise InputError(f"only {MAX_SHOWN} boxes, and as many relations, can be drawn")
+        return diagram(nodes, links, (width, height), MEND if body.get("mend") else 1)
+
+    def figure(self, request: Request, body: Any) -> Response:
+        if (kind := request.query_params.get("kind")) not in FIGURES:
+            raise InputError(f"a figure is one of {', '.join(FIGURES)}")
+        scene = self._scene(request, body)
+        with expecting(REQUEST, "a figure"):
+            drawn = _among(body["drawn"], scene.graph["relations"])
+        return Response(
+            self._ask(self.advisor.figure, scene, drawn, kind), media_type=FIGURES[kind]
+        )
+
+
+def _photo(request: Request) -> str:
+    return request.query_params.get("photo", "")
+
+
+def _among(numbers: list[int], items: list[Any]) -> list[int]:
+    if not all(type(number) is int and 0 <= number < len(items) for number in numbers):
+        raise ValueError(f"{numbers!r:.60} do not all count among {len(items)}")
+    return numbers

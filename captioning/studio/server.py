@@ -1,0 +1,106 @@
+"""Starting and stopping the studio."""
+
+import logging
+import secrets
+import socket
+import threading
+import webbrowser
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import uvicorn
+
+from captioning.studio.advisor import Advisor
+from captioning.studio.folders import Folders
+from captioning.studio.routes import application
+from relgraph.errors import InputError
+from relgraph.files import as_path
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+
+
+class Studio:
+    """A studio that is being served. Get one from :func:`open_studio`; ``with`` closes it."""
+
+    url: str
+    """Its address, with the token that every request needs."""
+
+    def __init__(self, _folders: Folders, _advisor: Advisor, _listener: socket.socket) -> None:
+        token = secrets.token_urlsafe(24)
+        self.url = f"http://{LOOPBACK}:{_listener.getsockname()[1]}/?token={token}"
+        self._worker = ThreadPoolExecutor(1, "studio models")
+        config = uvicorn.Config(
+            application(_folders, _advisor, self._worker, token),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # it would hold the token
+            timeout_graceful_shutdown=5,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([_listener],), daemon=True)
+        self._thread.start()
+        self._worker.submit(lambda: _advisor.inspection(_folders.photo_file(next(_folders.ids()))))
+
+    def wait(self) -> None:
+        """Serve until Ctrl-C, or until another thread closes the studio."""
+        while self._thread.is_alive():
+            self._thread.join(0.5)  # on Windows, Ctrl-C does not end an endless wait
+
+    def close(self) -> None:
+        """Stop serving. Every change that reached the studio is in its file already."""
+        self._server.should_exit = True
+        self.wait()
+        self._worker.shutdown(cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+
+def open_studio(
+    photos: str | Path,
+    out: str | Path,
+    *,
+    model: str | Path | Sequence[str | Path] | None = None,
+    relation_model: str | Path | None = None,
+    port: int = 0,
+    browser: bool = True,
+) -> Studio:
+    """Serve the studio on this machine, as ``captioning studio`` does, and return at once.
+
+    Args:
+        photos: A folder of photos, or one photo.
+        out: The folder for each photo's graph file. Files that are there are opened.
+        model: The captioner, as for :meth:`Captioner.load`.
+        relation_model: A run made by ``relgraph train``, to draft graphs and suggest predicates;
+            by default, the captioner's own.
+        port: The port on 127.0.0.1; by default, any free one.
+        browser: Open the page in the default browser.
+    """
+    if not 0 <= port < 2**16:
+        raise InputError(f"port must be from 0 to 65535, not {port}")
+    folders, advisor = Folders(as_path(photos), as_path(out)), Advisor(model, relation_model)
+    folders.out.mkdir(parents=True, exist_ok=True)
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise InputError(f"port {port}: is in use or reserved; choose another, or none") from error
+    studio = Studio(folders, advisor, listener)
+    if browser:  # one that runs in the terminal would not return
+        threading.Thread(target=webbrowser.open, args=[studio.url], daemon=True).start()
+    return studio
+
+
+def run_studio(photos: Path, out: Path, **options: Any) -> None:
+    with open_studio(photos, out, **options) as studio, suppress(KeyboardInterrupt):
+        print(studio.url, flush=True)
+        log.info("the studio is at that address, and saves to %s; Ctrl-C stops it", out)
+        studio.wait()
