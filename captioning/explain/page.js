@@ -184,7 +184,8 @@ function photoPanel(scene, on, branch) {
     if (step < 0) return;
     shade(veil, regions);
     const tags = top.filter(({ level }) => level >= TAGGED).map((region) => ({
-      text: `${region.kind === "cell" ? "cell" : region.name} ${percent(region.weight)}`,
+      text: `${shortened(region.name)}: ${percent(region.weight)}`,
+      inside: region.kind === "cell",
       xyxy: region.shares,
       attributes: { style: region.style, "data-region": regions.indexOf(region) },
     }));

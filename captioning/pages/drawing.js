@@ -14,6 +14,7 @@ const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 const coloured = (box) => `--colour: ${data.colours[box % data.colours.length]}`;
 const area = ([left, top, right, bottom]) => Math.max(0, right - left) * Math.max(0, bottom - top);
 const overlap = (a, b) => area(a.map((side, i) => (i < 2 ? Math.max : Math.min)(side, b[i])));
+const shortened = (name) => ([...name].length > 24 ? `${[...name].slice(0, 23).join("")}…` : name);
 const corners = ([x, y, right, bottom]) => ({ x, y, width: right - x, height: bottom - y });
 
 /** An attribute that is null or undefined is left out, and so is a child that is empty. */
@@ -40,17 +41,19 @@ function centred(text, font, x, y, room, attributes = {}) {
  *
  * A tag has its `text`, its box's `xyxy` as shares of the photo, and its element's `attributes`.
  * It takes the place that hides least of the boxes, and no other tag. If that is away from its box,
- * a line joins them.
+ * a line joins them. A tag that is to be `inside`, as a cell among cells must, keeps off the outside.
  */
 function tagLayer(tags, width, height) {
   const boxes = tags.map(({ xyxy }) => xyxy.map((share, side) => share * (side % 2 ? height : width)));
   const taken = [], elements = [];
   for (const number of [...boxes.keys()].sort((a, b) => area(boxes[a]) - area(boxes[b]))) {
-    const { text, attributes } = tags[number], box = boxes[number];
+    const { text, attributes, inside } = tags[number], box = boxes[number];
     const w = Math.min(textWidth(text, "600 12px") + 8, width);
     const cost = (place) =>
       taken.reduce((sum, other) => sum + 1000 * overlap(place, other), 0) +
       boxes.reduce((sum, other) => sum + 600 * (overlap(place, other) / Math.max(area(other), 1)) ** 1.5, 0) +
+      (inside ? 100 * (1 - overlap(place, box) / area(place)) : 0) +
+      (overlap(place.map((side, i) => side + (i < 2 ? -1 : 1)), box) < 3 ? 5 : 0) + // not even side by side
       Math.hypot(...gap(place, box));
     const places = tagPlaces(box, w, width, height), costs = places.map((place, rank) => cost(place) + rank / 100);
     const place = places[costs.indexOf(Math.min(...costs))];

@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from captioning.studio.folders import Record
 from relgraph.drawing.figure import draw_graph, write_figure
 from relgraph.drawing.summary import MAX_SHOWN, TOP, summarise
 from relgraph.errors import InputError
-from relgraph.graph import box_names
+from relgraph.graph import UNKNOWN
 from relgraph.io.export import graph_to_dict
 from relgraph.io.graph_files import graph_from_dict
 from relgraph.io.photos import open_photo
@@ -30,6 +31,7 @@ from relgraph.regions.inspection import SUGGESTED, Inspection
 from relgraph.relations.model import RelationModel
 
 KEPT = 4  # photos whose inspection stays in memory
+SUREST = 0.999  # of a guess; 1 is for what the user has stated
 
 
 class Scene(NamedTuple):
@@ -41,6 +43,13 @@ class Scene(NamedTuple):
     relation: int | None = None
     whole: bool = False
     """Whether the caption is to say the whole graph."""
+
+    @property
+    def chosen(self) -> list[int]:
+        """The selected boxes, or the ends of the selected relation."""
+        if self.relation is None:
+            return list(self.boxes)
+        return _ends(self.graph["relations"][self.relation])
 
 
 class Advisor:
@@ -79,6 +88,8 @@ class Advisor:
             graph = self.labeller(graph)
         surest = graph["box"].score.argsort(descending=True, stable=True)[:MAX_SHOWN]
         record = graph_to_dict(graph.subgraph({"box": surest.sort().values}))
+        for guess in (*record["boxes"], *record["relations"]):
+            guess["score"] = min(guess["score"], SUREST)
         return record | {"relations": [record["relations"][n] for n in _telling(record)]}
 
     def _described(self, scene: Scene) -> HeteroData:
@@ -90,32 +101,18 @@ class Advisor:
         return self.inspection(scene.photo).described(graph_from_dict(scene.graph | more))
 
     def caption(self, scene: Scene) -> dict[str, Any]:
-        """About the selection or else about what the user has stated, so that every edit shows."""
-        graph = self._described(scene)
-        names, relations = box_names(graph), scene.graph["relations"]
-        chosen = list(scene.boxes) or _ends(relations, scene.relation)
-        stated = [n for n, box in enumerate(scene.graph["boxes"]) if box["score"] >= 1]
-        stated += _ends(relations, *(n for n, r in enumerate(relations) if r["score"] >= 1))
-        about = [box for box in dict.fromkeys(chosen or stated) if names[box] != "unknown"]
-        if scene.whole and self.steerable:
-            request, about = Request(follow=True), []
-        elif chosen or len(about) < MOST_THINGS:
-            request = Request(about=about)
-        else:
-            request, about = Request(follow=self.steerable, sentences=1), []
+        """About the selection or else about what the user has stated, so that edits show."""
+        graph, whole = self._described(scene), scene.whole and self.steerable
+        chosen = scene.chosen or _stated(scene.graph)
+        about = [] if whole else [box for box in chosen if graph["box"].label[box] != UNKNOWN]
+        request = Request(about=about, follow=whole)
         [(_, [best, *_])] = self.model.captions([self.model.adapted(graph)], request)
         mentions = find_mentions(graph, best.caption, about)
-        return {
-            "text": best.caption,
-            "mentions": mentions,
-            "about": about,
-            "follows": request.follow,
-        }
+        return {"text": best.caption, "mentions": mentions, "about": about, "whole": whole}
 
     def suggestions(self, scene: Scene) -> dict[str, list[str]]:
         """Names and attributes for one box, or predicates for a relation or a pair of boxes."""
-        ends = list(scene.boxes) or _ends(scene.graph["relations"], scene.relation)
-        if len(ends) == 1:
+        if len(ends := scene.chosen) == 1:
             inspection, box = self.inspection(scene.photo), scene.graph["boxes"][ends[0]]
             size = torch.tensor([scene.graph["width"], scene.graph["height"]]).tile(2)
             place = torch.tensor(box["xyxy"]) / size
@@ -167,5 +164,16 @@ def _telling(graph: Record) -> list[int]:
     return [number for number, triplet in enumerate(triplets) if triplet in kept]
 
 
-def _ends(relations: Sequence[Record], *numbers: int | None) -> list[int]:
-    return [relations[n][end] for n in numbers if n is not None for end in ("subject", "object")]
+def _stated(graph: Record) -> list[int]:
+    """The boxes that the user has touched; of too many for a sentence, two large ones."""
+    boxes, pairs = graph["boxes"], [_ends(r) for r in graph["relations"] if r["score"] >= 1]
+    own = [number for number, box in enumerate(boxes) if box["score"] >= 1]
+    if len(stated := list(dict.fromkeys(chain(own, *pairs)))) < MOST_THINGS:
+        return stated
+    areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (box["xyxy"] for box in boxes)]
+    largest = sorted(own, key=lambda box: -areas[box])[:2]
+    return max(pairs, key=lambda ends: min(areas[end] for end in ends), default=largest)
+
+
+def _ends(relation: Record) -> list[int]:
+    return [relation["subject"], relation["object"]]

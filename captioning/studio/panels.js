@@ -54,7 +54,7 @@ function captionPanel() {
   const { value, error, graph, stale } = answers.caption.current();
   const names = graph && boxNames(graph);
   const about = !value ? "" : value.about.length ? `about ${value.about.map((n) => names.get(graph.boxes[n].key)).join(", ")}`
-    : value.follows ? "following the graph" : "of the photo; select something for a caption about it";
+    : value.whole ? "of the whole graph" : "of the photo; select something for a caption about it";
   const waiting = view.failure ? "" : "Looking at the photo…";
   return [
     html("div", { class: "tools" },

@@ -45,8 +45,6 @@ function photoFrame() {
     handles);
 }
 
-const shortened = (name) => ([...name].length > 24 ? `${[...name].slice(0, 23).join("")}…` : name);
-
 /** The box moved by `shift`, as far as the photo allows. */
 function moved(xyxy, shift) {
   const allowed = shift.map((step, axis) => clamp(step, Math.min(0, -xyxy[axis]), Math.max(0, extent()[axis] - xyxy[axis + 2])));

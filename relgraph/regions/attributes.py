@@ -94,7 +94,9 @@ class AttributeModel(nn.Module):
         """The words that may be said of one box, the likeliest first."""
         number = _nearest([name])
         _, named, remarked = self(view(box[None]), histograms(photo, box[None]), number)
-        chance = (named.exp() * remarked.sigmoid()[:, self.group] * (self.said[number] > 0))[0]
+        fitting = self.said[number] > 0
+        fitting |= ~fitting.any() & (self.group == list(GROUPS).index("colour"))  # for a rare name
+        chance = (named.exp() * remarked.sigmoid()[:, self.group] * fitting)[0]
         return [ATTRIBUTES[n] for n in chance.argsort(descending=True).tolist() if chance[n] > 0]
 
 

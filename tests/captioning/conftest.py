@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 
 from captioning.config import DuplexConfig, ModelConfig
 from captioning.data.batch import CaptionBatch, collate_captions, collate_scenes
@@ -24,6 +25,15 @@ def build():
         return tiny_data_model(config, tasks)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip(f"no browser: none of {', '.join(names)} is on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @pytest.fixture

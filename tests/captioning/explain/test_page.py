@@ -1,10 +1,9 @@
 import json
 import re
-import shutil
 
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect
 from torch import tensor
 
 import captioning.cli
@@ -40,15 +39,6 @@ def project(tmp_path_factory, write_photos, region_flags):
     command += ["--model.width", 16, "--text.min_count", 1, "--search.max_words", 4]
     assert captioning.cli.main([*map(str, command), *region_flags]) == 0
     return root
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    if not (program := next(filter(None, map(shutil.which, names)), None)):
-        pytest.skip(f"no browser: none of {', '.join(names)} is on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @pytest.fixture
@@ -122,6 +112,9 @@ def test_the_pointer_and_the_keyboard_light_up_a_words_evidence(explain, visit, 
     explanation = explain(duplex={})
     page = visit(tmp_path)
     assert page.locator(".lit, .chosen").count() == 0
+    assert {"DUPLEX", "Balance", "Edge gates"} <= set(page.locator("dt").all_text_contents())
+    assert page.locator("header b").all_inner_texts() == ["explicit branch", "implicit branch"]
+    assert page.locator(".list > .heading:first-child").count() == 3
     page.locator(".word").nth(1).hover()
     check_shown(page, explanation, 1)
     page.locator("h1").hover()
@@ -142,7 +135,9 @@ def test_the_pointer_and_the_keyboard_light_up_a_words_evidence(explain, visit, 
 def test_the_attended_box_is_bright_and_revised_words_are_marked(explain, visit, tmp_path):
     explanation = explain(duplex={})
     explanation["boxes"][2]["xyxy"], explanation["draft"] = [0, 0, 30, 25], ["b", "g", "c", "f"]
-    explanation["words"][0]["attention"]["implicit"].update(boxes=[0, 0, 1, 0], cells=[0] * 4)
+    explanation["words"][0]["attention"]["implicit"].update(
+        image=0, boxes=[0, 0, 1, 0], cells=[0] * 4
+    )
     write_page(tmp_path / "explanations.html", [(explanation, None)], "")
     page = visit(tmp_path)
     page.locator(".word").first.focus()
@@ -153,6 +148,121 @@ def test_the_attended_box_is_bright_and_revised_words_are_marked(explain, visit,
     assert page.locator(".word.changed").all_text_contents() == [SCRIPT]
 
 
+def test_a_clicked_word_is_kept_until_it_is_released(explain, visit, tmp_path):
+    explanation = explain(duplex={})
+    page = visit(tmp_path)
+    words = page.locator(".word")
+    words.nth(2).click()
+    page.locator("h1").click()
+    check_shown(page, explanation, 2)
+    words.first.hover()
+    check_shown(page, explanation, 0)
+    page.evaluate("dispatchEvent(new Event('blur')); dispatchEvent(new Event('beforeprint'))")
+    page.emulate_media(media="print")
+    assert page.locator(".chosen[aria-pressed=true]").all_inner_texts() == ["c"]
+    assert page.locator(".lit .tag").first.is_visible()
+    page.emulate_media(media="screen")
+    words.nth(2).click()
+    page.locator("h1").hover()
+    assert page.locator(".lit, .chosen").count() == 0
+
+    words.nth(1).press("Enter")
+    page.locator("h1").click()
+    check_shown(page, explanation, 1)
+    page.keyboard.press("Escape")
+    assert page.locator(".lit, .chosen").count() == 0
+
+
+HIDDEN = """frames => frames.flatMap((frame) => {
+  const sides = (element) => {
+    const { left, top, right, bottom } = element.getBoundingClientRect();
+    return [left, top, right, bottom];
+  };
+  const tags = [...frame.querySelectorAll(".tag rect")];
+  const regions = frame.querySelectorAll(".region");
+  return tags.map((tag) => {
+    const box = sides(regions[tag.parentNode.dataset.region]);
+    const under = (place) => tags.reduce((sum, other) => sum + overlap(sides(other), place), 0);
+    const inside = overlap(sides(tag), sides(frame));
+    return [under(box) / area(box), under(sides(tag)) / inside];
+  });
+})"""
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_tags_hide_neither_small_boxes_nor_each_other(explain, visit, tmp_path, width):
+    explanation = explain(boxes=6)
+    places = [(50, 50), (54, 50), (52, 55), (0, 0), (112, 0), (108, 4)]  # in two crowds
+    for box, (x, y) in zip(explanation["boxes"], places, strict=True):
+        box["xyxy"] = [x, y, x + 8, y + 6]
+    shares = [[0.3] * 3 + [0] * 3, [0] * 3 + [0.3] * 3]
+    for weights, own in zip(explanation["words"][0]["attention"].values(), shares, strict=True):
+        weights.update(image=0.1, boxes=own, cells=[0] * 4)
+    write_page(tmp_path / "explanations.html", [(explanation, None)], "")
+    page = visit(tmp_path)
+    page.locator(".word").first.click()
+    page.set_viewport_size({"width": width, "height": 800})
+    page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+    hidden = page.locator(".frame").evaluate_all(HIDDEN)
+    assert len(hidden) == 6
+    assert max(box for box, _ in hidden) < 0.15
+    assert [tag for _, tag in hidden] == pytest.approx([1] * 6, abs=0.02)  # under itself alone
+
+
+def test_attention_on_the_whole_image_shows_and_the_veil_is_grey(explain, visit, tmp_path):
+    explanation = explain()
+    explanation["boxes"][0]["xyxy"] = [0, 0, 30, 25]
+    weights = explanation["words"][0]["attention"]["implicit"]
+    weights.update(image=0.75, boxes=[0.25, 0, 0, 0], cells=[0] * 4)
+    write_page(tmp_path / "explanations.html", [(explanation, None)], "")
+    page = visit(tmp_path)
+    page.locator(".word").first.click()
+    assert page.locator(".implicit .tag").first.text_content() == "whole image: 75%"
+    pixel = """canvas => [...canvas.getContext("2d").getImageData(399, 399, 1, 1).data]"""
+    *colour, alpha = page.locator(".implicit .veil").evaluate(pixel)
+    assert alpha == pytest.approx(255 * (1 - 0.75**1.5), abs=1)
+    assert all(100 < channel < 180 for channel in colour)
+
+
+def test_the_list_keeps_to_what_is_drawn_and_says_what_is_not(explain, visit, tmp_path):
+    explanation = explain(boxes=16, edges=60)
+    for number, relation in enumerate(explanation["relations"]):
+        relation["predicate"] = f"p{number}"
+    write_page(tmp_path / "explanations.html", [(explanation, None)], "")
+    page = visit(tmp_path)
+    drawn = page.locator(".edge text").all_text_contents()
+    for step, word in enumerate(explanation["words"]):
+        page.locator(".word").nth(step).hover()
+        listed = [text.strip() for text in page.locator(".graph li em").all_text_contents()]
+        boxes = word["attention"]["explicit"]["boxes"]
+        _, strongest = max(
+            (relation["gates"][way][-1] * boxes[relation[end]], relation["predicate"])
+            for relation in explanation["relations"]
+            for way, end in (("forward", "object"), ("backward", "subject"))
+        )
+        assert listed[0] == strongest
+        assert set(listed) <= set(drawn)
+    assert page.locator(".rest .name").inner_text() == f"{60 - len(drawn)} not drawn"
+    absent = page.locator(".absent").inner_text().removeprefix("Boxes not drawn: ").split(", ")
+    names = page.locator(".node").all_text_contents() + absent
+    assert sorted(names) == sorted(data_of(tmp_path)["scenes"][0]["diagram"]["names"])
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_keys_bring_each_photo_into_view(explain, visit, tmp_path, width):
+    write_page(tmp_path / "explanations.html", [(explain(), None)] * 3, "")
+    page = visit(tmp_path)
+    page.set_viewport_size({"width": width, "height": 720})
+    for keys, number in ((["Tab", "Tab"], 0), (["n"], 1), (["Tab"] * 4, 2), (["p", "p"], 0)):
+        for key in keys:
+            page.keyboard.press(key)
+        card = page.locator("article").nth(number)
+        for part in (card.locator(".word.chosen"), card.locator(".frame.lit").first):
+            expect(part).to_be_in_viewport(ratio=1)
+    card.locator(".diagram").scroll_into_view_if_needed()  # on a phone, the caption comes along
+    expect(card.locator(".word.chosen")).to_be_in_viewport(ratio=1)
+
+
 def test_markup_stays_text_and_a_phone_needs_no_scrolling_sideways(explain, visit, tmp_path):
     explanation = explain(boxes=6, edges=30)
     for relation in explanation["relations"][::2]:  # many, since not every edge is drawn
@@ -160,7 +270,7 @@ def test_markup_stays_text_and_a_phone_needs_no_scrolling_sideways(explain, visi
     write_page(tmp_path / "explanations.html", [(explanation, None)], "")
     page = visit(tmp_path)
     page.set_viewport_size({"width": 340, "height": 700})
-    page.locator(".word").nth(1).focus()
+    page.locator(".word").nth(1).click()
     assert page.locator("h2").text_content() == page.locator(".chosen").text_content() == SCRIPT
     labels = [name.split()[0] for name in page.locator(".node").all_text_contents()]
     assert sorted(labels) == sorted(box["label"] for box in explanation["boxes"])
@@ -179,7 +289,8 @@ def test_a_baseline_has_one_branch_and_no_balance(explain, visit, tmp_path, boxe
     assert page.locator(".frame.lit.blank").count() == page.locator(".frame").count() == 1
     assert page.locator(".meter b").all_text_contents() == ["Probability"]
     assert page.locator(".node").count() == page.locator(".region.box").count() == boxes
-    assert page.locator(".draft, .graph li").count() == 0
+    assert page.locator(".draft, .graph li, header b").count() == 0
+    assert page.locator("dt").all_text_contents() == ["Attention"]
 
 
 def test_the_commands_page_shows_each_photo(cli, project, visit, tmp_path):

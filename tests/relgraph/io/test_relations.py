@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from relgraph import InputError
+from relgraph import InputError, load_graph, save_graph
 from relgraph.io.relations import AnnotatedImage, read_relations
 
 
@@ -65,3 +65,58 @@ def test_faults_name_the_file_and_cause(tmp_path, relation_file, spoil, message)
 def test_vrd_is_read_whole(data):
     images = read_relations(data / "relations/vrd", "test")
     assert sum(len(image.triples) for image in images) == 7638
+
+
+def graph_file(path, image_id="a.jpg", **changes):
+    boxes = [("Old  Man", ["tall"]), ("unknown", []), ("horse", [])]
+    content = {
+        "image_id": image_id,
+        "width": 40,
+        "height": 30,
+        "boxes": [
+            {"label": label, "xyxy": [n, 0, 20, 20], "attributes": words}
+            for n, (label, words) in enumerate(boxes)
+        ],
+        "relations": [
+            {"subject": 0, "predicate": "Riding", "object": 2, "score": 0.2},
+            {"subject": 0, "predicate": "holding", "object": 1},
+        ],
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content | changes))
+    return content | changes
+
+
+def test_graph_files_are_annotations(tmp_path, caplog):
+    folder = tmp_path / "graphs"
+    records = [graph_file(folder / f"{name}.json", name) for name in ("a.jpg", "sub/b.jpg")]
+    graph_file(folder / ".ipynb_checkpoints" / "a.jpg.json")
+    (folder / "notes.json").write_text("{}")
+    (tmp_path / "list.json").write_text(json.dumps(records))
+    first, second = images = read_relations(folder, "train")
+    assert (first.boxes, first.size) == ([(0, 0, 20, 20), (2, 0, 20, 20)], (40, 30))
+    assert (first.labels, first.triples) == (["old man", "horse"], [(0, "riding", 1)])
+    assert (first.attributes, second.file_name) == ({0: ["tall"]}, "sub/b.jpg")
+    assert "notes.json: left out" in caplog.text and "2 boxes without a name" in caplog.text
+    assert "guesses" not in caplog.text
+    assert read_relations(tmp_path / "list.json") == images
+    assert read_relations(folder / "a.jpg.json") == [first]
+
+    save_graph(load_graph(folder / "a.jpg.json"), tmp_path / "raw" / "a.jpg.json")
+    assert read_relations(tmp_path / "raw") == [first]
+    assert "they hold a model's guesses" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"image_id": "a.jpg"}, r"is in .*a\.jpg\.json too"),
+        ({"relations": [{"subject": 0, "predicate": "on", "object": 3}]}, "names box 3 of 3"),
+    ],
+)
+def test_a_faulty_graph_file_is_named_or_skipped(tmp_path, changes, cause):
+    graph_file(tmp_path / "a.jpg.json")
+    graph_file(tmp_path / "b.jpg.json", **{"image_id": "b.jpg"} | changes)
+    with pytest.raises(InputError, match=rf"b\.jpg\.json.*{cause}"):
+        read_relations(tmp_path)
+    assert [image.image_id for image in read_relations(tmp_path, skip_corrupt=True)] == ["a.jpg"]

@@ -1,0 +1,387 @@
+"""The studio in Chromium, with the starter models, on the demo photo."""
+
+import json
+import re
+import shutil
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from captioning import open_studio
+from captioning.cli.photos import DEMO_PHOTO
+
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
+expect.set_options(timeout=60_000)
+
+MARKUP = "<img src=x onerror=window.ran=1>"
+ODD_PHOTO = f"c & #{MARKUP}?.jpg"
+MAN, CAMERA, TRIPOD = [0, 65, 335, 512], [230, 130, 330, 195], [235, 190, 410, 505]
+GRAPH = {
+    "width": 512,
+    "height": 512,
+    "boxes": [
+        {"label": "man", "score": 0.9, "xyxy": MAN},
+        {"label": "camera", "score": 0.8, "xyxy": CAMERA},
+        {"label": "tripod", "score": 0.7, "xyxy": TRIPOD},
+    ],
+    "relations": [{"subject": 0, "predicate": "holding", "object": 1, "score": 0.6}],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("studio")
+    (root / "photos").mkdir()
+    for name in ("a.jpg", "b.jpg", ODD_PHOTO):
+        shutil.copy(DEMO_PHOTO, root / "photos" / name)
+    (root / "photos" / "d.jpg").write_text("no photo")
+    return root
+
+
+@pytest.fixture(scope="module")
+def studio(root):
+    with open_studio(root / "photos", root / "out", browser=False) as studio:
+        yield studio
+
+
+@pytest.fixture
+def open_tab(browser, studio, root):
+    """``a.jpg`` has ``GRAPH``. No tab may run a user's text, ask elsewhere, or raise an error."""
+    for file in (root / "out").iterdir():
+        file.unlink()
+    (root / "out" / "a.jpg.json").write_text(json.dumps(GRAPH | {"image_id": "a.jpg"}))
+    context = browser.new_context(viewport={"width": 1400, "height": 900})
+    problems, home = [], studio.url.partition("?")[0]
+    context.on("request", lambda r: home in r.url or problems.append(r.url))
+    context.on("weberror", lambda error: problems.append(error.error))
+
+    def open_one():
+        page = context.new_page()
+        page.goto(studio.url)
+        return settled(page)
+
+    yield open_one
+    assert not any(page.evaluate("window.ran") for page in context.pages)
+    assert not problems
+    context.close()
+
+
+@pytest.fixture
+def page(open_tab):
+    return open_tab()
+
+
+@pytest.fixture
+def saved(root):
+    def read(page, photo="a.jpg"):
+        expect(page.locator("#saved")).to_have_text("Saved")
+        return json.loads((root / "out" / f"{photo}.json").read_text())
+
+    return read
+
+
+def settled(page):
+    for selector in ("#sentence", ".diagram"):
+        expect(page.locator(selector)).to_have_attribute("aria-busy", "false")
+    return page
+
+
+def caption(page):
+    return settled(page).inner_text("#sentence")
+
+
+def labels(graph):
+    return [box["label"] for box in graph["boxes"]]
+
+
+def triplets(graph):
+    names = labels(graph)
+    return [
+        f"{names[r['subject']]} {r['predicate']} {names[r['object']]}" for r in graph["relations"]
+    ]
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def node(page, name):
+    return settled(page).locator(".node", has_text=name)
+
+
+def enter(page, label, text):
+    page.get_by_label(label, exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def point(page, x, y):
+    frame = page.locator(".frame").bounding_box()
+    return frame["x"] + x / 512 * frame["width"], frame["y"] + y / 512 * frame["height"]
+
+
+def drag(page, start, end):
+    page.mouse.move(*point(page, *start))
+    page.mouse.down()
+    page.mouse.move(*point(page, *end), steps=3)
+    page.mouse.up()
+
+
+def tab_to(page, text, key="Tab"):
+    for _ in range(50):
+        page.keyboard.press(key)
+        if (
+            page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.innerText")
+            == text
+        ):
+            return
+    raise AssertionError(f"{key} does not reach {text!r}")
+
+
+def test_pointing_at_the_photo_the_graph_or_the_caption_lights_up_the_others(page):
+    page.locator(".edge.label").click()
+    assert re.search("man.* holding .*camera", caption(page))
+    assert page.inner_text("#about") == "about man, camera"
+
+    def lit():
+        parts = (".tag", ".node", ".label", "#sentence span", ".row span")
+        texts = (
+            page.locator(f"{p}:is([data-lit], [data-lit] *)").all_text_contents() for p in parts
+        )
+        return [[text.split()[-1] for text in own] for own in texts]
+
+    camera = [["camera"], ["camera"], [], ["camera"], []]
+    for hover in (
+        lambda: page.mouse.move(*point(page, 280, 160)),
+        node(page, "camera").hover,
+        page.locator("#sentence span", has_text="camera").hover,
+    ):
+        page.locator("h1").hover()
+        assert not any(lit())
+        hover()
+        assert lit() == camera
+        assert page.locator(".region[data-lit]").get_attribute("x") == str(CAMERA[0])
+    page.locator("#sentence [data-relation]").hover()
+    both = ["man", "camera"]
+    assert lit() == [both, both, ["holding"], ["man", "holding", "camera"], ["camera"]]
+
+    page.mouse.click(*point(page, 380, 400))
+    assert "tripod" in caption(page)
+    node(page, "camera").click(modifiers=["Shift"])
+    assert "tripod" in caption(page) and "camera" in caption(page)
+    page.locator("#board").click(position={"x": 5, "y": 5})
+    assert settled(page).inner_text("#about").startswith("of the photo")
+    press(page, "Say the whole graph")
+    assert all(word in caption(page) for word in ("man", "holding", "camera", "tripod"))
+    assert page.locator("[data-act=undo]").get_attribute("aria-disabled") == "true"
+
+
+def test_boxes_are_renamed_moved_drawn_and_deleted_with_the_mouse(page, saved):
+    node(page, "camera").click()
+    page.get_by_label("Name", exact=True).fill(" brass  telescope")
+    node(page, "man").click()  # leaving the field is enough, and the click still counts
+    assert labels(saved(page)) == ["man", "brass telescope", "tripod"]
+    assert page.get_by_label("Name", exact=True).input_value() == "man"
+    page.keyboard.press("Escape")
+    assert "brass telescope" in caption(page)
+    node(page, "telescope").click()
+    page.locator(".names .chip", has_text=re.compile("^camera$")).click()
+    assert saved(page)["boxes"][1] == {"label": "camera", "score": 1, "xyxy": CAMERA}
+
+    drag(page, (280, 160), (300, 20))  # as far as the top
+    assert saved(page)["boxes"][1]["xyxy"] == pytest.approx([250, 0, 350, 65], abs=1)
+    drag(page, (350, 65), (200, 100))  # a corner, past its opposite
+    assert saved(page)["boxes"][1]["xyxy"] == pytest.approx([200, 0, 250, 100], abs=1)
+
+    press(page, "Draw a box")
+    drag(page, (260, 190), (150, 65))  # on top of the man
+    assert saved(page)["boxes"][3]["xyxy"] == pytest.approx([150, 65, 260, 190], abs=1)
+    expect(page.locator(".names .chip").first).to_have_text(re.compile("man|hair|head|face"))
+    page.keyboard.type("head\n")
+    assert "head" in caption(page)
+
+    node(page, "camera").click()
+    press(page, "Delete")
+    assert (labels(saved(page)), triplets(saved(page))) == (["man", "tripod", "head"], [])
+    press(page, "Undo")
+    assert triplets(saved(page)) == ["man holding camera"]
+    press(page, "Redo")
+    assert (
+        page.locator(".tag").all_text_contents() == labels(saved(page)) == ["man", "tripod", "head"]
+    )
+
+
+def test_relations_and_attributes_are_edited_with_the_mouse(page, saved):
+    node(page, "camera").click()
+    press(page, "Add a relation")
+    page.locator(".tag", has_text="tripod").click()
+    press(page, "on")  # a suggestion
+    assert triplets(saved(page)) == ["man holding camera", "camera on tripod"]
+    press(page, "Reverse")
+    enter(page, "Predicate", "carrying")
+    assert saved(page)["relations"][1] == {
+        "subject": 2,
+        "predicate": "carrying",
+        "object": 1,
+        "score": 1,
+    }
+    assert re.search("tripod.* carrying .*camera", caption(page))
+
+    node(page, "man").click()
+    node(page, "camera").click(modifiers=["Shift"])
+    page.get_by_label("Predicate", exact=True).fill("using")
+    press(page, "Add")
+    assert re.search("man.* using .*camera", caption(page))
+    assert settled(page).locator(".label").all_text_contents() == ["holding", "carrying", "using"]
+    page.locator(".row", has_text="holding").click()
+    press(page, "Delete")
+    assert triplets(saved(page)) == ["tripod carrying camera", "man using camera"]
+
+    node(page, "camera").click()
+    press(page, "black")  # a suggestion
+    page.get_by_label("New attribute").fill("old")
+    press(page, "Add")
+    enter(page, "Attribute 1", "red")
+    assert saved(page)["boxes"][1]["attributes"] == ["red", "old"]
+    press(page, "Delete old")
+    assert saved(page)["boxes"][1]["attributes"] == ["red"]
+    assert "red camera" in caption(page)
+    assert node(page, "camera").locator(".note").text_content() == "red"
+
+
+def test_a_typed_name_is_found_and_the_figure_is_saved(page, saved):
+    page.get_by_label("Look for a name").fill("coat")
+    press(page, "Find")
+    page.locator(".tag", has_text="coat? 1").click()
+    x1, y1, x2, y2 = saved(page)["boxes"][3]["xyxy"]
+    assert x1 < 100 < x2 < 350 and 100 < y1 < 300 < y2  # the man's
+    assert "coat" in caption(page)
+    files = {}
+    for kind in ("png", "svg", "pdf"):
+        with page.expect_download() as download:
+            press(page, kind.upper())
+        assert download.value.suggested_filename == f"a.jpg.{kind}"
+        files[kind] = download.value.path()
+    assert Image.open(files["png"]).format == "PNG"
+    assert files["pdf"].read_bytes().startswith(b"%PDF")
+    texts = re.findall(">([^<>]+)</text>", files["svg"].read_text())
+    assert {"man", "holding", "camera", "tripod", "coat"} <= set(texts)
+    assert caption(page) in " ".join(" ".join(texts).split())
+
+
+def test_the_keyboard_alone_corrects_a_graph(page, saved):
+    keys = page.keyboard
+    tab_to(page, "camera")
+    assert page.locator(".node[data-lit]").text_content() == "camera"
+    keys.press("Enter")
+    keys.type("ekite\n")
+    assert "kite" in caption(page)
+    for key in ("ArrowRight", "ArrowRight", "Shift+ArrowDown"):
+        keys.press(key)
+    assert saved(page)["boxes"][1]["xyxy"] == pytest.approx([240.2, 130, 340.2, 200.1], abs=0.1)
+    keys.press("Control+z")  # all three steps
+    assert saved(page)["boxes"][1] == {"label": "kite", "score": 1, "xyxy": CAMERA}
+    tab_to(page, "New attribute")
+    keys.type("red\n")
+    keys.press("Escape")
+
+    keys.type("b\nbird\nl")  # a box, its name, and a relation from it
+    tab_to(page, "kite")
+    keys.type("\nunder\nr")
+    assert triplets(saved(page)) == ["man holding kite", "kite under bird"]
+    assert re.search("red kite.* under .*bird", caption(page))
+    keys.press("Delete")
+    assert triplets(saved(page)) == ["man holding kite"]
+    keys.press("Control+z")
+    assert len(triplets(saved(page))) == 2
+    keys.press("Control+y")
+    assert len(triplets(saved(page))) == 1
+
+    keys.type("fcoat\n")
+    expect(page.locator("#found button").first).to_be_focused()
+    keys.press("Enter")
+    assert labels(saved(page))[-1] == "coat"
+    keys.press("n")
+    expect(page.locator(".current")).to_have_text("b.jpg")
+    settled(page).keyboard.press("a")
+    assert {box["score"] for box in saved(page, "b.jpg")["boxes"]} == {1}
+    keys.press("p")
+    expect(page.locator("#objects")).to_contain_text("bird")
+    keys.press("Control+z")  # each photo keeps its history
+    assert labels(saved(page))[-1] == "bird"
+
+
+def test_a_folder_is_gone_through_and_names_stay_text(page, saved, root):
+    press(page, "Next photo")
+    expect(page.locator("#position")).to_have_text("2 of 4")
+    assert "camera" in caption(page) and "man" in page.locator(".tag").all_text_contents()
+    assert page.inner_text("#saved") == "Draft" and not (root / "out" / "b.jpg.json").exists()
+
+    press(page, "b.jpg")
+    expect(page.locator("#thumbnails button")).to_have_text(
+        ["a.jpgSaved", "b.jpg", ODD_PHOTO, "d.jpg"]
+    )
+    page.get_by_label("Part of a name").fill("& #<")
+    expect(page.locator("#thumbnails button")).to_have_count(1)
+    page.locator("#thumbnails button").click()
+    expect(page.locator(".current")).to_have_text(ODD_PHOTO)
+    node(page, "tripod").first.click()
+    enter(page, "Name", MARKUP)
+    enter(page, "New attribute", "</text><b>")
+    settled(page).locator(".row").first.click()
+    enter(page, "Predicate", "<script>window.ran=1</script>")
+    assert MARKUP in labels(saved(page, ODD_PHOTO))
+    page.reload()  # on the same photo
+    assert MARKUP in settled(page).locator("#objects button").all_inner_texts()
+    assert "<script>window.ran=1<…" in page.locator(".label").all_text_contents()
+    assert page.locator("img").count() == 1
+
+    press(page, "Next photo")
+    expect(page.locator("#notices")).to_contain_text("d.jpg: not a photo")
+    press(page, "Previous photo")
+    expect(page.locator("#notices")).to_be_empty()
+    settled(page).set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth === 390")
+
+
+def test_two_tabs_cannot_silently_undo_each_other(open_tab, saved):
+    first, second = open_tab(), open_tab()
+    for page, name in ((first, "telescope"), (second, "kite")):
+        node(page, "camera").click()
+        enter(page, "Name", name)
+        assert labels(saved(page))[1] == "telescope"
+    expect(second.locator("#notices")).to_contain_text("changed in another tab")
+    assert node(second, "telescope").count() == 1
+    press(second, "Put mine back")
+    assert labels(saved(second))[1] == "kite"
+    press(first, "Undo")
+    expect(first.locator("#notices")).to_contain_text("changed in another tab")
+    assert labels(saved(first))[1] == "kite"
+
+
+def test_a_change_that_cannot_be_saved_says_so_and_waits(page, saved):
+    page.route("**/graph?*", lambda route: route.abort())
+    node(page, "tripod").click()
+    press(page, "Delete")
+    expect(page.locator("#saved")).to_have_text("Not saved")
+    page.unroute("**/graph?*")
+    press(page, "Next photo")
+    expect(page.locator(".current")).to_have_text("b.jpg")
+    press(page, "Try again")
+    press(page, "Previous photo")
+    assert labels(saved(page)) == ["man", "camera"]
+
+
+def test_weak_guesses_stay_in_a_file_until_it_is_accepted(open_tab, saved, root):
+    pairs = [(a, b) for a in range(3) for b in range(3) if a != b]
+    weak = [{"subject": a, "predicate": "near", "object": b, "score": 0.01} for a, b in pairs]
+    graph = GRAPH | {"image_id": "a.jpg", "relations": GRAPH["relations"] + weak}
+    (root / "out" / "a.jpg.json").write_text(json.dumps(graph))
+    page = open_tab()
+    assert page.locator(".label").all_text_contents() == ["holding"]
+    page.get_by_text("6 more in the file, not drawn").click()
+    page.locator("#others .row", has_text="camera near tripod").click()
+    enter(page, "Predicate", "on")
+    assert len(triplets(saved(page))) == 7
+    press(page, "Accept")
+    assert triplets(saved(page)) == ["man holding camera", "camera on tripod"]
