@@ -113,8 +113,8 @@ function foundPlaces() {
 function graphTools() {
   return [
     html("h2", {}, "Scene graph"),
-    html("small", {}, "Save the figure as"),
-    ["png", "svg", "pdf"].map((kind) => button("figure", kind.toUpperCase(), { "data-kind": kind, ...unless(view.sheet) })),
+    html("small", {}, "Save as"),
+    ["png", "svg", "pdf"].map((kind) => button("figure", kind.toUpperCase(), { "data-kind": kind, title: "The photo, its graph and the caption", ...unless(view.sheet) })),
   ];
 }
 
