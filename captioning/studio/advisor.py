@@ -17,6 +17,7 @@ from captioning.runs.steering import MOST_THINGS, Request
 from captioning.runs.trained import TrainedModel
 from captioning.studio.folders import Record
 from relgraph.drawing.figure import draw_graph, write_figure
+from relgraph.drawing.sheet import font_warnings
 from relgraph.drawing.summary import MAX_SHOWN, TOP, summarise
 from relgraph.errors import InputError
 from relgraph.graph import UNKNOWN
@@ -90,7 +91,7 @@ class Advisor:
         record = graph_to_dict(graph.subgraph({"box": surest.sort().values}))
         for guess in (*record["boxes"], *record["relations"]):
             guess["score"] = min(guess["score"], SUREST)
-        return record | {"relations": [record["relations"][n] for n in _telling(record)]}
+        return pared(record)
 
     def _described(self, scene: Scene) -> HeteroData:
         """The selected relation counts as stated, and comes before others between its boxes."""
@@ -143,25 +144,21 @@ class Advisor:
         picture = draw_graph(
             graph, photo, top=None, caption=said["text"], mentions=said["mentions"]
         )
-        write_figure(picture, file, kind)
+        with font_warnings(own_fonts=True):  # drawing has warned of letters that no font has
+            write_figure(picture, file, kind)
         return file.getvalue()
 
 
-def weak_relations(graph: Record) -> list[int]:
-    """The guesses that are better not drawn, in a file that has all of a model's."""
-    guessed = {n for n, relation in enumerate(graph["relations"]) if relation["score"] < 1}
-    return sorted(guessed.difference(_telling(graph))) if len(guessed) > TOP else []
-
-
-def _telling(graph: Record) -> list[int]:
-    """The ``TOP`` guessed relations that are most worth showing."""
+def pared(graph: Record) -> Record:
+    """A model's graph with only the guessed relations that a picture would show."""
     guessed = [relation for relation in graph["relations"] if relation["score"] < 1]
     shown = summarise(graph_from_dict(graph | {"relations": guessed}), TOP)
-    kept = {
-        (shown.numbers[t.subject], t.predicate, shown.numbers[t.object]) for t in shown.triplets
-    }
-    triplets = ((r["subject"], r["predicate"], r["object"]) for r in graph["relations"])
-    return [number for number, triplet in enumerate(triplets) if triplet in kept]
+    numbers, relations = shown.numbers, []
+    kept = {(numbers[t.subject], t.predicate, numbers[t.object]) for t in shown.triplets}
+    for own in graph["relations"]:
+        if own["score"] >= 1 or (own["subject"], own["predicate"], own["object"]) in kept:
+            relations.append(own)
+    return graph | {"relations": relations}
 
 
 def _stated(graph: Record) -> list[int]:

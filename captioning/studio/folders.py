@@ -14,7 +14,7 @@ from relgraph.files import expecting, read_json, real_path, write_json
 from relgraph.io.export import VERSION, graph_to_dict
 from relgraph.io.graph_files import checked_graph, output_path, with_edits
 from relgraph.io.outputs import is_output
-from relgraph.io.photos import walk_photos
+from relgraph.io.photos import size_on_disk, walk_photos
 
 Record = dict[str, Any]  # the content of a graph file
 
@@ -33,6 +33,8 @@ class Folders:
     def __init__(self, photos: Path, out: Path) -> None:
         if out.exists() and not out.is_dir():
             raise InputError(f"{out}: is a file; --out takes a folder")
+        if photos.is_file():
+            size_on_disk(photos)  # refuses what is no photo
         self.photos, self.out = photos, out
         self._unlisted = (found for found in walk_photos(photos) if self._is_photo(*found))
         self._ids, self._places = list[str](), dict[str, tuple[int, Path]]()
@@ -86,17 +88,27 @@ class Folders:
             version = _version(path := self.graph_file(photo))
             return as_edited(path, read_json(path)) if version else None, version
 
-    def save(self, photo: str, graph: Record, version: str, predicates: Sequence[str]) -> str:
-        """Put ``graph`` in the file if that still has this ``version``, and return the new one."""
+    def save(
+        self, photo: str, graph: Record | None, version: str, predicates: Sequence[str]
+    ) -> str:
+        """Put ``graph`` in the file if that still has this ``version``, and return the new one.
+
+        No graph means no file, as after the first change is undone.
+        """
         with self._saving:
             found = _version(path := self.graph_file(photo))
-            with expecting(path, "a graph file"):
-                old = read_json(path) if found else _blank(photo, graph, predicates)
-                new = with_edits(old, graph["boxes"], graph["relations"])
+            old, new = read_json(path) if found else None, None
+            if graph is not None:
+                with expecting(path, "a graph file"):
+                    start = old or _blank(photo, graph, predicates)
+                    new = with_edits(start, graph["boxes"], graph["relations"])
             if found != version and new != old:
                 raise Outdated(f"{path}: has been changed by another tab or program")
-            as_edited(path, new)
-            write_json(path, new)
+            if new is None:
+                path.unlink(missing_ok=True)
+            else:
+                as_edited(path, new)
+                write_json(path, new)
             return _version(path)
 
 
@@ -126,7 +138,12 @@ def as_edited(path: Path, content: Any) -> Record:
         raise InputError(f"{path}: has {count} boxes; the studio's limit is {MAX_SHOWN}")
     boxes = zip(content["boxes"], clean["boxes"], strict=True)
     return clean | {
-        "boxes": [own | {"attributes": []} | box for own, box in boxes],
+        "boxes": [
+            own
+            | box
+            | {"label": box["label"].strip() or "unknown", "xyxy": list(map(float, own["xyxy"]))}
+            for own, box in boxes
+        ],
         "relations": [
             own
             | {end: int(float(own[end])) for end in ("subject", "object")}

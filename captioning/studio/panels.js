@@ -1,13 +1,18 @@
 // The rest of the page, as functions of `view`. A control names its action in data-act, and whatever
 // shows a box or a relation names its key in data-box or data-relation.
 
-const MOST_DRAWN = 40; // relations
+const MOST_DRAWN = 24; // relations
 
 const board = document.getElementById("board");
 const button = (act, text, attributes = {}) => html("button", { type: "button", "data-act": act, ...attributes }, text);
 const unless = (possible) => ({ "aria-disabled": !possible }); // a disabled button would lose the focus
-const drawnRelations = ({ relations }) =>
-  relations.filter(({ weak, subject, object }) => !weak && subject !== object).slice(-MOST_DRAWN);
+const surestFirst = (relations) => relations.toSorted((a, b) => b.score - a.score);
+const weakGuesses = ({ relations }) => surestFirst(relations.filter(({ score }) => score < 1)).slice(data.limits.guesses);
+
+function drawnRelations({ relations }) {
+  const drawn = surestFirst(relations.filter(({ subject, object }) => subject !== object)).slice(0, MOST_DRAWN);
+  return relations.filter((relation) => drawn.includes(relation));
+}
 
 function boxMarks(key) {
   const marks = { "data-act": "pick", "data-box": key, "data-key": `box ${key}`, style: coloured(key) };
@@ -32,7 +37,7 @@ function bar() {
     html("span", { class: "tools" },
       button("undo", "Undo", { title: "Ctrl+Z", ...unless(sheet?.past.length) }),
       button("redo", "Redo", { title: "Ctrl+Y", ...unless(sheet?.future.length) }),
-      button("accept", "Accept", { title: "Save all that is drawn as true (A)", ...unless(sheet) }),
+      button("accept", "Accept", { title: "Save the whole graph as true (A)", ...unless(sheet) }),
       button("help", "Help", { title: "?" })),
   ];
 }
@@ -164,7 +169,7 @@ function editor() {
     field("rename", "Name", { list: "names", value: label === UNNAMED ? "" : label }),
     suggested("names", "rename", [label]),
     html("h2", {}, "Attributes"),
-    attributes.map((word, place) => html("div", { class: "tools attribute", "data-key": place },
+    attributes.map((word, place) => html("div", { class: "tools attribute", "data-key": word },
       field("reword", `Attribute ${place + 1}`, { list: "attributes", value: word, "data-old": word }),
       button("reword", "×", { "aria-label": `Delete ${word}`, "data-old": word }))),
     field("describe", "New attribute", { list: "attributes" }, "Add"),
@@ -175,7 +180,7 @@ function editor() {
 
 function lists() {
   if (!view.sheet) return [];
-  const { graph } = view.sheet, names = boxNames(graph), drawn = drawnRelations(graph);
+  const { graph } = view.sheet, names = boxNames(graph), drawn = drawnRelations(graph), weak = weakGuesses(graph).length;
   const guess = ({ score }) => score < 1 && html("small", { title: "How sure the model is" }, percent(score));
   const row = (relation) => {
     const { key, subject, predicate, object } = relation;
@@ -188,11 +193,9 @@ function lists() {
     html("div", { id: "objects", class: "chips" }, [...graph.boxes].sort((a, b) => a.key - b.key).map((box) =>
       button(null, names.get(box.key), { ...boxMarks(box.key), class: "pill", "aria-pressed": view.boxes.includes(box.key) }))),
     html("h2", {}, "Relations"),
+    weak && button("pare", `Delete the ${weak} weakest ${weak > 1 ? "guesses" : "guess"}`),
     html("div", { id: "relations" }, drawn.length ? drawn.map(row) : html("small", {}, "None yet.")),
-    others.length && html("details", { id: "others" },
-      html("summary", {}, `${others.length} more in the file, not drawn`),
-      others.some(({ weak }) => weak) && button("pare", "Delete the weak guesses"),
-      others.map(row)),
+    others.length && [html("h2", {}, "Not drawn"), html("div", { id: "others" }, others.map(row))],
   ];
 }
 

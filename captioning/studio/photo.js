@@ -86,7 +86,7 @@ stage.addEventListener("pointerdown", (event) => {
   const start = [event.clientX, event.clientY], scale = [extent()[0] / frame.width, extent()[1] / frame.height];
   const point = [(start[0] - frame.left) * scale[0], (start[1] - frame.top) * scale[1]].map((v, i) => clamp(v, 0, extent()[i]));
   const from = key === null ? [...point, ...point] : boxOf(key).xyxy;
-  drag = { key, start, scale, from, sides: key === null ? HANDLES[3] : HANDLES[corner], xyxy: null };
+  drag = { sheet: view.sheet, key, start, scale, from, sides: key === null ? HANDLES[3] : HANDLES[corner], xyxy: null };
 });
 
 stage.addEventListener("pointermove", (event) => {
@@ -104,6 +104,7 @@ stage.addEventListener("pointerup", () => {
   const { key, xyxy } = drag ?? {};
   drag = null;
   if (!xyxy) return;
+  clicking = false;
   if (key === null) drawBox(xyxy);
   else if (boxOf(key)) {
     changeBox(key, { xyxy: rounded(xyxy) });

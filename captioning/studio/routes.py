@@ -17,20 +17,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from captioning.pages import as_jpeg, assemble
 from captioning.pages.diagram import Node, diagram
-from captioning.studio.advisor import Advisor, Scene, weak_relations
+from captioning.studio.advisor import Advisor, Scene, pared
 from captioning.studio.folders import Folders, Outdated, Refused, as_edited
 from relgraph.cli.console import explained
-from relgraph.drawing.summary import MAX_SHOWN
+from relgraph.drawing.summary import MAX_SHOWN, TOP
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import MAX_ATTRIBUTES
+from relgraph.io.outputs import is_output
 from relgraph.regions.attributes import ATTRIBUTES
 from relgraph.regions.words import default_names
 from relgraph.text import printable
 
 T = TypeVar("T")
 
-SCRIPTS = ["sheet.js", "photo.js", "panels.js", "main.js"]
+SCRIPTS = ["sheet.js", "photo.js", "panels.js", "answers.js", "actions.js", "main.js"]
 MAX_BODY = 2**21  # bytes
 MAX_NAME = 100  # characters
 PAGE = 48  # photos in the list at a time
@@ -125,9 +126,10 @@ class _Answers:
 
     def page(self, _request: Request, _body: Any) -> Response:
         words = {"names": default_names().names, "attributes": ATTRIBUTES}
+        limits = {"boxes": MAX_SHOWN, "attributes": MAX_ATTRIBUTES, "letters": MAX_NAME}
         data = {
             "words": words | {"predicates": self.advisor.labeller.predicates},
-            "limits": {"boxes": MAX_SHOWN, "attributes": MAX_ATTRIBUTES, "letters": MAX_NAME},
+            "limits": limits | {"guesses": TOP},
             "steerable": self.advisor.steerable,
         }
         return HTMLResponse(assemble(Path(__file__).parent, SCRIPTS, data))
@@ -158,8 +160,9 @@ class _Answers:
         """The photo's file or, with an empty version, the models' draft."""
         photo = self.folders.photo_file(_photo(request))
         graph, version = self.folders.read(_photo(request))
-        graph = graph or self._ask(self.advisor.draft, photo)
-        return {"graph": graph, "version": version, "weak": weak_relations(graph)}
+        if graph and is_output(self.folders.graph_file(_photo(request))):  # no one has edited it
+            graph = pared(graph)
+        return {"graph": graph or self._ask(self.advisor.draft, photo), "version": version}
 
     def save(self, request: Request, body: Any) -> object:
         with expecting(REQUEST, "a graph with its version"):

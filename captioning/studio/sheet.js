@@ -35,18 +35,23 @@ async function ask(method, path, query, body) {
 async function loadSheet(photo) {
   const known = sheets.get(photo);
   if (known?.unsaved) return known;
-  const { graph, version, weak } = await ask("GET", "graph", { photo });
+  const { graph, version } = await ask("GET", "graph", { photo });
   if (known?.version === version) return known;
   const leftToRight = [...graph.boxes].sort((a, b) => middle(a) - middle(b)); // as figures colour them
   const keys = graph.boxes.map((box) => leftToRight.indexOf(box));
-  const boxes = graph.boxes.map(({ label, score, xyxy, attributes = [], ...rest }, number) =>
-    ({ key: keys[number], label, score, xyxy, attributes, rest }));
+  const boxes = graph.boxes.map(({ label, score, xyxy, ...rest }, number) => {
+    const words = Array.isArray(rest.attributes) && rest.attributes.every((word) => typeof word === "string");
+    const attributes = words ? rest.attributes.filter(tidy) : [];
+    if (words) delete rest.attributes; // anything else there is the user's own, and stays
+    return { key: keys[number], label, score, xyxy, attributes, rest };
+  });
   const relations = graph.relations.map(({ subject, predicate, object, score, ...rest }, key) =>
-    ({ key, subject: keys[subject], predicate, object: keys[object], score, rest, weak: weak.includes(key) }));
+    ({ key, subject: keys[subject], predicate, object: keys[object], score, rest }));
   const sheet = {
     photo, version, past: [], future: [], nextBox: boxes.length, nextRelation: relations.length,
     graph: { width: graph.width, height: graph.height, boxes, relations },
   };
+  if (!version) sheet.draft = sheet.graph;
   sheets.set(photo, sheet);
   return sheet;
 }
@@ -56,7 +61,7 @@ function asFile({ width, height, boxes, relations }) {
   return {
     width, height,
     boxes: boxes.map(({ label, score, xyxy, attributes, rest }) =>
-      ({ label, score, xyxy, ...(attributes.length && { attributes }), ...rest })),
+      ({ label, score, xyxy, ...rest, ...(attributes.length && { attributes }) })),
     relations: relations.map(({ subject, predicate, object, score, rest }) =>
       ({ subject: number(subject), predicate, object: number(object), score, ...rest })),
   };
@@ -71,7 +76,7 @@ function boxNames({ boxes }) {
   }));
 }
 
-/** One save at a time, each on top of the version that the last one left. */
+/** One save at a time, each on top of the last one's version. Back at the draft, the file goes. */
 async function save(sheet) {
   sheet.unsaved = true;
   if (sheet.saving) return;
@@ -79,7 +84,8 @@ async function save(sheet) {
   try {
     while (sheet.unsaved) {
       const { graph, photo, version } = sheet;
-      sheet.version = (await ask("PUT", "graph", { photo }, { graph: asFile(graph), version })).version;
+      const body = { graph: graph === sheet.draft ? null : asFile(graph), version };
+      sheet.version = (await ask("PUT", "graph", { photo }, body)).version;
       sheet.unsaved = sheet.graph !== graph;
     }
   } catch (error) {
@@ -104,7 +110,7 @@ async function giveWay(sheet) {
 /** Change the graph, and save it. Changes in a row that have one `series` are undone together. */
 function edit(change, series = null, sheet = view.sheet) {
   const graph = { ...sheet.graph, ...change };
-  if (sheet.version && JSON.stringify(graph) === JSON.stringify(sheet.graph)) return;
+  if (sheet.graph !== sheet.draft && JSON.stringify(graph) === JSON.stringify(sheet.graph)) return;
   if (!series || series !== sheet.series) sheet.past.push(sheet.graph);
   Object.assign(sheet, { graph, series, future: [] });
   save(sheet);
@@ -152,7 +158,7 @@ function rounded(xyxy) {
 /** Add a relation or, if it has a key, change it. It takes the place of any that says the same. */
 function putRelation(given) {
   const { sheet } = view;
-  const relation = { ...given, key: given.key ?? sheet.nextRelation++, score: 1, weak: false };
+  const relation = { ...given, key: given.key ?? sheet.nextRelation++, score: 1 };
   const differs = (other) => ["subject", "predicate", "object"].some((part) => other[part] !== relation[part]);
   const relations = sheet.graph.relations.map((own) => (own.key === relation.key ? relation : own)).filter(
     (own) => own === relation || differs(own));
@@ -172,5 +178,5 @@ function deleteSelected() {
 
 function accept() {
   const { boxes, relations } = view.sheet.graph, stated = (item) => ({ ...item, score: 1 });
-  edit({ boxes: boxes.map(stated), relations: relations.filter(({ weak }) => !weak).map(stated) });
+  edit({ boxes: boxes.map(stated), relations: relations.map(stated) });
 }

@@ -113,7 +113,9 @@ class Half(Axes):
         for words, look, drop, style in parts[: 1 + bool(label.note)]:
             x, y = centre + drop * down
             text = self.text(x, y, words, font=font(look), **style)
-            text.set(ha="center", va="center", linespacing=1.1, parse_math=False, usetex=False)
+            text.set(ha="center", va="center", parse_math=False, usetex=False)
+            if "\n" in words:  # on one line, it would centre each word by its own letters' height
+                text.set_linespacing(1.1)
             self.lengths.append((text.set_fontsize, zoom * look.points))
 
 

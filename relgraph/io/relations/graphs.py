@@ -1,12 +1,12 @@
 """Our own graph files as annotations, such as those that were corrected in the studio."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from relgraph.errors import InputError
-from relgraph.io.outputs import is_output
 from relgraph.io.reading import Faults
 from relgraph.io.relations.records import AnnotatedImage, four_numbers, plain_name
 
@@ -24,7 +24,7 @@ def read(path: Path, _split: str | None, faults: Faults) -> Iterator[AnnotatedIm
     from relgraph.io.export import graph_to_dict
     from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
 
-    guessed, homes = [], dict[str, Path]()
+    guesses, homes = Counter[Path](), dict[str, Path]()
     for file in json_files(path):
         if file != path and not is_graph_file(file):
             log.warning("%s: left out, since it is no graph file", file)
@@ -34,17 +34,19 @@ def read(path: Path, _split: str | None, faults: Faults) -> Iterator[AnnotatedIm
         except InputError as error:
             faults.add(str(file), ValueError(str(error).removeprefix(f"{file}: ")))
             continue
-        if any(r["score"] < 1 for own in records for r in own["relations"]) and is_output(file):
-            guessed.append(file)
+        guesses[file] = sum(r["score"] < 1 for own in records for r in own["relations"])
         for record in records:
             with faults.at(file.name, image=record["image_id"]):
                 image = _image(record, faults)
                 if homes.setdefault(image.image_id, file) != file:
                     raise ValueError(f"this image is in {homes[image.image_id]} too")
                 yield image
-    if guessed:
-        message = "%d graph files, such as %s, have not been edited, so they hold a model's guesses"
-        log.warning(message, len(guessed), guessed[0])
+    if guesses.total():
+        log.warning(
+            "%d relations are a model's guesses, since they score under 1, and count as true; "
+            "most are in %s. Accept or delete them in `captioning studio`",
+            *(guesses.total(), guesses.most_common(1)[0][0]),
+        )
 
 
 def _image(record: dict[str, Any], faults: Faults) -> AnnotatedImage:

@@ -156,7 +156,20 @@ def test_of_saves_from_one_version_only_one_wins(serve, out):
     file = out / "00.png.json"
     file.write_text(file.read_text().replace("grooming", "feeding"))
     assert "another tab or program" in save("z", answers[winner]["version"], 409)["error"]
+    undo = {"graph": None, "version": answers[winner]["version"]}
+    ask("PUT", "/graph", undo, photo="00.png", status=409)
     assert "feeding" in file.read_text()
+
+
+def test_weak_guesses_are_left_out_only_of_a_file_that_no_one_has_edited(serve, random_graph, out):
+    graph = random_graph(6, 30)
+    graph[relgraph.EDGE].score[:7] = 1
+    relgraph.save_graph(graph, file := out / "00.png.json")
+    ask = serve()
+    scores = [r["score"] for r in ask("GET", "/graph", photo="00.png")["graph"]["relations"]]
+    assert scores.count(1) == 7 < len(scores) <= 7 + 6
+    file.write_text(file.read_text().replace("horse", "pony"))
+    assert len(ask("GET", "/graph", photo="00.png")["graph"]["relations"]) == 30
 
 
 def test_a_file_that_was_there_keeps_all_that_is_not_edited(serve, random_graph, out):
@@ -168,7 +181,6 @@ def test_a_file_that_was_there_keeps_all_that_is_not_edited(serve, random_graph,
     ask = serve()
     opened = ask("GET", "/graph", photo="00.png")
     graph = opened["graph"]
-    assert len(graph["relations"]) == len(content["relations"]) > len(opened["weak"]) > 0
     graph |= {"boxes": graph["boxes"][1:], "relations": []}
     ask("PUT", "/graph", opened, photo="00.png")
     saved = json.loads(file.read_text())
@@ -184,7 +196,7 @@ def test_the_caption_is_the_files_and_the_photo_is_seen_once(serve, run, photos,
     monkeypatch.setattr(Backbone, "_tokens", lambda *given: seen.append(1) or tokens(*given))
     ask = serve()
     draft = ask("GET", "/graph", photo="00.png")
-    assert (draft["version"], draft["weak"], list(out.iterdir())) == ("", [], [])
+    assert (draft["version"], list(out.iterdir())) == ("", [])
     seen.clear()
     graph = renamed("green")
     graph["boxes"][0]["xyxy"] = [0, 0, 9, 9]
@@ -299,6 +311,7 @@ def test_what_cannot_be_served(cli, run, photos, out, tmp_path):
         for arguments, message in (
             ([tmp_path / "empty", "--out", out], "no photos in this folder"),
             ([tmp_path / "nowhere", "--out", out], "no such file or folder"),
+            ([run / "run.json", "--out", out], "run.json: not a photo"),
             ([photos, "--out", photos / "00.png"], "--out takes a folder"),
             ([photos, "--out", out, "--port", 70000], "from 0 to 65535"),
             ([photos, "--out", out, "--port", taken.getsockname()[1]], "is in use"),

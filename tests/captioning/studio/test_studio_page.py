@@ -372,16 +372,66 @@ def test_a_change_that_cannot_be_saved_says_so_and_waits(page, saved):
     assert labels(saved(page)) == ["man", "camera"]
 
 
-def test_weak_guesses_stay_in_a_file_until_it_is_accepted(open_tab, saved, root):
-    pairs = [(a, b) for a in range(3) for b in range(3) if a != b]
-    weak = [{"subject": a, "predicate": "near", "object": b, "score": 0.01} for a, b in pairs]
-    graph = GRAPH | {"image_id": "a.jpg", "relations": GRAPH["relations"] + weak}
+def test_a_hand_edited_file_keeps_its_own_values(open_tab, saved, root):
+    pairs = [(a, b) for a in range(3) for b in range(3)]
+    weak = [{"subject": a, "predicate": "by", "object": b, "score": 0.1 - a / 99} for a, b in pairs]
+    man = {
+        "label": "man",
+        "score": 0.5,
+        "xyxy": [0, 65.123456789, 335, 512],
+        "attributes": {"a": 1},
+    }
+    boxes = [man, GRAPH["boxes"][1] | {"label": ""}, GRAPH["boxes"][2]]
+    graph = GRAPH | {"image_id": "a.jpg", "boxes": boxes, "relations": GRAPH["relations"] + weak}
     (root / "out" / "a.jpg.json").write_text(json.dumps(graph))
     page = open_tab()
-    assert page.locator(".label").all_text_contents() == ["holding"]
-    page.get_by_text("6 more in the file, not drawn").click()
-    page.locator("#others .row", has_text="camera near tripod").click()
-    enter(page, "Predicate", "on")
-    assert len(triplets(saved(page))) == 7
+    assert (page.locator(".label").count(), page.locator("#others .row").count()) == (7, 3)
+    page.locator(".row", has_text="man holding ?").click()
+    expect(page.locator(".predicates .chip").first).to_be_visible()
+    press(page, "Delete the 4 weakest guesses")
+    assert (saved(page)["boxes"][0], saved(page)["relations"]) == (man, graph["relations"][:6])
     press(page, "Accept")
-    assert triplets(saved(page)) == ["man holding camera", "camera on tripod"]
+    assert {row["score"] for rows in ("boxes", "relations") for row in saved(page)[rows]} == {1}
+
+
+def test_a_click_after_typing_lands_where_it_was_aimed(page, saved):
+    def click(locator):  # as slowly as a hand does, so that the save is answered meanwhile
+        locator.click(delay=200)
+
+    node(page, "camera").click()
+    suggestion = page.locator(".names .chip").nth(1)
+    word = suggestion.inner_text()
+    page.get_by_label("Name", exact=True).fill("xy")
+    click(suggestion)
+    assert labels(saved(page))[1] == word
+    for word in ("red", "wooden", "small"):
+        enter(page, "New attribute", word)
+    page.get_by_label("Attribute 1").fill("")
+    click(page.get_by_label("Delete red"))
+    page.get_by_label("Attribute 1").fill("")
+    click(page.get_by_label("Attribute 2"))
+    page.keyboard.press("End")
+    page.keyboard.type("ish\n")
+    assert saved(page)["boxes"][1]["attributes"] == ["smallish"]
+
+    page.get_by_label("Name", exact=True).fill("zebra")
+    with page.expect_event("dialog") as asked:  # leaving would lose it
+        page.close(run_before_unload=True)
+    asked.value.dismiss()
+
+
+def test_a_drag_stays_with_its_photo_and_undo_brings_the_draft_back(page, saved, root):
+    page.mouse.move(*point(page, 280, 160))
+    page.mouse.down()
+    page.mouse.move(*point(page, 300, 200))
+    page.evaluate("() => { act('next'); act('next'); }")  # faster than the server answers
+    expect(page.locator(".current")).to_have_text(ODD_PHOTO)
+    settled(page).mouse.move(*point(page, 320, 220))
+    page.mouse.up()
+    assert page.inner_text("#saved") == "Draft"
+    press(page, "Accept")
+    assert saved(page, ODD_PHOTO)["image_id"] == ODD_PHOTO
+    press(page, "Undo")
+    expect(page.locator("#saved")).to_have_text("Draft")
+    assert [file.name for file in (root / "out").iterdir()] == ["a.jpg.json"]
+    assert json.loads((root / "out" / "a.jpg.json").read_text())["boxes"] == GRAPH["boxes"]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from relgraph import InputError, load_graph, save_graph
+from relgraph import InputError
 from relgraph.io.relations import AnnotatedImage, read_relations
 
 
@@ -98,13 +98,9 @@ def test_graph_files_are_annotations(tmp_path, caplog):
     assert (first.labels, first.triples) == (["old man", "horse"], [(0, "riding", 1)])
     assert (first.attributes, second.file_name) == ({0: ["tall"]}, "sub/b.jpg")
     assert "notes.json: left out" in caplog.text and "2 boxes without a name" in caplog.text
-    assert "guesses" not in caplog.text
+    assert "2 relations are a model's guesses" in caplog.text
     assert read_relations(tmp_path / "list.json") == images
     assert read_relations(folder / "a.jpg.json") == [first]
-
-    save_graph(load_graph(folder / "a.jpg.json"), tmp_path / "raw" / "a.jpg.json")
-    assert read_relations(tmp_path / "raw") == [first]
-    assert "they hold a model's guesses" in caplog.text
 
 
 @pytest.mark.parametrize(
