@@ -72,7 +72,7 @@ def edits(page: Page, photos: Path) -> Iterator[tuple[str, float]]:
                 page.keyboard.press(key)
             settle(page)
             page.keyboard.press(keys[-1])
-            page.wait_for_function("() => window.answered > window.pressed")
+            time.sleep(1)  # watching the page would take time from the same cores
             settle(page)
             yield name, page.evaluate("answered - pressed") / 1000
 

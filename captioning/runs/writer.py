@@ -67,7 +67,7 @@ class Writer:
         self.search, self.precision = config.search, config.runtime.precision
         self.steerable = config.model.steering
         self.device = networks[0].decoder.embedding.weight.device
-        self._weights = Prepared()  # for all its batches, so the networks must not learn meanwhile
+        self.weights = Prepared()  # for all its batches, so the networks must not learn meanwhile
         self.required = self._required(request.require)
         if not self.steerable and (request.follow or (request.sentences or 1) > 1):
             raise InputError(
@@ -159,7 +159,7 @@ class Writer:
         advice = "lower --search.beam_size, --search.n_best or --search.max_words"
         with (
             autocast(self.device, self.precision),
-            prepared_weights(self._weights),
+            prepared_weights(self.weights),
             if_memory_runs_out(advice),
         ):
             found = decode(members, self.search, generator, required)

@@ -1,8 +1,8 @@
 """What the studio asks of the models: a first graph, captions, suggestions and the figure."""
 
 import io
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -12,8 +12,9 @@ import torch
 from torch_geometric.data import HeteroData
 
 from captioning.data.mentions import find_mentions
+from captioning.nn.layers.fast import Prepared
 from captioning.runs.location import Runs
-from captioning.runs.steering import MOST_THINGS, Request
+from captioning.runs.steering import Request
 from captioning.runs.trained import TrainedModel
 from captioning.studio.folders import Record
 from relgraph.drawing.figure import draw_graph, write_figure
@@ -32,6 +33,7 @@ from relgraph.regions.inspection import SUGGESTED, Inspection
 from relgraph.relations.model import RelationModel
 
 KEPT = 4  # photos whose inspection stays in memory
+MOST_STATED = 3  # boxes in a caption that no one has chosen; more strain its grammar
 SUREST = 0.999  # of a guess; 1 is for what the user has stated
 
 
@@ -53,6 +55,17 @@ class Scene(NamedTuple):
         return _ends(self.graph["relations"][self.relation])
 
 
+@contextmanager
+def _sparing_a_core() -> Iterator[None]:
+    """The browser redraws meanwhile, and each of a search's small steps waits for every thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads - 1, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Advisor:
     """Its methods run models, so only one thread at a time may call them."""
 
@@ -63,6 +76,7 @@ class Advisor:
         if relation_model or not labeller or isinstance(labeller, StoredEdges):
             labeller = MotifsLabeller(RelationModel.load(relation_model))
         self.labeller, self.steerable = labeller, self.model.config.model.steering
+        self._weights = Prepared()
         self._inspections, self._reads_words = lru_cache(KEPT)(self._inspect), False
 
     def inspection(self, photo: Path) -> Inspection:
@@ -101,13 +115,16 @@ class Advisor:
         more = {"relations": relations, "predicates": self.labeller.predicates}
         return self.inspection(scene.photo).described(graph_from_dict(scene.graph | more))
 
+    @_sparing_a_core()
     def caption(self, scene: Scene) -> dict[str, Any]:
         """About the selection or else about what the user has stated, so that edits show."""
         graph, whole = self._described(scene), scene.whole and self.steerable
         chosen = scene.chosen or _stated(scene.graph)
         about = [] if whole else [box for box in chosen if graph["box"].label[box] != UNKNOWN]
-        request = Request(about=about, follow=whole)
-        [(_, [best, *_])] = self.model.captions([self.model.adapted(graph)], request)
+        writer = self.model.writer(Request(about=about, follow=whole))
+        writer.weights = self._weights  # laid out once, for all captions
+        with torch.inference_mode():
+            [[best, *_]] = writer.captions([self.model.adapted(graph)])
         mentions = find_mentions(graph, best.caption, about)
         return {"text": best.caption, "mentions": mentions, "about": about, "whole": whole}
 
@@ -165,7 +182,7 @@ def _stated(graph: Record) -> list[int]:
     """The boxes that the user has touched; of too many for a sentence, two large ones."""
     boxes, pairs = graph["boxes"], [_ends(r) for r in graph["relations"] if r["score"] >= 1]
     own = [number for number, box in enumerate(boxes) if box["score"] >= 1]
-    if len(stated := list(dict.fromkeys(chain(own, *pairs)))) < MOST_THINGS:
+    if len(stated := list(dict.fromkeys(chain(own, *pairs)))) <= MOST_STATED:
         return stated
     areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (box["xyxy"] for box in boxes)]
     largest = sorted(own, key=lambda box: -areas[box])[:2]

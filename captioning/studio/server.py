@@ -6,7 +6,7 @@ import socket
 import threading
 import webbrowser
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -30,10 +30,12 @@ class Studio:
     url: str
     """Its address, with the token that every request needs."""
 
-    def __init__(self, _folders: Folders, _advisor: Advisor, _listener: socket.socket) -> None:
+    def __init__(
+        self, _folders: Folders, _advisor: Advisor, _worker: Executor, _listener: socket.socket
+    ) -> None:
         token = secrets.token_urlsafe(24)
         self.url = f"http://{LOOPBACK}:{_listener.getsockname()[1]}/?token={token}"
-        self._worker = ThreadPoolExecutor(1, "studio models")
+        self._worker = _worker
         config = uvicorn.Config(
             application(_folders, _advisor, self._worker, token),
             ws="none",
@@ -87,13 +89,15 @@ def open_studio(
     """
     if not 0 <= port < 2**16:
         raise InputError(f"port must be from 0 to 65535, not {port}")
-    folders, advisor = Folders(as_path(photos), as_path(out)), Advisor(model, relation_model)
+    folders, worker = Folders(as_path(photos), as_path(out)), ThreadPoolExecutor(1, "studio")
+    # Where the models will run: OpenMP is far slower once a second thread has started its own team.
+    advisor = worker.submit(Advisor, model, relation_model).result()
     folders.out.mkdir(parents=True, exist_ok=True)
     try:
         listener = socket.create_server((LOOPBACK, port))
     except OSError as error:
         raise InputError(f"port {port}: is in use or reserved; choose another, or none") from error
-    studio = Studio(folders, advisor, listener)
+    studio = Studio(folders, advisor, worker, listener)
     if browser:  # one that runs in the terminal would not return
         threading.Thread(target=webbrowser.open, args=[studio.url], daemon=True).start()
     return studio
