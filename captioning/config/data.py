@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from relgraph.errors import require_positive, require_share
+from relgraph.errors import InputError, require_positive, require_share
 from relgraph.regions.config import RegionSettings
 
 Split = Literal["train", "val", "test"]
@@ -28,6 +28,8 @@ class CaptionSet:
     """A Flickr30k Entities folder for these photos; steering learns from its phrases and boxes."""
     columns: dict[str, str] | None = None
     """Which columns hold the `image`, `id`, `caption` or `split`, if their names leave a doubt."""
+    scenes: Literal["verbs", "queues"] = "verbs"
+    """Synthetic scenes in which an edge's label decides the verb, or else a later word does."""
 
     def __post_init__(self) -> None:
         if self.synthetic is not None:
@@ -42,10 +44,16 @@ class SplitConfig:
     """The splits that pick the best weights, unless they are trained on."""
     val_share: float = HELD_OUT_SHARE
     """The share of a file without splits that becomes `val`; at most a third."""
+    captioned: list[float] = field(default_factory=lambda: [0.0, 1.0])
+    """Only this stretch of the training images keeps its captions: `[0, 0.1]` is a fixed tenth."""
 
     def __post_init__(self) -> None:
         require_positive(self, "val_share")
         require_share(self, "val_share")
+        if len(self.captioned) != 2 or not 0 <= self.captioned[0] < self.captioned[1] <= 1:
+            raise InputError(
+                f"captioned must be two rising shares, such as [0, 0.1], not {self.captioned}"
+            )
 
 
 @dataclass

@@ -16,7 +16,10 @@ LOSSES = Registry(
     "loss",
     ("lap", "con", "gate_entropy", "gate_l2"),
     # The other terms in the log
-    taken=("xe", "rl", "aux", "reward", "gradient", "mim", "mrm", "ric", "ord", "steered", "texts"),
+    taken=(
+        *("xe", "rl", "aux", "reward", "revised_reward", "gradient"),
+        *("mim", "mrm", "ric", "ord", "steered", "texts"),
+    ),
 )
 
 
@@ -37,6 +40,10 @@ class DuplexConfig:
         require_positive(self, "jitter", or_zero=True)
         if self.feedback and self.context != "draft":
             raise InputError("feedback would leak the target word; it needs `context: draft`")
+
+    @property
+    def reads_drafts(self) -> bool:
+        return self.enabled and self.context == "draft"
 
 
 @dataclass
@@ -84,6 +91,8 @@ class ModelConfig:
     """The same for plug-in losses. Their weights belong to the stages."""
     steering: bool = False
     """Let VisRelNet read the graph's names, attributes and predicates as words, and say them."""
+    blend_regions: bool = True
+    """Predict a masked region partly by copying visible ones; else from Region BERT's row alone."""
 
     def __post_init__(self) -> None:
         ENCODERS.require(self.encoder)

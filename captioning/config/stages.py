@@ -47,7 +47,7 @@ class JointWeights(PretrainWeights):
     gate_l2: float = 0.0
     """The squared norm of DMA's gate matrix, eq. 22."""
     aux: float = 1.0
-    """DUPLEX's masked-word loss: its lambda 1."""
+    """The loss of DUPLEX's second path: its lambda 1."""
     steered: float = field(default=0.5, kw_only=True)
     """With steering: cross-entropy on steered captions, and again on those without photos."""
 
@@ -142,6 +142,8 @@ class SelfCriticalConfig(CaptionStageConfig):
     """What a sample has to beat: the greedy caption, or the mean of the image's other samples."""
     reward: RewardConfig = field(default_factory=RewardConfig)
     weights: SelfCriticalWeights = field(default_factory=SelfCriticalWeights)
+    reward_revisions: bool = field(default=False, kw_only=True)
+    """DUPLEX: also sample from the second path, given the draft, and reward it for its own gain."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -76,6 +76,20 @@ class Example:
         return fingerprint([image.file_name.rpartition("/")[2], sorted(image.captions)])
 
 
+def captioned_in(examples: Sequence[Example], start: float, stop: float) -> list[Example]:
+    """Order the captioned images by a hash, and strip those outside two shares of that order."""
+    if (start, stop) == (0, 1):
+        return list(examples)
+    names = shuffled({example.fingerprint() for example in examples if example.image.captions})
+    kept = set(names[round(start * len(names)) : round(stop * len(names))])
+    return [
+        e
+        if e.fingerprint() in kept
+        else Example(replace(e.image, captions=[], tokens=None), e.store, e.row)
+        for e in examples
+    ]
+
+
 def graphs_of(examples: Sequence[Example]) -> list[HeteroData]:
     """Refuses one that holds NaN."""
     return [require_numbers(example.graph()) for example in examples]
@@ -251,7 +265,7 @@ def _listed(source: CaptionSet) -> Catalogue:
     Synthetic scenes are made here. From then on they are a store with edges, and its captions.
     """
     if source.synthetic:
-        return Catalogue(synthetic_set(source.synthetic, Path(str(source.store)))[1])
+        return Catalogue(synthetic_set(source.synthetic, Path(str(source.store)), source.scenes)[1])
     if source.captions:
         return read_catalogue(Path(source.captions), source.skip_corrupt, source.columns)
     ids = (

@@ -5,13 +5,15 @@ any batch and order. What is damaged at one share is damaged in the same way at 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 
 import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.geometry import centres, position_code, sides
-from relgraph.graph import EDGE
+from relgraph.graph import EDGE, box_names
 from relgraph.splits import fingerprint
 
 
@@ -66,3 +68,21 @@ def shuffle_labels(graphs: Callable[[], Iterable[HeteroData]], seed: int) -> Ite
     for graph, predicate in zip(graphs(), dealt.split(list(map(len, own))), strict=True):
         graph[EDGE].predicate = predicate
         yield graph
+
+
+def shuffle_names(
+    graphs: Callable[[], Iterable[HeteroData]],
+    seed: int,
+    labeller: Callable[[HeteroData], HeteroData] | None,
+) -> Iterator[HeteroData]:
+    """Deal the names of all boxes out again likewise, and let ``labeller`` rebuild the edges."""
+    names = [name for graph in graphs() for name in box_names(graph)]
+    order = torch.randperm(len(names), generator=_generator("names", seed))
+    dealt = (names[number] for number in order.tolist())
+    for graph in graphs():
+        own = tuple(islice(dealt, len(graph["box"].label)))
+        if graph.names.classes:
+            graph.names = replace(graph.names, classes=tuple(dict.fromkeys(own)))
+            numbers = list(map(graph.names.classes.index, own))
+            graph["box"].label = torch.tensor(numbers, dtype=torch.long)
+        yield labeller(graph) if labeller else graph

@@ -40,6 +40,8 @@ class Perturbation:
     """The share of feature vectors that get noise."""
     shuffle_labels: bool = False
     """Deal the edges' labels out again."""
+    shuffle_names: bool = False
+    """Deal the boxes' names out again, and label the edges anew."""
 
     def __post_init__(self) -> None:
         require_share(self, "boxes", "features")
@@ -141,6 +143,7 @@ class Plan:
         self._open = cache(Existing)
         self.groups = self._file.groups
         self.rows: dict[str, Row] = {}
+        self._models: dict[str, dict[int, Model]] = {}  # also of variants that only pretrain
         names = [group.name for group in self.groups]
         for group in self.groups:
             if names.count(group.name) > 1:
@@ -175,11 +178,14 @@ class Plan:
         points = [(key, value) for key, values in variant.sweep.items() for value in values]
         for point in points or [None]:  # type: ignore[list-item]
             one = _at(variant, *point) if point else variant
-            if one.name in self.rows:
+            if one.name in self._models:
                 raise InputError(f"two variants are called {one.name}")
             source = self.rows.get(one.run or "")
-            models = self._scored(one) if one.run else self._trained(one)
-            start = source.trial if source else Trial(next(iter(models.values())).config.search)
+            models = self._models[one.name] = self._scored(one) if one.run else self._trained(one)
+            config = next(iter(models.values())).config
+            if not one.run and config.stages.keys() == {"pretrain"}:
+                continue  # it has no captions to score, and is trained once another starts from it
+            start = source.trial if source else Trial(config.search)
             trial = Trial(
                 override(
                     start.search, as_flags({"search": one.search} if one.search else {}), "search"
@@ -224,15 +230,14 @@ class Plan:
         }
 
     def _models_of(self, name: str, seeds: Sequence[int] | None) -> dict[int, Model]:
-        if name in self.rows:
-            models = self.rows[name].models
+        if models := self._models.get(name):
             if seeds and len(models) == 1:  # like a run, it serves any seed
                 return dict.fromkeys(seeds, *models.values())
             if lacking := [seed for seed in seeds or () if seed not in models]:
                 raise InputError(f"{name} has no seed {lacking[0]}")
             return {seed: models[seed] for seed in seeds or models}
         if name != "starter" and not Path(name).is_dir():
-            raise InputError(unknown("run or earlier variant", name, list(self.rows)))
+            raise InputError(unknown("run or earlier variant", name, list(self._models)))
         run = self._open(STARTER if name == "starter" else Path(name))
         return dict.fromkeys(seeds or self._file.seeds, run)
 

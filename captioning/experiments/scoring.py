@@ -13,7 +13,7 @@ from captioning.config import Split
 from captioning.data.sets import Example
 from captioning.data.tokenizer import tokenize
 from captioning.experiments.models import changed_settings
-from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels
+from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels, shuffle_names
 from captioning.experiments.plan import Perturbation, Row, Trial
 from captioning.metrics.bootstrap import image_statistics
 from captioning.metrics.scores import describe_captions
@@ -89,15 +89,20 @@ def perturbed_graphs(
     model: TrainedModel, examples: Sequence[Example], perturb: Perturbation, seed: int
 ) -> Iterable[HeteroData]:
     labeller = None
-    if perturb.boxes and model.config.reads_edges:
+    if (perturb.boxes or perturb.shuffle_names) and model.config.reads_edges:
         if isinstance(model.labeller, StoredEdges):
-            raise InputError("its edges came with the data, and cannot be rebuilt for moved boxes")
+            raise InputError(
+                "its edges came with the data, and cannot be rebuilt for changed boxes"
+            )
         labeller = model.labeller
 
     def moved() -> Iterator[HeteroData]:
         return (move_boxes(e.graph(), perturb.boxes, seed, labeller) for e in examples)
 
-    graphs = shuffle_labels(moved, seed) if perturb.shuffle_labels else moved()
+    def renamed() -> Iterator[HeteroData]:
+        return shuffle_names(moved, seed, labeller) if perturb.shuffle_names else moved()
+
+    graphs = shuffle_labels(renamed, seed) if perturb.shuffle_labels else renamed()
     if not perturb.features:
         return graphs
     std = model.network.encoder.standardize.std.cpu()

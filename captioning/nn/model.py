@@ -82,7 +82,9 @@ class CaptionModel(nn.Module):
             self.encoder = SteerableEncoder(config, channels, self.decoder.embedding.embedding_dim)
             self.decoder.pointer = Pointer(self.decoder.width)
         self.refiner = _refiner(config, self.decoder) if config.duplex.enabled else None
-        self.heads = nn.ModuleDict({t: task_head(t, config.width, channels) for t in region_tasks})
+        self.heads = nn.ModuleDict(
+            {t: task_head(t, config.width, channels, config.blend_regions) for t in region_tasks}
+        )
         if config.grounding:
             self.encoder.matcher = WordMatcher(words, channels)
             self.decoder.grounding = MatchTrust(self.decoder.width)

@@ -53,9 +53,7 @@ class CrossEntropy(nn.Module):
 
     def _draft(self, batch: CaptionBatch) -> Tensor | None:
         model = self.model
-        if not (
-            model.refiner and self.config.weights.aux and model.config.duplex.context == "draft"
-        ):
+        if not (self.config.weights.aux and model.config.duplex.reads_drafts):
             return None
         with torch.no_grad(), without_dropout(model):
             return greedy_draft(model.decoder, model.encode(batch.scenes), self.search)

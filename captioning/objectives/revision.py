@@ -1,4 +1,4 @@
-"""DUPLEX's masked-word loss."""
+"""DUPLEX's second path in training, and its masked-word loss."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +34,19 @@ def masked_word_losses(
     if draft is not None and captions._image is not None:
         draft = draft[captions._image]
     captions, memory = in_even_rows(captions, memory)
+    paths = revised_states(model, memory, captions, hidden, draft)
+    losses = [word_losses(model.decoder, h, memory, captions, smoothing) for h in paths]
+    return torch.stack(losses).mean(0)
+
+
+def revised_states(
+    model: CaptionModel,
+    memory: Memory,
+    captions: Captions,
+    hidden: Tensor | None,
+    draft: Tensor | None,
+) -> list[Tensor]:
+    """The second path's packed states; with feedback, the primary path's come before them."""
     decoder, refiner, packing = model.decoder, model.refiner, captions.sequences.packing
     assert refiner is not None
     if refiner.feedback and draft is not None:
@@ -41,14 +54,13 @@ def masked_word_losses(
         images, most = inputs.shape[:2]
         stepper.select(torch.arange(images * most, device=inputs.device) // most)
         steps = [stepper.hidden(tokens) for tokens in shifted(inputs).unbind(-1)]
-        paths = [packing.pack(torch.stack(path, dim=2)) for path in zip(*steps, strict=True)]
-    else:
-        context = captions.padded if draft is None else draft[:, None]
-        if draft is None and refiner.training:
-            context = jittered(captions, model.config.duplex.jitter)
-        paths = [refiner(hidden, packing, refiner.read(context, decoder.embedding))[0]]
-    losses = [word_losses(decoder, h, memory, captions, smoothing) for h in paths]
-    return torch.stack(losses).mean(0)
+        return [packing.pack(torch.stack(path, dim=2)) for path in zip(*steps, strict=True)]
+    if hidden is None:
+        hidden = decoder(captions.inputs, captions.sequences, memory)
+    context = captions.padded if draft is None else draft[:, None]
+    if draft is None and refiner.training:
+        context = jittered(captions, model.config.duplex.jitter)
+    return [refiner(hidden, packing, refiner.read(context, decoder.embedding))[0]]
 
 
 def jittered(captions: Captions, most: int) -> Tensor:

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from captioning.config import SearchConfig, SelfCriticalConfig
 from captioning.data.batch import CaptionBatch, Captions
+from captioning.nn.layers.memory import Memory
 from captioning.nn.model import CaptionModel
 from captioning.objectives.extra import ExtraTerms
-from captioning.objectives.revision import masked_word_losses, without_dropout
+from captioning.objectives.revision import masked_word_losses, revised_states, without_dropout
 from captioning.objectives.words import cross_entropy, policy_losses
-from captioning.search.decode import primary
+from captioning.search.decode import primary, revision
 from captioning.search.sampling import sample
 from relgraph.training.stage import Term
 
@@ -21,8 +22,12 @@ class SelfCritical(nn.Module):
 
     Eq. 27 and 30 add the reward to a loss; we minimise its negative. Captions are sampled and
     scored from one pass of the encoder, which keeps its dropout, and without the decoder's, so that
-    the gradient is that of the policy which drew them. DUPLEX's masked-word loss is weighted by the
-    advantage clamped at 0, since a negative weight has no lower bound.
+    the gradient is that of the policy which drew them.
+
+    DUPLEX's second path learns in one of two ways. With ``reward_revisions`` it reads the greedy
+    draft and draws captions of its own, and its loss is eq. 28 again, for those. Otherwise it
+    predicts the primary path's samples, each weighted by its advantage clamped at 0, since a
+    negative weight on another policy's samples has no lower bound.
 
     Args:
         reward: Maps image numbers [B] and tokens [B, captions, steps] to rewards [B, captions].
@@ -44,7 +49,7 @@ class SelfCritical(nn.Module):
         )
         self.extra = ExtraTerms(model, config)
         self.revises = bool(model.refiner and config.weights.aux)
-        self.drafts = self.revises and model.config.duplex.context == "draft"
+        self.drafts = self.revises and model.config.duplex.reads_drafts
 
     def forward(self, batch: CaptionBatch) -> dict[str, Term]:
         model, config, trace = self.model, self.config, self.extra.trace()
@@ -62,20 +67,20 @@ class SelfCritical(nn.Module):
                     scored=False,
                 )
                 rewards = self.reward(batch.images, tokens)
-            # At the length limit the end token was no choice, so nothing is learnt from it.
-            sampled = Captions.from_padded(tokens[:, int(greedy) :, :-1])
-            sequences, count = sampled.sequences, len(sampled.targets)
-            advantage = self._advantages(rewards).flatten()[sequences.caption]
+            first, drawn = rewards[:, :1], rewards[:, int(greedy) :]
+            sampled, advantage = self._judged(tokens[:, int(greedy) :], drawn, first)
+            count = len(sampled.targets)
             output = model(replace(batch, captions=sampled), memory, trace)
             logits = output.logits.clone() if config.losses else output.logits  # a plug-in may look
             losses = policy_losses(logits, sampled, config.temperature)
             terms = {"rl": Term((advantage * losses).sum(), count, config.weights.rl)}
-            if self.revises:
+            if self.drafts and config.reward_revisions:
+                terms |= self._revisions(batch, memory, tokens[:, 0], first)
+            elif self.revises:
                 draft = tokens[:, 0] if self.drafts else None
                 losses = masked_word_losses(model, memory, sampled, output.hidden, draft)
                 total = (advantage.clamp(min=0) * losses).sum()
                 terms["aux"] = Term(total, count, config.weights.aux)
-        drawn = rewards[:, int(greedy) :]
         terms["reward"] = Term(drawn.sum(), drawn.numel(), 0)
         if config.weights.xe:
             logits, targets = model(batch, memory).logits, batch.captions.targets
@@ -83,8 +88,32 @@ class SelfCritical(nn.Module):
             terms["xe"] = Term(losses.sum(), len(losses), config.weights.xe)
         return terms | self.extra(batch, output)
 
-    def _advantages(self, rewards: Tensor) -> Tensor:
-        drawn = rewards[:, -self.config.samples :]
-        if self.config.baseline == "greedy":
-            return drawn - rewards[:, :1]
-        return drawn - (drawn.sum(1, keepdim=True) - drawn) / (drawn.size(1) - 1)
+    def _revisions(
+        self, batch: CaptionBatch, memory: Memory, draft: Tensor, draft_reward: Tensor
+    ) -> dict[str, Term]:
+        model, config, search = self.model, self.config, replace(self.search, alpha=0)
+        decoder, refiner, count = model.decoder, model.refiner, config.samples
+        assert refiner is not None
+        with without_dropout(refiner):
+            with torch.no_grad():
+                stepper = revision(decoder, refiner, memory, draft, search, count)
+                tokens, _ = sample(
+                    stepper, len(draft), search, draft.device, samples=count, scored=False
+                )
+                rewards = self.reward(batch.images, tokens)
+            sampled, advantage = self._judged(tokens, rewards, draft_reward)
+            *_, hidden = revised_states(model, memory, sampled, None, draft)
+        logits = decoder.scores(hidden, sampled.sequences.packing, memory)
+        losses = policy_losses(logits, sampled, config.temperature)
+        return {
+            "aux": Term((advantage * losses).sum(), len(losses), config.weights.aux),
+            "revised_reward": Term(rewards.sum(), rewards.numel(), 0),
+        }
+
+    def _judged(self, tokens: Tensor, rewards: Tensor, greedy: Tensor) -> tuple[Captions, Tensor]:
+        """Samples as a teacher-forced pass takes them, and the advantage at each of their words."""
+        # At the length limit the end token was no choice, so nothing is learnt from it.
+        sampled, baseline = Captions.from_padded(tokens[..., :-1]), greedy
+        if self.config.baseline == "mean":
+            baseline = (rewards.sum(1, keepdim=True) - rewards) / (rewards.size(1) - 1)
+        return sampled, (rewards - baseline).flatten()[sampled.sequences.caption]

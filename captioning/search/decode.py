@@ -10,6 +10,7 @@ from torch import Tensor
 from captioning.config import SearchConfig
 from captioning.data.batch import SceneBatch
 from captioning.nn.decoders import Decoder
+from captioning.nn.decoders.duplex import Refiner
 from captioning.nn.layers.memory import FullTrace, Memory
 from captioning.nn.model import CaptionModel
 from captioning.search.beam import beam_search
@@ -57,7 +58,21 @@ def stepper_for(
     decoder, memory = model.decoder, model.encode(scenes, trace)
     if (refiner := model.refiner) is None or config.fusion == "primary":
         return primary(decoder, memory, config, beams) if beams else Primary(decoder, memory, trace)
-    draft = greedy_draft(decoder, memory, config)
+    return revision(
+        decoder, refiner, memory, greedy_draft(decoder, memory, config), config, beams, trace
+    )
+
+
+def revision(
+    decoder: Decoder,
+    refiner: Refiner,
+    memory: Memory,
+    draft: Tensor,
+    config: SearchConfig,
+    beams: int | None,
+    trace: FullTrace | None = None,
+) -> Stepper:
+    """DUPLEX's second pass, over each image's ``draft``."""
     if not beams or refiner.hard or (start := _fixed_start(decoder, memory, config, beams)) is None:
         return Revision(decoder, refiner, memory, draft, config, trace)
     read = refiner.read(draft[:, None], decoder.embedding)

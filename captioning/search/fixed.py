@@ -122,16 +122,17 @@ def _advance(
 ) -> tuple[Tensor, State]:
     (images, beams), draft = tokens.shape, state.draft
     hidden, moved = decoder._step_fixed(tokens, state.decoder)
+    both = draft is not None and (config.fusion, config.alpha) != ("fixed", 0)
     if refiner is not None and draft is not None:
         revised, third, draft = refiner._step_fixed(hidden, draft)
         if refiner.feedback is not None:
             moved = moved.corrected(refiner.feedback(third))
-        beams *= 2  # one product for both paths reads the output layer once
-        hidden = torch.cat([hidden, revised], dim=1).view(images * beams, -1)
+        beams *= 1 + both  # one product for both paths reads the output layer once
+        hidden = torch.cat([hidden, revised], dim=1).view(images * beams, -1) if both else revised
     logits = decoder.scores(hidden, Packing((images, beams)), state.memory)
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
-    if draft is None:
-        return log_probs.view(images, beams, -1), State(moved, state.memory)
+    if not both:
+        return log_probs.view(images, beams, -1), State(moved, state.memory, draft)
     first, second = log_probs.view(*tokens.shape, 2, -1).unbind(2)
     return fused(first, second, config), State(moved, state.memory, draft)
 

@@ -18,6 +18,7 @@ from captioning.data.lessons import read_lines
 from captioning.data.outline import plain_words
 from captioning.data.sets import (
     Example,
+    captioned_in,
     extract_together,
     graphs_of,
     has_captions,
@@ -38,7 +39,7 @@ from relgraph.recipe import SYNTHETIC, Recipe
 from relgraph.regions.config import PRESETS, RegionConfig, RegionSettings
 from relgraph.regions.words import default_names
 from relgraph.relations.model import RelationModel
-from relgraph.settings import find_config, load_config, load_task_config, override
+from relgraph.settings import as_flags, find_config, load_config, load_task_config, override
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.run import Run
@@ -60,6 +61,8 @@ def training_config(
     settings = load_task_config(tasks, find_config(str(config), "captioning"), flags)
     if config == "few" and isinstance(settings, CaptionConfig):
         settings = override(_few_for(settings, out), flags)
+    if isinstance(settings, CaptionConfig) and settings.scst.reward_revisions:
+        settings = _duplex_for(settings, out, flags)
     if given.captions or given.photos or given.store:
         paths = CaptionSet(given.captions, given.photos, given.store)
         settings.data = [with_paths(settings.data, paths)]
@@ -75,8 +78,7 @@ def training_config(
 
 def _few_for(few: CaptionConfig, out: Path) -> CaptionConfig:
     """``few`` tunes whichever model ``init`` names, and so takes its sizes and inputs."""
-    if (out / "checkpoint.safetensors").exists():
-        begun = load_config(CaptionConfig, Run(out, "captioning").config)
+    if begun := _resumed(out):
         if begun.init and begun.splits.train == ["train", "val"] and not begun.xe.new_words_lr:
             log.info("%s began with an earlier release's `few`, and keeps those settings", out)
             return begun
@@ -88,6 +90,26 @@ def _few_for(few: CaptionConfig, out: Path) -> CaptionConfig:
             like.graph.labeller = str((run.path / "labeller").resolve())
     same = {key: getattr(like, key) for key in ("model", "regions", "graph", "search")}
     return replace(few, **same, text=replace(few.text, max_words=like.text.max_words))
+
+
+def _duplex_for(config: CaptionConfig, out: Path, flags: Sequence[str]) -> CaptionConfig:
+    """Before the shipped DUPLEX configs rewarded revisions, these three settings were unset."""
+    begun = _resumed(out)
+    if not begun or begun.scst.reward_revisions or not begun.model.duplex.enabled:
+        return config
+    log.info("%s began without scst.reward_revisions, and keeps its DUPLEX settings", out)
+    kept = {
+        "model.duplex.context": begun.model.duplex.context,
+        "scst.baseline": begun.scst.baseline,
+        "scst.reward_revisions": False,
+    }
+    return override(config, [*as_flags(kept), *flags])
+
+
+def _resumed(out: Path) -> CaptionConfig | None:
+    if (out / "checkpoint.safetensors").exists():
+        return load_config(CaptionConfig, Run(out, "captioning").config)
+    return None
 
 
 def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Config, Recipe]:
@@ -104,6 +126,8 @@ def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Con
     synthetic = [bool(source.synthetic) for source in config.data]
     if any(synthetic) and not all(synthetic):
         raise InputError("synthetic scenes and photos cannot be mixed in one run")
+    if all(synthetic) and len({source.scenes for source in config.data}) > 1:
+        raise InputError("two kinds of synthetic scenes cannot be mixed in one run")
     begun = _begun_with(out, config)
     opened = RegionConfig.chosen(begun, "fast").recipe() if begun else Recipe()
     recipe = _recipe(with_stores(config.data, out)[0], config.regions, opened)
@@ -167,7 +191,7 @@ def prepare(
         image = example.image
         parts["train" if image.split in config.splits.train else "val"].append(example)
         given |= bool(image.tokens) and image.split in config.splits.train
-    training = parts["train"]
+    training = parts["train"] = captioned_in(parts["train"], *config.splits.captioned)
     if not any(e.image.captions or not needs_captions for e in training):
         raise InputError("the data has no training images")
     vocabulary = _vocabulary(training, config, needs_captions, inherited)

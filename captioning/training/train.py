@@ -87,6 +87,8 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         raise InputError("a reward function needs a self-critical stage; set scst.epochs")
     if config.pretrain.epochs and "pretrain" not in config.stages:
         log.warning("skipping pretraining: the %s encoder has no Region BERT", config.model.encoder)
+    if config.scst.epochs and config.scst.reward_revisions and not config.model.duplex.reads_drafts:
+        log.warning("no revision is rewarded: that needs DUPLEX, with model.duplex.context draft")
     if config.graph.labeller and not config.reads_edges:
         log.info("the %s encoder reads no edges, so needs no labeller", config.model.encoder)
     with Run.begin(out, config) as run:

@@ -8,7 +8,10 @@ from pycocotools.coco import COCO
 import captioning.cli
 import relgraph.cli
 from captioning import Captioner, train_captioner
-from relgraph import InputError, RegionStore
+from captioning.data.synthetic import QUEUED, synthetic_set
+from captioning.objectives.self_critical import SelfCritical
+from relgraph import EDGE, InputError, RegionStore
+from relgraph.graph import box_names
 from relgraph.training.run import Run
 
 pytestmark = pytest.mark.slow
@@ -106,6 +109,68 @@ def test_duplex_is_attached_to_a_trained_run(train_on, caption):
     ]
     assert [found[0]["caption"] for found in best[0]] == RIGHT
     assert len({found[0][0]["score"] for found in best}) == len(fusions)
+
+
+@pytest.mark.parametrize("flags", [[], ["--model.duplex.context=draft"]])
+def test_a_run_of_the_released_duplex_config_resumes_as_it_began(cli, tmp_path, interrupt, flags):
+    released = {"model": {"duplex": {"enabled": True}}, "scst": {"weights": {"xe": 0.05}}}
+    (file := tmp_path / "released.yaml").write_text(
+        json.dumps({"base": "flickr8k_updown"} | released)
+    )
+    flags = ["--data=[{synthetic: 9}]", "--text.min_count=1", "--model.width=8", *flags]
+    flags += ["--xe.epochs=1", "--scst.epochs=1", "--search.max_words=3"]
+    old, new = tmp_path / "old", tmp_path / "new"
+    interrupt(SelfCritical, "forward", 0)
+    cli("captioning", "train", "--config", file, *flags, "--out", old, status=130)
+    begun = (old / "config.yaml").read_text()
+    for run in (old, old, new):
+        cli("captioning", "train", "--config=flickr8k_updown_duplex", *flags, "--out", run)
+    assert (old / "config.yaml").read_text() == begun
+    last = [read_log(run)[-1] for run in (old, new)]
+    assert [(e["stage"], "revised_reward" in e["loss"]) for e in last] == [
+        ("scst", False),
+        ("scst", True),
+    ]
+
+
+def test_a_reference_as_context_keeps_its_meaning(train_on):
+    flags = "--model.duplex.enabled=true", "--scst.epochs=1", "--scst.reward_revisions=true"
+    run, printed = train_on(*flags)
+    assert "no revision is rewarded" in printed
+    assert {"aux", "revised_reward"} & read_log(run)[-1]["loss"].keys() == {"aux"}
+
+
+def test_a_share_of_the_captions_leaves_every_image_to_pretraining(cli, root, tmp_path):
+    unique = write_captions(tmp_path / "unique.json", [f"w{'x' * number}" for number in IDS])
+    flags = ["--config", root / "config.yaml", "--captions", unique, "--xe.epochs=1"]
+    flags += ["--scst.epochs=0", "--pretrain.batch_size=1", "--xe.batch_size=1"]
+    words = []
+    for number, (shares, steps) in enumerate([("[0,0.2]", 2), ("[0.2,1]", 9)]):
+        out = tmp_path / str(number)
+        cli("captioning", "train", *flags, "--splits.captioned", shares, "--out", out)
+        assert [entry["steps"] for entry in read_log(out)] == [11, steps]
+        words += Run(out, "captioning").read("vocabulary")["words"]
+    assert len(words) == len(set(words)) == 11
+    for shares in ("[0.1]", "[0.5,0.5]", "[0,10]"):
+        printed = cli(
+            "captioning", "train", *flags, f"--splits.captioned={shares}", "--out", out, status=1
+        )
+        assert "two rising shares" in printed.err
+
+
+def test_a_queue_is_named_along_its_edges_and_its_last_thing_decides_the_verb(tmp_path):
+    store, images = synthetic_set(20, tmp_path, "queues")
+    for graph, image in zip(store, images, strict=True):
+        names, pairs = box_names(graph), graph[EDGE].edge_index.t().tolist()
+        after = {names[first]: names[second] for first, second in pairs}
+        [thing] = set(names) - set(after.values())
+        verb, _, _, *things, _, last = image.captions[0].split()
+        for said in things:
+            assert said == thing
+            thing = after[thing]
+        assert (last, verb) == (thing, QUEUED[thing])
+    with pytest.raises(InputError):
+        synthetic_set(20, tmp_path)
 
 
 def test_an_ensemble_hears_each_of_its_runs(cli, root, train_on, caption):

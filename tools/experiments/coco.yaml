@@ -71,8 +71,8 @@ groups:
 
   - name: duplex_on_updown
     about: >
-      The full method; cross-entropy alone (DUPLEX-C); hard attention (DUPLEX-H); the greedy draft as
-      context; each fusion rule, of which primary is DUPLEX-P. The control has DUPLEX's share of
+      The full method; cross-entropy alone (DUPLEX-C); hard attention (DUPLEX-H); the predicted caption
+      as context; each fusion rule, of which primary is DUPLEX-P. The control has DUPLEX's share of
       cross-entropy in its self-critical loss.
     baseline: updown_control
     variants:
@@ -80,10 +80,8 @@ groups:
       - {name: updown_duplex_xe, config: coco_updown_duplex, settings: *xe, baseline: updown_xe}
       - {name: updown_duplex, init: updown_duplex_xe, settings: *scst}
       - {name: updown_hard, config: coco_updown_duplex, settings: {model.duplex.hard: true}}
-      - {name: updown_draft, config: coco_updown_duplex, settings: {model.duplex.context: draft}}
-      - name: updown_feedback
-        config: coco_updown_duplex
-        settings: {model.duplex: {context: draft, feedback: true}}
+      - {name: updown_target, config: coco_updown_duplex, settings: &target {model.duplex.context: target, scst.reward_revisions: false}}
+      - {name: updown_feedback, config: coco_updown_duplex, settings: {model.duplex.feedback: true}}
       - {name: updown_fusion, run: updown_duplex, sweep: &rules {search.fusion: [primary, entropy, kl]}}
 
   - name: duplex_on_att2all
@@ -93,10 +91,8 @@ groups:
       - {name: att2all_duplex_xe, config: coco_att2all_duplex, settings: *xe, baseline: att2all_xe}
       - {name: att2all_duplex, init: att2all_duplex_xe, settings: *scst}
       - {name: att2all_hard, config: coco_att2all_duplex, settings: {model.duplex.hard: true}}
-      - {name: att2all_draft, config: coco_att2all_duplex, settings: {model.duplex.context: draft}}
-      - name: att2all_feedback
-        config: coco_att2all_duplex
-        settings: {model.duplex: {context: draft, feedback: true}}
+      - {name: att2all_target, config: coco_att2all_duplex, settings: *target}
+      - {name: att2all_feedback, config: coco_att2all_duplex, settings: {model.duplex.feedback: true}}
       - {name: att2all_fusion, run: att2all_duplex, sweep: *rules}
 
   - name: duplex_on_aoanet
@@ -106,10 +102,8 @@ groups:
       - {name: aoanet_duplex_xe, config: coco_aoanet_duplex, settings: *xe, baseline: aoanet_xe}
       - {name: aoanet_duplex, init: aoanet_duplex_xe, settings: *scst}
       - {name: aoanet_hard, config: coco_aoanet_duplex, settings: {model.duplex.hard: true}}
-      - {name: aoanet_draft, config: coco_aoanet_duplex, settings: {model.duplex.context: draft}}
-      - name: aoanet_feedback
-        config: coco_aoanet_duplex
-        settings: {model.duplex: {context: draft, feedback: true}}
+      - {name: aoanet_target, config: coco_aoanet_duplex, settings: *target}
+      - {name: aoanet_feedback, config: coco_aoanet_duplex, settings: {model.duplex.feedback: true}}
       - {name: aoanet_fusion, run: aoanet_duplex, sweep: *rules}
 
   - name: duplex_on_transformer
@@ -119,7 +113,7 @@ groups:
       - {name: transformer_duplex_xe, config: coco_transformer_duplex, settings: *xe, baseline: transformer_xe}
       - {name: transformer_duplex, init: transformer_duplex_xe, settings: *scst}
       - {name: transformer_hard, config: coco_transformer_duplex, settings: {model.duplex.hard: true}}
-      - {name: transformer_draft, config: coco_transformer_duplex, settings: {model.duplex.context: draft}}
+      - {name: transformer_target, config: coco_transformer_duplex, settings: *target}
       - {name: transformer_fusion, run: transformer_duplex, sweep: *rules}
 
   - name: beam

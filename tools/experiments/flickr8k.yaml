@@ -1,124 +1,87 @@
-# The papers' claims, tested on Flickr8k with two CPU cores; docs/results.md has the outcome. The most
-# informative groups come first. Run it from a folder that holds flickr8k/ and coco/.
+# The papers' claims, tested on Flickr8k with CPU cores; docs/results.md has the outcome. Run it from a
+# folder that holds flickr8k/.
 #
-# Compared models take equal steps, and no stage stops early. An epoch of pretraining has half the
-# steps of one of cross-entropy, since its batches are twice as large.
+# Compared models take equal steps of captioning, and no stage stops early. Pretraining comes on top.
+seeds: [0, 1, 2]
 settings:
-  regions: {preset: detr}
-  graph: {labeller: coco80}
   model: {width: 128, feedforward: 512}  # half the configs' own, to afford three seeds
   pretrain: {epochs: 0}
-  xe: {epochs: 12, lr: 0.002}
-  scst: {epochs: 0, temperature: 0.5, samples: 3}
-  runtime: {precision: bf16}
+  xe: {epochs: 14, lr: 0.002}
+  scst: {epochs: 0, temperature: 0.5}
 groups:
-  - name: headline_visrelnet
-    about: VisRelNet against the plain Transformer, which has the same decoder; and Up-Down.
+  - name: pretraining
+    about: VisRelNet with the regions of all training photos, and the captions of a tenth.
+    baseline: tenth
+    variants:
+      - name: tenth
+        config: &visrelnet flickr8k_visrelnet_transformer
+        settings: &tenth {splits.captioned: [0, 0.1], xe.epochs: 20, xe.batch_size: 16}
+      - {name: regions_mlp, config: *visrelnet, settings: &regions {pretrain.epochs: 8, xe.epochs: 0, model.blend_regions: false}}
+      - {name: regions_blend, config: *visrelnet, settings: {<<: *regions, model.blend_regions: true}}
+      - {name: tenth_mlp, config: *visrelnet, init: regions_mlp, settings: *tenth}
+      - {name: tenth_blend, config: *visrelnet, init: regions_blend, settings: *tenth}
+
+  - name: relations
+    about: VisRelNet against the plain Transformer, which has the same decoder.
     baseline: transformer
     variants:
-      - {name: transformer, config: flickr8k_transformer, seeds: [0, 1, 2]}
-      - name: visrelnet
-        config: &visrelnet flickr8k_visrelnet_transformer
-        settings: {pretrain.epochs: 4, xe.epochs: 10}
-        seeds: [0, 1, 2]
-      - name: updown
-        config: flickr8k_updown
-        settings: &recurrent {xe.lr: 0.006, model.decoder_dropout: 0.15}
+      - {name: transformer, config: flickr8k_transformer}
+      - {name: visrelnet, config: *visrelnet}
 
-  - name: headline_duplex
-    about: >
-      DUPLEX is attached to the trained Up-Down, warmed up with cross-entropy, and trained
-      self-critically. Its control takes the same extra steps. All seeds start from one Up-Down.
+  - name: graph
+    about: What the captions owe to the edges' labels, and to the boxes' names.
     variants:
-      - name: updown_more
-        init: updown
-        seeds: [0, 1, 2]
-        settings: &warm {xe.epochs: 1, xe.lr: 0.001}
-        baseline: updown
-      - name: duplex
-        init: updown
-        seeds: [0, 1, 2]
-        settings: {<<: *warm, model.duplex.enabled: true}
-        baseline: updown_more
-      - {name: updown_scst, init: updown_more, settings: &scst {scst.epochs: 8, scst.lr: 0.0004}, baseline: updown_more}
-      - {name: duplex_scst, init: duplex, settings: *scst, baseline: updown_scst}
+      - {name: visrelnet_labels, run: visrelnet, perturb: &labels {shuffle_labels: true}}
+      - {name: visrelnet_names, run: visrelnet, perturb: &names {shuffle_names: true}}
+      - {name: steerable, run: starter, data: [{captions: flickr8k/Flickr8k.token.txt, store: stores/flickr8k}]}
+      - {name: steerable_labels, run: steerable, perturb: *labels}
+      - {name: steerable_names, run: steerable, perturb: *names}
 
-  - name: fusion
-    about: DUPLEX's primary path alone, and each rule for joining the two paths.
-    baseline: updown_scst
+  - name: search
+    about: Other beam sizes; and boxes moved, with their graphs rebuilt.
     variants:
-      - {name: duplex_fusion, run: duplex_scst, sweep: &rules {search.fusion: [primary, entropy, kl]}}
-      - {name: duplex_unmasked, run: duplex_scst, search: {mask_draft: false}}
-
-  - name: draft_context
-    about: In its warm-up, DUPLEX's second path reads the greedy draft, as it does at inference.
-    baseline: updown_more
-    variants:
-      - name: duplex_draft
-        init: updown
-        settings: {<<: *warm, model.duplex: {enabled: true, context: draft}}
+      - {name: visrelnet_beam, run: visrelnet, sweep: {search.beam_size: [1, 3, 5]}}
+      - {name: visrelnet_boxes, run: visrelnet, perturb: {boxes: 0.2}}
 
   - name: branches
-    about: VisRelNet with a third of the steps, and one change at a time.
+    about: VisRelNet with its LSTM decoder, as in the paper's ablation. No side is pretrained.
     baseline: dma
     variants:
-      - {name: dma, config: *visrelnet, settings: &third {pretrain.epochs: 2, xe.epochs: 3}}
-      - {name: explicit, config: *visrelnet, settings: {xe.epochs: 4, model.encoder: explicit}}
-      - {name: implicit, config: *visrelnet, settings: {<<: *third, model.encoder: implicit}}
-      - {name: added, config: *visrelnet, settings: {<<: *third, model.mix: add}}
-      - {name: not_pretrained, config: *visrelnet, settings: {xe.epochs: 4}}
-      - {name: lstm_decoder, config: flickr8k_visrelnet_lstm, settings: {<<: [*third, *recurrent]}}
-
-  - name: duplex_on_visrelnet
-    about: The same for VisRelNet, with fewer steps.
-    variants:
-      - name: visrelnet_scst
-        init: visrelnet
+      - name: dma
+        config: flickr8k_visrelnet_lstm
+        settings: &recurrent {xe.lr: 0.006, model.decoder_dropout: 0.15}
         seeds: [0]
-        settings: &brief {xe.epochs: 1, xe.lr: 0.0005, scst.epochs: 2}
-        baseline: visrelnet
-      - name: visrelnet_duplex
-        init: visrelnet
-        seeds: [0]
-        settings: {<<: *brief, model.duplex.enabled: true}
-        baseline: visrelnet_scst
-      - {name: visrelnet_fusion, run: visrelnet_duplex, sweep: *rules, baseline: visrelnet_scst}
+      - {name: added, config: flickr8k_added, settings: *recurrent, seeds: [0]}
+      - {name: explicit, config: flickr8k_explicit, settings: *recurrent, seeds: [0]}
+      - {name: implicit, config: flickr8k_implicit, settings: *recurrent, seeds: [0]}
 
-  - name: edges
-    about: Edge labels shuffled.
+  - name: duplex
+    about: >
+      DUPLEX is attached to each seed's trained Up-Down, warmed up on its drafts, and rewarded for its
+      revisions. The control takes the same steps, and draws as many captions as both paths together.
     variants:
-      - {name: visrelnet_shuffled, run: visrelnet, perturb: {shuffle_labels: true}}
-      - {name: explicit_shuffled, run: explicit, perturb: {shuffle_labels: true}}
+      - {name: updown, config: flickr8k_updown, settings: *recurrent}
+      - {name: updown_more, init: updown, settings: &warm {xe.epochs: 1, xe.lr: 0.001}, baseline: updown}
+      - name: duplex_warm
+        init: updown
+        settings: {<<: *warm, model.duplex: &drafts {enabled: true, context: draft}}
+        baseline: updown_more
+      - name: updown_scst
+        init: updown_more
+        settings: &scst {scst.epochs: 8, scst.lr: 0.0004, scst.baseline: greedy, scst.weights.xe: 0.05, scst.samples: 6}
+        baseline: updown_more
+      - name: duplex_scst
+        init: duplex_warm
+        settings: {<<: *scst, scst.samples: 3, scst.reward_revisions: true}
+        baseline: updown_scst
+      - {name: duplex_fusion, run: duplex_scst, sweep: {search.fusion: [primary, entropy, kl]}, baseline: updown_scst}
+      - {name: duplex_second_path, run: duplex_scst, search: {alpha: 0}, baseline: updown_scst}
 
-  - name: beam
+  - name: unseen_drafts
+    about: Up-Down learns from half of the photos, and DUPLEX from its drafts of the other half, or of the same.
     variants:
-      - {name: visrelnet_beam, run: visrelnet, seeds: [0], sweep: &beams {search.beam_size: [1, 2, 3, 4, 5]}}
-      - {name: duplex_beam, run: duplex_scst, seeds: [0], sweep: *beams}
-
-  - name: boxes
-    about: Boxes moved and graphs rebuilt. The baselines read no positions, so this cannot affect them.
-    variants:
-      - {name: visrelnet_boxes, run: visrelnet, seeds: [0], sweep: &boxes {perturb.boxes: [0, 0.1, 0.2, 0.3, 0.4]}}
-      - {name: explicit_boxes, run: explicit, sweep: *boxes}
-
-  - name: noise
-    about: Features noised.
-    variants:
-      - name: updown_noise
-        run: updown_scst
-        seeds: [0]
-        sweep: &noise {perturb.features: [0, 0.1, 0.2, 0.3, 0.4, 0.5]}
-      - {name: duplex_noise, run: duplex_scst, seeds: [0], sweep: *noise}
-      - {name: visrelnet_noise, run: visrelnet, seeds: [0], sweep: *noise}
-
-  - name: transfer
-    about: Trained on Flickr8k, and scored on all the COCO photos.
-    variants:
-      - name: transformer_coco
-        run: transformer
-        data: &coco
-          - {captions: coco/captions_train.json, photos: coco/images, store: stores/coco}
-          - {captions: coco/captions_test.json, photos: coco/images, store: stores/coco}
-      - {name: visrelnet_coco, run: visrelnet, data: *coco, baseline: transformer_coco}
-      - {name: updown_coco, run: updown_scst, data: *coco}
-      - {name: duplex_coco, run: duplex_scst, data: *coco, baseline: updown_coco}
+      - {name: half, config: flickr8k_updown, settings: {<<: *recurrent, splits.captioned: [0, 0.5]}, seeds: [0]}
+      - {name: seen, init: half, settings: &seen {xe.epochs: 2, xe.lr: 0.001}, baseline: half}
+      - {name: seen_duplex, init: half, settings: {<<: *seen, model.duplex: *drafts}, baseline: seen}
+      - {name: unseen, init: half, settings: &unseen {<<: *seen, splits.captioned: [0.5, 1]}, baseline: half}
+      - {name: unseen_duplex, init: half, settings: {<<: *unseen, model.duplex: *drafts}, baseline: unseen}

@@ -162,9 +162,11 @@ class _MaskedAttention(nn.Module):
         self.query = Linear(width, width)
         self.key_value = Linear(word_width, 2 * width)
         self.null = nn.Parameter(torch.zeros(2 * width))
-        # Each head starts out looking about one word further ahead than the last.
-        offsets = torch.arange(-MAX_OFFSET, MAX_OFFSET + 1.0)
-        self.bias = nn.Parameter(2 - (offsets - torch.arange(1, heads + 1)[:, None]).abs())
+        # Half of the heads start out looking one, two, ... words ahead. The rest see all words
+        # alike, since a word that gets no attention gives no gradient towards it either.
+        offsets, ahead = torch.arange(-MAX_OFFSET, MAX_OFFSET + 1.0), torch.arange(1, heads + 1)
+        near = 2 - (offsets - ahead[:, None]).abs()
+        self.bias = nn.Parameter(near * (ahead <= heads // 2)[:, None])
 
     def project(self, words: Tensor) -> Tensor:
         key_value = self.key_value(words)

@@ -79,19 +79,21 @@ class EncoderBlock(nn.Module):
 
 
 class RegionPredictor(nn.Module):
-    """Eq. 15's predictor: a blend of the features that are shown, plus a correction.
+    """Eq. 15's predictor: an MLP on Region BERT's outputs.
 
-    Region BERT's outputs choose the blend and give the correction. They are narrower than a
-    feature, so an MLP on them alone does worse than the plain mean of the image's other regions.
+    Those are narrower than a feature, so with ``blend`` the MLP only corrects a blend of the
+    features that are shown. That predicts better, but asks less of the encoder.
     """
 
-    def __init__(self, width: int, channels: int) -> None:
+    def __init__(self, width: int, channels: int, blend: bool = True) -> None:
         super().__init__()
-        self.query_key = Linear(width, 2 * width)
+        self.query_key = Linear(width, 2 * width) if blend else None
         self.correction = _mlp(width, width, channels)
 
     def forward(self, m: Tensor, shown: Tensor, packing: Packing) -> Tensor:
         """Packed outputs ``m``, and the features that were ``shown``, to predicted features."""
+        if self.query_key is None:
+            return self.correction(m)
         query, key = packing.pad(self.query_key(m)).chunk(2, -1)
         logits = query @ key.mT / m.size(-1) ** 0.5
         if packing.mask is not None:
@@ -99,9 +101,9 @@ class RegionPredictor(nn.Module):
         return packing.pack(logits.softmax(-1) @ packing.pad(shown)) + self.correction(m)
 
 
-def task_head(task: str, width: int, channels: int) -> nn.Module:
+def task_head(task: str, width: int, channels: int, blend: bool) -> nn.Module:
     if task == "mrm":
-        return RegionPredictor(width, channels)
+        return RegionPredictor(width, channels, blend)
     if task == "ric":
         return Linear(width, channels, bias=False)  # W_q
     return _mlp(width, width, 1) if task == "mim" else _mlp(2 * width, width, 4)

@@ -57,6 +57,18 @@ def test_variants_are_trained_once_compared_and_not_done_again(tmp_path, monkeyp
     assert (folder / "results.md").read_text() == report
 
 
+def test_a_variant_that_only_pretrains_serves_others_and_has_no_row(tmp_path):
+    variants = "{name: a, config: synthetic, settings: {pretrain.epochs: 1, xe.epochs: 0}}, "
+    variants += "{name: b, init: a, settings: {xe.epochs: 1, splits.captioned: [0, 0.5]}}"
+    (file := tmp_path / "mine.yaml").write_text(
+        f"settings: {{data: [{{synthetic: 44}}], model.width: 8}}\n"
+        f"groups: [{{name: g, variants: [{variants}]}}]"
+    )
+    assert main([str(file), f"--out={tmp_path}", "--split=val"]) == 0
+    rows = json.loads((tmp_path / "val/results.json").read_text())["rows"]
+    assert {name: row["steps"] for name, row in rows.items()} == {"b": [{"pretrain": 1, "xe": 1}]}
+
+
 def test_several_seeds_can_start_from_one_model(tmp_path):
     (file := tmp_path / "mine.yaml").write_text(
         FILE.replace("init: graph", "init: graph, seeds: [1, 2]")

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels
+from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels, shuffle_names
 from captioning.experiments.summary import reached_plateau
 from captioning.metrics import bootstrap
 from captioning.metrics.scores import score_captions
 from relgraph import EDGE
+from relgraph.graph import Names, box_names
 from relgraph.labelling.spatial import SpatialLabeller
 
 
@@ -77,3 +78,20 @@ def test_shuffling_deals_the_same_labels_to_other_edges(random_graph):
     before, after = ([g[EDGE].predicate.tolist() for g in part] for part in (graphs, dealt))
     assert before != after and list(map(len, after)) == [9, 0, 20]
     assert sorted(before[0] + before[2]) == sorted(after[0] + after[2])
+
+
+def test_shuffled_names_cross_between_class_lists_and_reach_the_labeller(random_graph):
+    graphs, seen = [random_graph(boxes) for boxes in (9, 0, 20)], []
+    for number, graph in enumerate(graphs):
+        graph["box"].label = torch.arange(len(graph["box"].label))
+        graph.names = Names(tuple(f"{number}/{label}" for label in range(20)))
+
+    def labeller(graph):
+        seen.append(box_names(graph))
+        return graph
+
+    dealt = shuffle_names(lambda: (graph.clone() for graph in graphs), 0, labeller)
+    before, after = (list(map(box_names, part)) for part in (graphs, dealt))
+    assert after == seen and list(map(len, after)) == [9, 0, 20]
+    assert sorted(before[0] + before[2]) == sorted(after[0] + after[2])
+    assert {name[0] for name in after[0]} == {"0", "2"}

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -5,12 +7,16 @@ from torch import nn
 from captioning.config import CrossEntropyConfig, SearchConfig, SelfCriticalConfig
 from captioning.config.stages import JointWeights, SelfCriticalWeights
 from captioning.data.batch import collate_captions
+from captioning.data.packing import Packing
 from captioning.data.vocabulary import END, PAD, START, UNK
+from captioning.nn.decoders.duplex import Refiner
 from captioning.nn.losses import _Entropy
 from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.revision import jittered, without_dropout
 from captioning.objectives.self_critical import SelfCritical
 from captioning.search.decode import decode
+from captioning.search.sampling import sample as draw
+from captioning.search.steppers import Revision
 from relgraph import EDGE
 from relgraph.training.step import loss
 
@@ -106,7 +112,7 @@ def test_jitter_hides_the_length_and_moves_no_word():
 
 class CountFours(nn.Module):
     def forward(self, images, tokens):
-        self.tokens = tokens
+        self.before, self.tokens = getattr(self, "tokens", None), tokens
         return (tokens == 4).sum(-1).float()
 
 
@@ -141,6 +147,89 @@ def test_self_critical_equals_a_plain_loop(build, batch, graphs, collate, paths,
     values = loss(terms), (2 * rl + 3 * aux) / tokens + 5 * xe.total / xe.count
     torch.testing.assert_close(*values)
     torch.testing.assert_close(*(torch.autograd.grad(v, list(model.parameters())) for v in values))
+
+
+def revising(build, decoder="lstm", duplex=None, **settings):
+    """A model whose two paths differ, and the objective that rewards its revisions."""
+    model = build(decoder=decoder, duplex={"context": "draft", **(duplex or {})})
+    model.refiner.out.weight.data *= 20
+    config = SelfCriticalConfig(reward_revisions=True, **settings)
+    return model, SelfCritical(model, config, 4, CountFours()).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("decoder", "duplex", "baseline"),
+    [
+        ("transformer", {}, "greedy"),
+        ("updown", {"hard": True}, "mean"),
+        ("updown", {"feedback": True}, "greedy"),
+    ],
+)
+def test_rewarded_revisions_equal_a_plain_loop(build, batch, graphs, decoder, duplex, baseline):
+    model, objective = revising(
+        build, decoder, duplex, samples=3, temperature=0.5, baseline=baseline
+    )
+    terms, reward = objective(batch), objective.reward
+    second = SearchConfig(max_words=4, alpha=0)
+    plain = tokens = 0
+    for graph, draft, samples in zip(graphs, reward.before[:, 0], reward.tokens, strict=True):
+        rewards, memory = (samples == 4).sum(-1), model.encode(model.collate([graph]))
+        for sample, own in zip(samples.tolist(), rewards, strict=True):
+            beaten = (draft == 4).sum() if baseline == "greedy" else (rewards.sum() - own) / 2
+            stepper = Revision(model.decoder, model.refiner, memory, draft[None], second)
+            chosen = [token for token in sample[:4] if token != PAD]
+            for t, (last, word) in enumerate(pairwise([START, *chosen])):
+                _, hidden = stepper.hidden(torch.tensor([[last]]))
+                odds = model.decoder.logits(hidden)[0, 0].exp() ** 2
+                allowed = odds[UNK + 1 :].sum() + (t > 0) * odds[END]
+                plain -= (own - beaten) * (odds[word] / allowed).log()
+                tokens += 1
+    assert plain != 0 and terms["aux"].count == tokens
+    assert terms["revised_reward"].total == (reward.tokens == 4).sum()
+    values, weights = (terms["aux"].total, plain), list(model.refiner.parameters())
+    torch.testing.assert_close(*values, atol=1e-4, rtol=1e-4)
+    slopes = (torch.autograd.grad(value, weights) for value in values)
+    torch.testing.assert_close(*slopes, atol=1e-4, rtol=1e-4)
+
+
+def test_revisions_are_drawn_from_the_second_path_alone(build, batch):
+    model, objective = revising(build, samples=2, temperature=1e-4)
+    objective(batch)
+    drafts, revised = objective.reward.before[:, :1], objective.reward.tokens
+    memory, second = model.encode(batch.scenes), SearchConfig(max_words=4, alpha=0)
+    stepper = Revision(model.decoder, model.refiner, memory, drafts[:, 0], second)
+    best = draw(stepper, len(drafts), second, drafts.device, greedy=True).tokens
+    assert revised.equal(best.expand_as(revised)) and not best.equal(drafts)
+
+
+@pytest.mark.slow
+def test_the_reward_alone_teaches_the_second_path_to_beat_the_draft(build, batch):
+    model, objective = revising(build, baseline="greedy")
+    model.decoder.output.weight.data *= 5
+    optimizer = torch.optim.Adam(model.refiner.parameters(), 0.02)
+    for _ in range(25):
+        optimizer.zero_grad()
+        terms = objective(batch)
+        terms["aux"].total.backward()
+        optimizer.step()
+    first, second = (terms[name].total / terms[name].count for name in ("reward", "revised_reward"))
+    assert second > 3 > first
+
+
+@pytest.mark.slow
+def test_the_second_path_learns_from_a_word_far_ahead():
+    words, packing = nn.Embedding(14, 32).requires_grad_(False), Packing((64, 1, 1))
+    refiner, output = Refiner(32, 32, 4, True, False, False, 0), nn.Linear(32, 14)
+    optimizer = torch.optim.Adam([*refiner.parameters(), *output.parameters()], 0.005)
+    for _ in range(150):
+        draft = torch.randint(4, 14, (64, 1, 9))
+        hidden, _ = refiner(torch.zeros(64, 32), packing, refiner.read(draft, words))
+        logits, last = output(hidden), draft[:, 0, -1]
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits, last).backward()
+        optimizer.step()
+    assert (logits.argmax(-1) == last).float().mean() > 0.9
 
 
 @pytest.mark.slow

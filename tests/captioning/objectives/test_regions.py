@@ -74,6 +74,14 @@ def test_masked_regions_and_contrast(build, scenes, monkeypatch):
     assert terms["mrm"].count == masked.sum() > zeroed.sum() > 0
 
 
+def test_without_the_blend_only_the_encoder_tells_a_masked_region(build, scenes):
+    rows = torch.randn(len(scenes.x), 16)
+    for blend in (True, False):
+        head = build(tasks=TASKS, blend_regions=blend).heads["mrm"]
+        first, second = (head(rows, torch.randn(scenes.x.shape), scenes.packing) for _ in range(2))
+        assert first.equal(second) != blend
+
+
 def test_order_consistency(build, graphs, scenes):
     heads, terms, encode = run(build, scenes, "ord")
     total = 0
