@@ -95,14 +95,14 @@ def _few_for(few: CaptionConfig, out: Path) -> CaptionConfig:
 def _duplex_for(config: CaptionConfig, out: Path, flags: Sequence[str]) -> CaptionConfig:
     """Before the shipped DUPLEX configs rewarded revisions, these three settings were unset."""
     begun = _resumed(out)
-    if not begun or begun.scst.reward_revisions or not begun.model.duplex.enabled:
+    if not begun or begun.scst.reward_revisions:
         return config
-    log.info("%s began without scst.reward_revisions, and keeps its DUPLEX settings", out)
     kept = {
         "model.duplex.context": begun.model.duplex.context,
         "scst.baseline": begun.scst.baseline,
         "scst.reward_revisions": False,
     }
+    log.warning("%s began without rewarded revisions, and keeps %s", out, " ".join(as_flags(kept)))
     return override(config, [*as_flags(kept), *flags])
 
 

@@ -107,7 +107,7 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         torch.manual_seed(config.seed)
         model = TrainedModel(run, config)
         tunable = (recipe.backbone, recipe.grid) == (RegionConfig.backbone, RegionConfig.grid)
-        _warn_if_few(len(training), config, tunable)
+        _warn_if_few(sum(bool(e.image.captions) for e in training), config, tunable)
         model.network.encoder.standardize.fit(sample_features(training, config.model.cells))
         start_at_word_frequencies(model, training)
         if not run.has_trained:

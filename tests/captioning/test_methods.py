@@ -111,8 +111,9 @@ def test_duplex_is_attached_to_a_trained_run(train_on, caption):
     assert len({found[0][0]["score"] for found in best}) == len(fusions)
 
 
-@pytest.mark.parametrize("flags", [[], ["--model.duplex.context=draft"]])
+@pytest.mark.parametrize("flags", [[], ["--model.duplex.enabled=false"]])
 def test_a_run_of_the_released_duplex_config_resumes_as_it_began(cli, tmp_path, interrupt, flags):
+    attached = not flags
     released = {"model": {"duplex": {"enabled": True}}, "scst": {"weights": {"xe": 0.05}}}
     (file := tmp_path / "released.yaml").write_text(
         json.dumps({"base": "flickr8k_updown"} | released)
@@ -129,7 +130,7 @@ def test_a_run_of_the_released_duplex_config_resumes_as_it_began(cli, tmp_path, 
     last = [read_log(run)[-1] for run in (old, new)]
     assert [(e["stage"], "revised_reward" in e["loss"]) for e in last] == [
         ("scst", False),
-        ("scst", True),
+        ("scst", attached),
     ]
 
 
@@ -156,6 +157,20 @@ def test_a_share_of_the_captions_leaves_every_image_to_pretraining(cli, root, tm
             "captioning", "train", *flags, f"--splits.captioned={shares}", "--out", out, status=1
         )
         assert "two rising shares" in printed.err
+
+
+def test_a_pretrained_start_brings_no_word_frequencies_from_its_captions(cli, root, tmp_path):
+    flags = ["train", "--config", root / "config.yaml", "--scst.epochs=0"]
+    cli("captioning", *flags, "--xe.epochs=0", "--out", tmp_path / "regions")
+    flags += ["--pretrain.epochs=0", "--xe.epochs=1", "--xe.lr=1e-9", "--splits.captioned=[0,0.2]"]
+    cli("captioning", *flags, "--out", tmp_path / "fresh")
+    cli("captioning", *flags, "--init", tmp_path / "regions", "--out", tmp_path / "started")
+    regions, fresh, started = (
+        Run(tmp_path / name, "captioning").read_weights()
+        for name in ("regions", "fresh", "started")
+    )
+    for name, like in ("decoder.output.bias", fresh), ("encoder.implicit.feature.weight", regions):
+        assert started[name].allclose(like[name], atol=1e-6)
 
 
 def test_a_queue_is_named_along_its_edges_and_its_last_thing_decides_the_verb(tmp_path):

@@ -181,6 +181,7 @@ def _config(case: Case, **settings: object) -> CaptionConfig:
         "runtime.compile": case.compile,
         "search.compile": case.compile,
         "scst.baseline": "mean",
+        "model.duplex.context": "target",  # as the release's config has it
         "scst.samples": workload.SAMPLES,
         "search.beam_size": workload.BEAM,
         "search.max_words": MAX_WORDS,

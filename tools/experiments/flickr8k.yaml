@@ -81,7 +81,7 @@ groups:
     about: Up-Down learns from half of the photos, and DUPLEX from its drafts of the other half, or of the same.
     variants:
       - {name: half, config: flickr8k_updown, settings: {<<: *recurrent, splits.captioned: [0, 0.5]}, seeds: [0]}
-      - {name: seen, init: half, settings: &seen {xe.epochs: 2, xe.lr: 0.001}, baseline: half}
+      - {name: seen, init: half, settings: &seen {xe.epochs: 1, xe.batch_size: 16, xe.lr: 0.001}, baseline: half}
       - {name: seen_duplex, init: half, settings: {<<: *seen, model.duplex: *drafts}, baseline: seen}
       - {name: unseen, init: half, settings: &unseen {<<: *seen, splits.captioned: [0.5, 1]}, baseline: half}
       - {name: unseen_duplex, init: half, settings: {<<: *unseen, model.duplex: *drafts}, baseline: unseen}
