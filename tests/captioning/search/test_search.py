@@ -237,7 +237,7 @@ def test_every_decoder_says_required_phrases_also_in_an_ensemble(build, batch, d
 
 def test_duplex_settings_reach_the_search(build, batch):
     model = build(decoder="lstm", duplex={})
-    model.refiner.out.weight.data *= 50
+    model.refiner.out.weight.data *= 200  # by KL, paths that are alike fuse to the primary one
 
     def scores(**settings):
         return decode([(model, batch.scenes)], SearchConfig(max_words=4, **settings)).scores
