@@ -1,5 +1,5 @@
-# The papers' claims, tested on Flickr8k with CPU cores; docs/results.md has the outcome. Run it from a
-# folder that holds flickr8k/.
+# The papers' claims, tested on Flickr8k with CPU cores; docs/results.md has the outcome of the groups
+# that have been run. Run it from a folder that holds flickr8k/.
 #
 # Compared models take equal steps of captioning, and no stage stops early. Pretraining comes on top.
 seeds: [0, 1, 2]
