@@ -52,8 +52,8 @@ class Captioner:
 
     @property
     def words(self) -> list[str]:
-        """The word for each of the network's logits."""
-        return [*SPECIAL, *self._model.vocabulary.words]
+        """The word for each of the network's logits; of a language model, the sub-word token."""
+        return [*SPECIAL, *self._model.tokens.words]
 
     def batch(
         self, photos: Sequence[Photo | HeteroData], captions: Sequence[Sequence[str]]
@@ -62,7 +62,7 @@ class Captioner:
         lists = all(own and not isinstance(own, str) for own in captions)
         if not (lists and 0 < len(photos) == len(captions)):
             raise InputError("batch takes a list of photos, and for each a list of its captions")
-        encode, most = self._model.vocabulary.encode, self._model.config.text.max_words
+        encode, most = self._model.tokens.encode, self._model.config.text.max_words
         tokens = [[encode(tokenize(text), most) for text in own] for own in captions]
         scenes = self.network.collate([self._graph(photo) for photo in photos])
         batch = CaptionBatch(scenes, collate_captions(tokens), torch.arange(len(photos)))

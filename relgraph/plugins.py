@@ -35,11 +35,19 @@ class Registry:
 
     A builder's arguments without a default are supplied by the toolkit, by name. Those with a
     default are its own settings. The ``built_in`` names are known before their code is imported,
-    so a config can be checked without PyTorch.
+    so a config can be checked without PyTorch. ``shipped`` plug-ins come with the toolkit: it maps
+    each name to the module that registers it, which is imported when the part is first needed.
     """
 
-    def __init__(self, kind: str, built_in: Collection[str], taken: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        kind: str,
+        built_in: Collection[str],
+        taken: Collection[str] = (),
+        shipped: Mapping[str, str] | None = None,
+    ) -> None:
         self.kind, self.built_in, self._taken = kind, tuple(built_in), taken
+        self.shipped = dict(shipped or {})
         self._builders: dict[str, Callable[..., Any]] = {}
 
     def register(self, name: str) -> Callable[[Builder], Builder]:
@@ -48,7 +56,8 @@ class Registry:
 
         def add(builder: Builder) -> Builder:
             old = self._builders.get(name, builder)  # a notebook's cell may be run again
-            if name in self._taken or _identity(old) != _identity(builder):
+            foreign = name in self.shipped and builder.__module__ != self.shipped[name]
+            if foreign or name in self._taken or _identity(old) != _identity(builder):
                 raise InputError(f"the {self.kind} name {name} is taken; choose another")
             self._builders[name] = builder
             _origins.setdefault(f"{self.kind} {name}", _origin(builder.__module__))
@@ -57,7 +66,7 @@ class Registry:
         return add
 
     def require(self, name: str) -> None:
-        known = list(dict.fromkeys([*self.built_in, *self._builders]))
+        known = list(dict.fromkeys([*self.built_in, *self.shipped, *self._builders]))
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, n=1)
             raise InputError(
@@ -86,11 +95,14 @@ class Registry:
 
     def origins(self, names: Collection[str]) -> dict[str, str]:
         """The file or module that each plug-in among ``names`` came from."""
-        keys = (f"{self.kind} {name}" for name in names if name not in self.built_in)
+        ours = (*self.built_in, *self.shipped)
+        keys = (f"{self.kind} {name}" for name in names if name not in ours)
         return {key: _origins[key] for key in keys}
 
     def _settings(self, name: str, given: Settings) -> Settings:
         self.require(name)
+        if name in self.shipped:
+            import_module(self.shipped[name])
         own = {} if name in self.built_in else _own_settings(self._builders[name])
         if strangers := [key for key in given if key not in own]:
             has = f"it has {', '.join(own)}" if own else "it has none of its own"

@@ -25,6 +25,7 @@ TASKS = (*STEPS, "reward", "explicit", "memory", "loader", "photo")
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_MMAP_THRESHOLD_": "4000000000"}
 PEER_FILES = ("captioning/models/AoAModel.py", "cider/pyciderevalcap")
 PEER_PACKAGES = ("six", "yacs")
+NEWER = ("gcn_lstm", "m2")  # than the first release
 QUICK_TURNS, PHOTO_TURNS = 21, 12
 
 
@@ -62,7 +63,7 @@ class Benchmark:
         """Ours in each precision, and all that it is compared with, take turns."""
         options = self.options
         cases = {(p, ""): replace(case, precision=p) for p in precisions}
-        if options.before:
+        if options.before and _existed(case.model, options.before):
             cases |= {
                 (p, "before_"): replace(own, before=options.before) for (p, _), own in cases.items()
             }
@@ -124,6 +125,10 @@ class Benchmark:
         ours, vlm = measure([case, replace(case, model="vlm")], self.clock)
         times = {"seconds_per_photo": ours.seconds, "vlm_seconds_per_photo": vlm.seconds}
         return _row(case, model=None, **times, share=ours.seconds / vlm.seconds, **ours.notes)
+
+
+def _existed(model: str, checkout: Path) -> bool:
+    return model not in NEWER or (checkout / f"captioning/configs/coco_{model}.yaml").exists()
 
 
 def _row(case: Case, **values: object) -> Row:

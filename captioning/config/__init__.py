@@ -1,7 +1,7 @@
 """The config of a captioner, and the list of tasks."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from captioning.config.data import CaptionSet, GraphConfig, Split, SteeringConfig, TaskConfig
 from captioning.config.model import (
@@ -16,7 +16,12 @@ from captioning.config.model import (
 )
 from captioning.config.retrieval import RetrievalConfig
 from captioning.config.search import SearchConfig
-from captioning.config.stages import CrossEntropyConfig, PretrainConfig, SelfCriticalConfig
+from captioning.config.stages import (
+    CrossEntropyConfig,
+    PretrainConfig,
+    SelfCriticalConfig,
+    SentencesConfig,
+)
 from relgraph.errors import InputError
 from relgraph.training.config import RuntimeConfig
 
@@ -30,8 +35,11 @@ __all__ = [
     "PretrainConfig",
     "SearchConfig",
     "SelfCriticalConfig",
+    "SentencesConfig",
     "Split",
 ]
+
+STAGES = ("pretrain", "sentences", "xe", "scst")
 
 
 @dataclass
@@ -46,6 +54,7 @@ class CaptionConfig(TaskConfig):
     scst: SelfCriticalConfig = field(default_factory=SelfCriticalConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     steering: SteeringConfig = field(default_factory=SteeringConfig)
+    sentences: SentencesConfig = field(default_factory=SentencesConfig)
 
     def __post_init__(self) -> None:
         if not self.stages:
@@ -54,10 +63,15 @@ class CaptionConfig(TaskConfig):
             raise InputError("steering.text needs --model.steering true, and VisRelNet's Gated GCN")
 
     @property
-    def stages(self) -> dict[str, PretrainConfig | CrossEntropyConfig | SelfCriticalConfig]:
-        """The stages that run, in order."""
-        names = ["pretrain"] * pretrains(self.model) + ["xe", "scst"]
+    def stages(self) -> dict[str, Any]:
+        """The settings of the stages that run, in order."""
+        names = [name for name in STAGES if name != "pretrain" or pretrains(self.model)]
         return {name: getattr(self, name) for name in names if getattr(self, name).epochs}
+
+    @property
+    def learns_to_caption(self) -> bool:
+        """The stages before these two only prepare a model."""
+        return bool(self.xe.epochs or self.scst.epochs)
 
     @property
     def reads_edges(self) -> bool:
@@ -67,7 +81,8 @@ class CaptionConfig(TaskConfig):
     @property
     def region_tasks(self) -> list[str]:
         """Region BERT's tasks that have a weight in any stage, and so need a head."""
-        tasks = {task for stage in self.stages.values() for task in stage.weights.region_tasks}
+        with_regions = (stage for name, stage in self.stages.items() if name != "sentences")
+        tasks = {task for stage in with_regions for task in stage.weights.region_tasks}
         return sorted(tasks) if pretrains(self.model) else []
 
     @property

@@ -4,14 +4,19 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from relgraph.errors import InputError, require_positive, require_share
-from relgraph.plugins import Registry, Table
+from relgraph.plugins import Registry, Settings, Table
 
 EncoderName = Literal["visrelnet", "explicit", "implicit", "linear", "aoa", "transformer"]
 DecoderName = Literal["transformer", "lstm", "gru", "updown", "att2all", "aoa"]
 
 # The tables of parts. Importing `captioning.nn` gives the built-in names their code.
-ENCODERS = Registry("encoder", get_args(EncoderName))
-DECODERS = Registry("decoder", get_args(DecoderName))
+_MODELS = {name: f"captioning.models.{name}" for name in ("gcn_lstm", "m2", "sgae", "lm")}
+ENCODERS = Registry(
+    "encoder", get_args(EncoderName), shipped={n: _MODELS[n] for n in ("gcn_lstm", "m2", "sgae")}
+)
+DECODERS = Registry(
+    "decoder", get_args(DecoderName), shipped={n: _MODELS[n] for n in ("gcn_lstm", "m2", "lm")}
+)
 LOSSES = Registry(
     "loss",
     ("lap", "con", "gate_entropy", "gate_l2"),
@@ -51,9 +56,9 @@ class ModelConfig:
     """The ``model`` section of a captioner's config."""
 
     encoder: EncoderName | str = "visrelnet"
-    """Both of VisRelNet's branches, one of them, a baseline's encoder, or a plug-in's."""
+    """VisRelNet, one of its branches, a baseline, `gcn_lstm`, `m2`, `sgae` or a plug-in."""
     decoder: DecoderName | str = "transformer"
-    """Any decoder goes with any encoder."""
+    """Any decoder goes with any encoder. There are also `gcn_lstm`, `m2`, `lm` and plug-ins."""
     mix: Literal["dma", "add"] = "dma"
     """How the summaries of two branches are joined."""
     width: int = 256
@@ -69,7 +74,7 @@ class ModelConfig:
     gcn_layers: int = 1
     """Layers of the explicit branch, the Gated GCN."""
     bert_layers: int = 1
-    """Layers of the implicit branch, Region BERT, or of the `aoa` or `transformer` encoder."""
+    """Layers of Region BERT, the implicit branch, or of an `aoa`, `transformer` or `m2` encoder."""
     decoder_layers: int = 2
     """Layers of the Transformer decoder."""
     dropout: float = 0.1
@@ -84,9 +89,9 @@ class ModelConfig:
     grounding: bool = False
     """Favour the words that SigLIP's text encoder matches with the regions."""
     encoders: Table = field(default_factory=dict)
-    """The settings of plug-in encoders, under each one's name."""
+    """The settings of plug-in encoders, and of `m2` and `sgae`, under each one's name."""
     decoders: Table = field(default_factory=dict)
-    """The same for plug-in decoders."""
+    """The same for plug-in decoders, `gcn_lstm` and `lm`."""
     losses: Table = field(default_factory=dict)
     """The same for plug-in losses. Their weights belong to the stages."""
     steering: bool = False
@@ -108,8 +113,8 @@ class ModelConfig:
 
 
 def reads_names(config: ModelConfig) -> bool:
-    """Whether batches must hold the whole graph. The built-in encoders need less of it."""
-    return config.encoder not in ENCODERS.built_in
+    """Whether batches must hold the whole graph. The built-in encoders and M² need less of it."""
+    return config.encoder not in (*ENCODERS.built_in, "m2")
 
 
 def has_gcn(config: ModelConfig) -> bool:
@@ -118,4 +123,11 @@ def has_gcn(config: ModelConfig) -> bool:
 
 def pretrains(config: ModelConfig) -> bool:
     """Whether the self-supervised tasks have something to train: Region BERT, or a plug-in."""
-    return config.encoder in ("visrelnet", "implicit") or config.encoder not in ENCODERS.built_in
+    ours = (*ENCODERS.built_in, *ENCODERS.shipped)
+    return config.encoder in ("visrelnet", "implicit") or config.encoder not in ours
+
+
+def pretrained_parts(config: ModelConfig) -> list[Settings]:
+    """The settings of each part that names a Hugging Face model, as ``pretrained``."""
+    tables = (config.encoders, config.decoders, config.losses)
+    return [own for t in tables for own in t.values() if isinstance(own.get("pretrained"), str)]

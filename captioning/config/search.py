@@ -40,11 +40,16 @@ class SearchConfig:
     """DUPLEX: hide the draft's word at the step being decoded."""
     compile: bool = False
     """Run each word's step through `torch.compile`; on a GPU, replay it as a CUDA graph."""
+    groups: int = 1
+    """Diverse beam search: split the beam into this many groups, which give `n_best` in turn."""
+    diversity: float = 1.0
+    """What a group pays for a word, for each beam of an earlier group that has just chosen it."""
 
     def __post_init__(self) -> None:
         require_positive(self, "beam_size", "n_best", "min_words", "max_words", "repeat_ngram")
         require_positive(self, "repeat_penalty", "temperature", "top_k", "top_p")
-        require_positive(self, "length_penalty", or_zero=True)
+        require_positive(self, "length_penalty", "diversity", or_zero=True)
+        require_positive(self, "groups")
         require_share(self, "top_p", "alpha")
         if self.min_words > self.max_words:
             raise InputError(f"min_words ({self.min_words}) is above max_words ({self.max_words})")
@@ -53,5 +58,11 @@ class SearchConfig:
             raise InputError(f"n_best ({self.n_best}) needs sampling, or a beam_size as large")
         if self.method != "sample" and (self.temperature, self.top_k, self.top_p) != (1, None, 1):
             raise InputError("temperature, top_k and top_p need --search.method sample")
+        if self.method != "beam" and self.groups > 1:
+            raise InputError(f"groups need --search.method beam, not {self.method}")
+        if self.beam_size % self.groups:
+            raise InputError(
+                f"beam_size ({self.beam_size}) must be a multiple of groups ({self.groups})"
+            )
         if self.repeat_penalty and not self.repeat_ngram:
             raise InputError("repeat_penalty needs --search.repeat_ngram")

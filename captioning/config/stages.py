@@ -1,4 +1,4 @@
-"""The settings of a captioner's three training stages."""
+"""The settings of a captioner's training stages."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -89,6 +89,18 @@ class PretrainConfig(StageConfig):
         super().__post_init__()
         if self.epochs and not self.weights.region_tasks:
             raise InputError("pretraining needs a task with a weight above 0")
+
+
+@dataclass
+class SentencesConfig(StageConfig):
+    """Rebuilding sentences from their graphs, without photos. A batch counts sentences."""
+
+    epochs: int = 0
+    batch_size: int = 160
+    lr: float = 1e-3
+    label_smoothing: float = 0.1
+    text: list[str] = field(default_factory=list)
+    """Files of further sentences, one a line, beside the training captions."""
 
 
 @dataclass

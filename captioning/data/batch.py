@@ -32,6 +32,7 @@ class Details(Movable):
     edge_score: Tensor
     name: list[str]
     names: Names
+    edge_packing: Packing
 
 
 @dataclass
@@ -85,6 +86,7 @@ class SceneBatch(Movable):
         box, 2 a cell), the detector's ``score``, and a ``name``, which is a string. ``label`` and
         ``attributes`` number the run's ``names``; 0 is none, or one that training did not have.
         Edges run from subject to object, and have ``edge_index``, ``predicate`` and ``edge_score``.
+        ``edge_packing`` pads their rows image by image, as :attr:`packing` does the nodes'.
         """
         if self._details is None:
             raise InputError("only the batches of a plug-in encoder hold the whole graph")
@@ -92,6 +94,21 @@ class SceneBatch(Movable):
         graph.update(vars(self._details))
         graph.xyxy = graph.xyxy * self.pos.any(-1, keepdim=True)  # pretraining hides some places
         return graph
+
+
+@dataclass
+class SentenceGraphs(Movable):
+    """The graphs that sentences state, in the run's words; 0 is padding.
+
+    Each sentence's first node is blank, so that none is without one.
+    """
+
+    name: Tensor  # [nodes, words]
+    attributes: Tensor  # [nodes, most attributes]; each is one word
+    edge_index: Tensor  # [2, relations], from subject to object
+    predicate: Tensor  # [relations, words]
+    packing: Packing  # nodes to [sentences, most nodes]
+    edge_packing: Packing  # relations to [sentences, most relations]
 
 
 @dataclass
@@ -158,6 +175,11 @@ def collate_scenes(
     forward = torch.cat([e.direction for e in edges]) == Direction.FORWARD
     if not forward.all():  # a user's graph may have been through AddDirections
         pairs, labels = pairs[:, forward], labels[forward]
+    details = None
+    if names:
+        per_image = torch.bincount(owner[pairs[0]], minlength=len(graphs))
+        scores = torch.cat([e.score for e in edges])[forward]
+        details = _collate_details(graphs, cells, names, scores, Packing.of_lengths(per_image))
     return SceneBatch(
         torch.cat(x),
         torch.cat(pos),
@@ -166,15 +188,13 @@ def collate_scenes(
         torch.tensor(boxes),
         pairs,
         labels,
-        Packing.from_mask(length_mask(sizes)),
-        _collate_details(graphs, cells, names, torch.cat([e.score for e in edges])[forward])
-        if names
-        else None,
+        Packing.of_lengths(sizes),
+        details,
     )
 
 
 def _collate_details(
-    graphs: Sequence[HeteroData], cells: bool, names: Names, edge_score: Tensor
+    graphs: Sequence[HeteroData], cells: bool, names: Names, edge_score: Tensor, edges: Packing
 ) -> Details:
     xyxy, kinds, scores, called, words = [], [], [], [], []
     for graph in graphs:
@@ -193,7 +213,9 @@ def _collate_details(
         [adjectives.get(w, 0) for w in own] + [0] * (MAX_ATTRIBUTES - len(own)) for own in words
     ]
     kind, label, attributes, score = map(torch.tensor, (kinds, labels, table, scores))
-    return Details(torch.cat(xyxy), kind, label, attributes, score, edge_score, called, names)
+    return Details(
+        torch.cat(xyxy), kind, label, attributes, score, edge_score, called, names, edges
+    )
 
 
 def collate_captions(captions: Sequence[Sequence[Sequence[int]]]) -> Captions:

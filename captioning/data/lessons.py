@@ -73,7 +73,7 @@ def read_lines(paths: Sequence[str]) -> list[str]:
     lines = []
     for path in paths:
         if not (own := [line for line in read_text(Path(path)).splitlines() if line.strip()]):
-            raise InputError(f"{path}: has no captions; steering.text takes one a line")
+            raise InputError(f"{path}: has no captions; a file of text has one a line")
         lines += own
     return lines
 

@@ -9,7 +9,7 @@ from torch_geometric.data import HeteroData
 
 from captioning.data.batch import PLACES, WHOLE_IMAGE, GraphWords, SceneBatch
 from captioning.data.english import Words, is_plural, name_and_attributes, noun_phrases
-from captioning.data.packing import Packing, length_mask
+from captioning.data.packing import Packing
 from captioning.data.tokenizer import tokenize
 from captioning.data.vocabulary import PAD, SLOTS, UNK, Vocabulary
 from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words
@@ -206,10 +206,10 @@ def collate_outlines(
         torch.tensor([len(outline.things) for outline in outlines]),
         torch.tensor(pairs, dtype=torch.long).view(-1, 2).t().contiguous(),
         torch.arange(len(pairs)),
-        Packing.from_mask(length_mask(sizes)),
+        Packing.of_lengths(sizes),
         _words=GraphWords(
             *(token, leader, place, role * len(marks) + owner, torch.stack(ends_of)),
-            Packing.from_mask(length_mask(torch.tensor(lengths))),
+            Packing.of_lengths(torch.tensor(lengths)),
             torch.tensor(marks, dtype=torch.float32),
             torch.tensor(strengths, dtype=torch.float32).view(-1, 2),
             any(mark[0] for mark in marks),

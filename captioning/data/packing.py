@@ -25,6 +25,10 @@ class Packing(Movable):
         shape = tuple(mask.shape)
         return Packing(shape) if len(index) == mask.numel() else Packing(shape, index, mask)
 
+    @staticmethod
+    def of_lengths(lengths: Tensor) -> "Packing":
+        return Packing.from_mask(length_mask(lengths))
+
     def pad(self, rows: Tensor) -> Tensor:
         """``[rows, d]`` to ``[*shape, d]``, with zeros for padding."""
         if self.index is not None:
@@ -61,6 +65,7 @@ class Sequences(Movable):
     position: Tensor  # [rows]; its step
     by_step: Tensor  # [rows]; the rows step by step, and within a step the longest caption first
     alive: tuple[int, ...]  # the number of rows in each step
+    by_image: Packing | None = None  # to [images, most tokens], an image's captions in one row
 
     @classmethod
     def from_lengths(cls, lengths: Tensor) -> "Sequences":
@@ -69,7 +74,8 @@ class Sequences(Movable):
         rank = lengths.flatten().argsort(descending=True, stable=True).argsort()
         by_step = (position * len(rank) + rank[caption]).argsort()
         alive = tuple(position.bincount().tolist())
-        return cls(Packing.from_mask(mask), caption, position, by_step, alive)
+        by_image = Packing.of_lengths(lengths.sum(-1))
+        return cls(Packing.from_mask(mask), caption, position, by_step, alive, by_image)
 
 
 def length_mask(lengths: Tensor) -> Tensor:

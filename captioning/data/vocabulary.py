@@ -38,10 +38,16 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(SPECIAL) + len(self.words)
 
+    def tokens(self, words: Sequence[str]) -> list[int]:
+        return [self.numbers.get(word, UNK) for word in words]
+
     def encode(self, words: Sequence[str], max_words: int) -> list[int]:
         """The tokens to predict. A caption that is cut gets no end token, since it did not end."""
-        tokens = [self.numbers.get(word, UNK) for word in words[:max_words]]
+        tokens = self.tokens(words[:max_words])
         return tokens if len(words) > max_words else [*tokens, END]
 
+    def spell(self, tokens: Iterable[int]) -> list[str]:
+        return [self.words[token - len(SPECIAL)] for token in tokens if token > UNK]
+
     def decode(self, tokens: Iterable[int]) -> str:
-        return detokenize(self.words[token - len(SPECIAL)] for token in tokens if token > UNK)
+        return detokenize(self.spell(tokens))

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from captioning.config import CaptionConfig
+from captioning.config import STAGES, CaptionConfig
 from captioning.training.train import train
 from relgraph.files import read_json, write_json
 from relgraph.settings import as_dict, flatten, load_config
@@ -61,7 +61,7 @@ class Training:
     @cached_property
     def _effective(self) -> CaptionConfig:
         """The config without the settings of stages that do not run."""
-        idle = {"pretrain", "xe", "scst"} - self.config.stages.keys()
+        idle = set(STAGES) - self.config.stages.keys()
         blank = {stage: type(getattr(self.config, stage))(epochs=0) for stage in idle}
         return replace(self.config, **blank).settled()
 

@@ -7,13 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from captioning.config import CaptionConfig, CaptionSet, SearchConfig
+from captioning.config import STAGES, CaptionConfig, CaptionSet, SearchConfig
 from captioning.experiments.models import Existing, Model, Training
 from captioning.runs.location import STARTER
 from relgraph.errors import InputError, require_share
 from relgraph.settings import as_flags, find_config, flatten, load_config, override, unknown
 
-_NO_EPOCHS = {"pretrain.epochs": 0, "xe.epochs": 0, "scst.epochs": 0}
+_NO_EPOCHS = {f"{stage}.epochs": 0 for stage in STAGES}
 
 
 def require_plain(name: str) -> None:
@@ -183,7 +183,7 @@ class Plan:
             source = self.rows.get(one.run or "")
             models = self._models[one.name] = self._scored(one) if one.run else self._trained(one)
             config = next(iter(models.values())).config
-            if not one.run and config.stages.keys() == {"pretrain"}:
+            if not one.run and not config.learns_to_caption:
                 continue  # it has no captions to score, and is trained once another starts from it
             start = source.trial if source else Trial(config.search)
             trial = Trial(

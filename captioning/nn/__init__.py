@@ -1,14 +1,17 @@
 """A captioner's network, its layers, and what it takes to plug in parts of your own."""
 
 from captioning.config.model import ModelConfig
-from captioning.data.batch import CaptionBatch, Captions, SceneBatch
+from captioning.data.batch import CaptionBatch, Captions, SceneBatch, SentenceGraphs
 from captioning.data.packing import Packing, Sequences
+from captioning.data.pieces import Pieces
 from captioning.nn import losses  # noqa: F401  # this and the like register the built-in parts
-from captioning.nn.decoders import Decoder, aoa, att2all, transformer, two_cell  # noqa: F401
+from captioning.nn.decoders import Decoder, aoa, att2all  # noqa: F401
 from captioning.nn.decoders.prefix import PrefixDecoder
+from captioning.nn.decoders.transformer import TransformerDecoder
+from captioning.nn.decoders.two_cell import TwoCellDecoder
 from captioning.nn.encoders import Encoder, plain, visrelnet  # noqa: F401
 from captioning.nn.encoders.region_bert import RegionBERT
-from captioning.nn.layers.attention import DynamicMixtureAttention
+from captioning.nn.layers.attention import DynamicMixtureAttention, RegionAttention
 from captioning.nn.layers.memory import Memory
 from captioning.nn.model import (
     CaptionModel,
@@ -17,6 +20,7 @@ from captioning.nn.model import (
     register_decoder,
     register_encoder,
     register_loss,
+    store_only_trained,
 )
 
 __all__ = [
@@ -31,11 +35,17 @@ __all__ = [
     "ModelConfig",
     "Output",
     "Packing",
+    "Pieces",
     "PrefixDecoder",
+    "RegionAttention",
     "RegionBERT",
     "SceneBatch",
+    "SentenceGraphs",
     "Sequences",
+    "TransformerDecoder",
+    "TwoCellDecoder",
     "register_decoder",
     "register_encoder",
     "register_loss",
+    "store_only_trained",
 ]

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,6 +42,8 @@ class Output:
     memory: Memory
     """The encoder's output."""
     trace: Trace | None = None
+    members: Sequence[Tensor] = ()
+    """The logits of each decoder that was fused into ``logits``; most models have one."""
 
 
 class CaptionModel(nn.Module):
@@ -52,7 +56,7 @@ class CaptionModel(nn.Module):
         words: The size of the vocabulary, with its four special tokens.
         region_tasks: The self-supervised tasks that need a head.
         names: The classes and attributes that a plug-in encoder's batches are numbered by.
-        vocabulary: With ``config.steering``, what a graph's words are numbered by.
+        vocabulary: The run's words, which steering needs, and grounding with sub-word tokens.
     """
 
     def __init__(
@@ -78,6 +82,11 @@ class CaptionModel(nn.Module):
         self.decoder: Decoder = DECODERS.build(
             config.decoder, for_decoder, config.decoders, Decoder
         )
+        if (pieces := self.decoder.pieces) and config.steering:
+            raise InputError(
+                f"steering copies whole words, and the decoder {config.decoder} writes pieces of "
+                "them; set --model.steering false"
+            )
         if config.steering:  # only now is the size of the decoder's words known
             self.encoder = SteerableEncoder(config, channels, self.decoder.embedding.embedding_dim)
             self.decoder.pointer = Pointer(self.decoder.width)
@@ -87,7 +96,10 @@ class CaptionModel(nn.Module):
         )
         if config.grounding:
             self.encoder.matcher = WordMatcher(words, channels)
+            if pieces and vocabulary:
+                self.encoder.matcher.spell_with(pieces, vocabulary)
             self.decoder.grounding = MatchTrust(self.decoder.width)
+        sizes |= {"words": len(pieces)} if pieces else {}
         losses = (*LOSSES.built_in, *config.losses)
         self.losses: Any = nn.ModuleDict(
             {n: LOSSES.build(n, sizes, config.losses, Loss) for n in losses}
@@ -124,11 +136,13 @@ class CaptionModel(nn.Module):
 
         Pass ``memory`` if the scenes are encoded already.
         """
-        memory = memory or self.encode(batch.scenes)
-        captions, read = in_even_rows(batch.captions, memory)
-        hidden = self.decoder(captions.inputs, captions.sequences, read, trace)
-        logits = self.decoder.scores(hidden, captions.sequences.packing, read)
-        return Output(logits, hidden, batch.captions, memory, trace)
+        return self._predict(batch.captions, memory or self.encode(batch.scenes), trace)
+
+    def _predict(self, captions: Captions, memory: Memory, trace: Trace | None = None) -> Output:
+        even, read = in_even_rows(captions, memory)
+        hidden = self.decoder(even.inputs, even.sequences, read, trace)
+        members = self.decoder._member_scores(hidden, even.sequences.packing, read)
+        return Output(self.decoder.fuse_members(members), hidden, captions, memory, trace, members)
 
     def _attention(self, query_width: int, additive: int | None) -> RegionAttention:
         config, branches = self.config, self.encoder.branches
@@ -148,6 +162,26 @@ class Loss(nn.Module, ABC):
         self, model: CaptionModel, batch: CaptionBatch, output: Output
     ) -> Tensor | Term | None:
         """Return a mean, or a sum with its count; ``None`` if the model lacks what it is about."""
+
+
+def store_only_trained(part: nn.Module) -> None:
+    """Leave what is frozen now, and the buffers, out of ``part``'s saved weights.
+
+    Call it at the end of a constructor that loads a pretrained model, and so gets them again.
+    """
+    weights = part.state_dict(keep_vars=True)
+    frozen = [name for name, tensor in weights.items() if not tensor.requires_grad]
+    part.register_state_dict_post_hook(partial(_leave_out, frozen))
+    part.register_load_state_dict_pre_hook(partial(_put_back, frozen))
+
+
+def _leave_out(names: list[str], part: nn.Module, weights: Any, prefix: str, *_: Any) -> None:
+    for name in names:
+        del weights[prefix + name]
+
+
+def _put_back(names: list[str], part: nn.Module, weights: Any, prefix: str, *_: Any) -> None:
+    weights.update({prefix + name: attrgetter(name)(part) for name in names})
 
 
 def register_encoder(name: str) -> Callable[[Builder], Builder]:

@@ -7,14 +7,17 @@ from torch import Tensor, nn
 
 from captioning.config import CrossEntropyConfig, SearchConfig
 from captioning.data.batch import CaptionBatch, Captions
+from captioning.data.sentences import SentenceBatch
 from captioning.data.vocabulary import UNK
+from captioning.nn.encoders import Encoder
 from captioning.nn.layers.memory import Memory, in_even_rows
 from captioning.nn.model import CaptionModel
 from captioning.objectives.extra import ExtraTerms
 from captioning.objectives.revision import masked_word_losses, without_dropout
-from captioning.objectives.words import cross_entropy
+from captioning.objectives.words import teacher_forced
 from captioning.search.decode import greedy_draft
 from captioning.search.sampling import draw
+from relgraph.errors import InputError
 from relgraph.training.stage import Term
 
 
@@ -43,9 +46,7 @@ class CrossEntropy(nn.Module):
         memory = model.encode(batch.scenes)
         read = replace(captions, inputs=self._inputs(*in_even_rows(captions, memory)))
         output = model(replace(batch, captions=read), memory, trace)
-        terms = {
-            "xe": Term(cross_entropy(output.logits, captions.targets, smoothing).sum(), tokens)
-        }
+        terms = {"xe": teacher_forced(output, smoothing)}
         if model.refiner and self.config.weights.aux:
             losses = masked_word_losses(model, memory, captions, output.hidden, draft, smoothing)
             terms["aux"] = Term(losses.sum(), tokens, self.config.weights.aux)
@@ -72,3 +73,19 @@ class CrossEntropy(nn.Module):
             own = UNK + draw(logits[:, UNK:].float().softmax(-1)).roll(1)
         swap = torch.rand(len(own), device=own.device) < self.sampling_rate
         return torch.where(swap & (sequences.position > 0), own, captions.inputs)
+
+
+class Rebuilding(nn.Module):
+    """The cross-entropy of sentences, each of which the decoder rebuilds from its own graph."""
+
+    def __init__(self, model: CaptionModel, smoothing: float = 0.0) -> None:
+        super().__init__()
+        if type(model.encoder).read_sentences is Encoder.read_sentences:
+            raise InputError(
+                f"the encoder {model.config.encoder} reads no sentences; set --sentences.epochs 0"
+            )
+        self.model, self.smoothing = model, smoothing
+
+    def forward(self, batch: SentenceBatch) -> dict[str, Term]:
+        memory = self.model.encoder.read_sentences(batch.graphs)
+        return {"xe": teacher_forced(self.model._predict(batch.captions, memory), self.smoothing)}

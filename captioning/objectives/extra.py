@@ -10,7 +10,7 @@ from captioning.data.batch import CaptionBatch
 from captioning.nn.layers.memory import Trace
 from captioning.nn.model import CaptionModel, Output
 from captioning.objectives.regions import RegionTasks
-from captioning.objectives.words import cross_entropy
+from captioning.objectives.words import teacher_forced
 from relgraph.errors import InputError
 from relgraph.training.stage import Term
 
@@ -36,8 +36,7 @@ class ExtraTerms(nn.Module):
         terms = {}
         for name, own in (("steered", batch._steered), ("texts", batch._text)):
             if own and self.steered:
-                losses = cross_entropy(self.model(own).logits, own.captions.targets, self.smoothing)
-                terms[name] = Term(losses.sum(), len(losses), self.steered)
+                terms[name] = teacher_forced(self.model(own), self.smoothing, self.steered)
         for name, weight in self.weights.items():
             found = self.model.losses[name](self.model, batch, output)
             if found is None:

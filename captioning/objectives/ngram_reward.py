@@ -14,6 +14,7 @@ from captioning.data.vocabulary import END, PAD, Vocabulary
 from captioning.metrics.scores import ORDERS, SIGMA
 
 LONG = 64  # words of a reference
+BASE = 2**31  # above any word's number
 
 
 class NgramReward(nn.Module):
@@ -37,7 +38,6 @@ class NgramReward(nn.Module):
         super().__init__()
         self.cider, self.bleu = cider, bleu
         tokens, lengths, counts = _flatten(references, vocabulary)
-        self.base = max(int(tokens.max()) + 1, len(vocabulary))
         self.most, self.unseen = int(counts.max()), math.log(len(counts))
         self.longest = int(lengths.max())
         self.tokens, self.lengths, self.counts = map(_constant, (tokens.int(), lengths, counts))
@@ -50,9 +50,7 @@ class NgramReward(nn.Module):
         for n in ORDERS:
             fits = left[place] >= n
             place = place[fits]
-            keys, rank = (rank[fits] * self.base + tokens[place + n - 1]).unique(
-                return_inverse=True
-            )
+            keys, rank = (rank[fits] * BASE + tokens[place + n - 1]).unique(return_inverse=True)
             size = len(keys) + 1  # with a last entry for the n-grams that no reference has
             documents = ((image[place] * size + rank).unique() % size).bincount(minlength=size)
             idf = self.unseen - documents.clamp(min=1).log()
@@ -104,7 +102,7 @@ class NgramReward(nn.Module):
     def _idf(self, ours: Tensor) -> Tensor:
         rank, weights = torch.zeros_like(ours), []
         for n in ORDERS:
-            keys, wanted = getattr(self, f"keys_{n}"), rank * self.base + _ahead(ours, n - 1)
+            keys, wanted = getattr(self, f"keys_{n}"), rank * BASE + _ahead(ours, n - 1)
             rank = torch.searchsorted(keys, wanted.contiguous())
             rank = torch.where(keys[rank] == wanted, rank, len(keys) - 1)
             weights.append(getattr(self, f"idf_{n}")[rank])

@@ -11,7 +11,7 @@ from captioning.nn.layers.memory import Memory
 from captioning.nn.model import CaptionModel
 from captioning.objectives.extra import ExtraTerms
 from captioning.objectives.revision import masked_word_losses, revised_states, without_dropout
-from captioning.objectives.words import cross_entropy, policy_losses
+from captioning.objectives.words import policy_losses, teacher_forced
 from captioning.search.decode import primary, revision
 from captioning.search.sampling import sample
 from relgraph.training.stage import Term
@@ -65,6 +65,7 @@ class SelfCritical(nn.Module):
                     samples=config.samples,
                     greedy=greedy,
                     scored=False,
+                    spelling=model.decoder.spelling,
                 )
                 rewards = self.reward(batch.images, tokens)
             first, drawn = rewards[:, :1], rewards[:, int(greedy) :]
@@ -72,7 +73,7 @@ class SelfCritical(nn.Module):
             count = len(sampled.targets)
             output = model(replace(batch, captions=sampled), memory, trace)
             logits = output.logits.clone() if config.losses else output.logits  # a plug-in may look
-            losses = policy_losses(logits, sampled, config.temperature)
+            losses = policy_losses(logits, sampled, self.search, model.decoder.spelling)
             terms = {"rl": Term((advantage * losses).sum(), count, config.weights.rl)}
             if self.drafts and config.reward_revisions:
                 terms |= self._revisions(batch, memory, tokens[:, 0], first)
@@ -83,9 +84,8 @@ class SelfCritical(nn.Module):
                 terms["aux"] = Term(total, count, config.weights.aux)
         terms["reward"] = Term(drawn.sum(), drawn.numel(), 0)
         if config.weights.xe:
-            logits, targets = model(batch, memory).logits, batch.captions.targets
-            losses = cross_entropy(logits, targets, config.label_smoothing)
-            terms["xe"] = Term(losses.sum(), len(losses), config.weights.xe)
+            references = model(batch, memory)
+            terms["xe"] = teacher_forced(references, config.label_smoothing, config.weights.xe)
         return terms | self.extra(batch, output)
 
     def _revisions(
@@ -97,14 +97,13 @@ class SelfCritical(nn.Module):
         with without_dropout(refiner):
             with torch.no_grad():
                 stepper = revision(decoder, refiner, memory, draft, search, count)
-                tokens, _ = sample(
-                    stepper, len(draft), search, draft.device, samples=count, scored=False
-                )
+                drawing = stepper, len(draft), search, draft.device
+                tokens, _ = sample(*drawing, samples=count, scored=False, spelling=decoder.spelling)
                 rewards = self.reward(batch.images, tokens)
             sampled, advantage = self._judged(tokens, rewards, draft_reward)
             *_, hidden = revised_states(model, memory, sampled, None, draft)
         logits = decoder.scores(hidden, sampled.sequences.packing, memory)
-        losses = policy_losses(logits, sampled, config.temperature)
+        losses = policy_losses(logits, sampled, search, decoder.spelling)
         return {
             "aux": Term((advantage * losses).sum(), len(losses), config.weights.aux),
             "revised_reward": Term(rewards.sum(), rewards.numel(), 0),

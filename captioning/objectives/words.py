@@ -6,10 +6,22 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from captioning.data.batch import Captions
+from captioning.config import SearchConfig
+from captioning.data.batch import Captions, shifted
+from captioning.data.pieces import Spelling
 from captioning.data.vocabulary import END, UNK
 from captioning.nn.decoders import Decoder
 from captioning.nn.layers.memory import Memory
+from captioning.nn.model import Output
+from relgraph.training.stage import Term
+
+
+def teacher_forced(output: Output, smoothing: float = 0.0, weight: float = 1.0) -> Term:
+    """The cross-entropy of a pass. Decoders that are fused each pay for their own prediction."""
+    targets = output.captions.targets
+    first, *others = (cross_entropy(own, targets, smoothing).sum() for own in output.members)
+    total = sum(others, first) / len(output.members) if others else first
+    return Term(total, len(targets), weight)
 
 
 def word_losses(
@@ -19,14 +31,20 @@ def word_losses(
     return cross_entropy(logits, captions.targets, smoothing)
 
 
-def policy_losses(logits: Tensor, sampled: Captions, temperature: float) -> Tensor:
+def policy_losses(
+    logits: Tensor, sampled: Captions, search: SearchConfig, spelling: Spelling | None = None
+) -> Tensor:
     """Minus the log of the probability with which each word was drawn. Overwrites ``logits``."""
     logits = logits.float()
     first = sampled.sequences.position == 0
     with torch.no_grad():  # what is ruled out gets no gradient anyway, so autograd need not know
         logits[:, :END] = logits[:, UNK] = -torch.inf
         logits[:, END].masked_fill_(first, -torch.inf)
-    scaled = logits if temperature == 1 else logits / temperature
+        if spelling:
+            words = spelling.starts[shifted(sampled.padded)].cumsum(-1)
+            words = sampled.sequences.packing.pack(words[..., None])[:, 0]
+            spelling.rule_out(logits, words, sampled.inputs, search.max_words)
+    scaled = logits if search.temperature == 1 else logits / search.temperature
     return cross_entropy(scaled, sampled.targets)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig
 from captioning.config.data import TaskConfig
+from captioning.config.model import pretrained_parts
 from captioning.runs.inputs import RunInputs
 from captioning.runs.location import locate
 from relgraph.errors import InputError
@@ -46,8 +47,7 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
     config.data, config.runtime = [], RuntimeConfig()  # type: ignore[attr-defined]
     if isinstance(config, CaptionConfig):
         config.search = replace(config.search, compile=False)  # it too suits only this machine
-    if isinstance(config, CaptionConfig):
-        config.init, config.steering.text = None, []
+        config.init, config.steering.text, config.sentences.text = None, [], []
     used = [model.recipe.detector, model.recipe.backbone, SIGLIP if _object_models(model) else None]
     if model.recipe.source != PHOTOS or model.recipe.detector == OWN_BOXES:
         use = use.replace("PHOTO ", "--store STORE ").replace("--photos DIR", "--store STORE")
@@ -55,6 +55,10 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
         regions = config.regions
         regions.detector, regions.backbone = map(folder.place, (regions.detector, regions.backbone))
         _add_faster_rcnn(folder.folder, regions)
+        for settings in pretrained_parts(config.model) if isinstance(config, CaptionConfig) else ():
+            name = str(settings["pretrained"])
+            used.append(name if Path(name).is_absolute() else name.partition("@")[0])
+            settings["pretrained"] = folder.place(name)
         if isinstance(model.labeller, MotifsLabeller):
             add_relation_model(folder, model.labeller.model, "labeller")
             config.graph.labeller = f"{RUN}labeller"

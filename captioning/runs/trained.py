@@ -11,6 +11,7 @@ from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionConfig
 from captioning.config.model import reads_names
+from captioning.data.vocabulary import Vocabulary
 from captioning.explain.replay import Explanation
 from captioning.nn.model import CaptionModel
 from captioning.runs.adapter import GraphAdapter
@@ -73,7 +74,7 @@ class TrainedModel(RunInputs):
                 )
         for model in partners:
             first.recipe.check_features(model.run.path, model.recipe)
-            if model.vocabulary.words != first.vocabulary.words:
+            if model.tokens.words != first.tokens.words:
                 raise InputError(f"{model.run.path}: has another vocabulary than {first.run.path}")
         first.partners = partners
         readers = [model for model in models if model.config.reads_edges]
@@ -86,9 +87,13 @@ class TrainedModel(RunInputs):
         return first
 
     @property
+    def tokens(self) -> Vocabulary:
+        """What the decoder reads and writes: the run's words, unless it has pieces of its own."""
+        return self.network.decoder.pieces or self.vocabulary
+
+    @property
     def can_caption(self) -> bool:
-        """Pretraining alone leaves the decoder untrained."""
-        return self.config.stages.keys() != {"pretrain"}
+        return self.config.learns_to_caption
 
     @property
     def _edge_reader(self) -> "TrainedModel | None":
@@ -124,7 +129,7 @@ class TrainedModel(RunInputs):
 
     def writer(self, request: Request = FREE) -> Writer:
         networks = [model.network for model in (self, *self.partners)]
-        return Writer(networks, self.vocabulary, self.config, request)
+        return Writer(networks, self.tokens, self.config, request)
 
     def captions(
         self, graphs: Iterable[HeteroData], request: Request = FREE

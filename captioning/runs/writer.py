@@ -14,7 +14,7 @@ from captioning.data.batch import SceneBatch
 from captioning.data.english import Words, name_and_attributes, noun_phrases, with_right_articles
 from captioning.data.outline import Outline, reword
 from captioning.data.tokenizer import detokenize, tokenize
-from captioning.data.vocabulary import SPECIAL, UNK, Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.explain.replay import Explanation, joined, replay
 from captioning.nn.layers.fast import Prepared, prepared_weights
 from captioning.nn.model import CaptionModel
@@ -150,8 +150,9 @@ class Writer:
         if require:
             phrases = [[reword(words, d.slots) for words in d.phrases] for d in drafts]
             vocabulary = vocabulary.including(w for own in phrases for words in own for w in words)
-            tokens = [[[vocabulary.numbers[w] for w in words] for words in own] for own in phrases]
-            required = Required(tokens, len(self.vocabulary), self.device)
+            tokens = [list(map(vocabulary.tokens, own)) for own in phrases]
+            spelling = self.networks[0].decoder.spelling
+            required = Required(tokens, len(self.vocabulary), self.device, spelling)
         seed = fingerprint([self.search.seed, [draft.graph.image_id for draft in drafts]])
         generator = torch.Generator(self.device).manual_seed(int(seed, 16))
         members = [(network, self._scenes(network, drafts)) for network in self.networks]
@@ -185,12 +186,8 @@ class Writer:
         self, tokens: Sequence[int], draft: Draft, vocabulary: Vocabulary | None = None
     ) -> list[str]:
         """Tokens as words. A steerable model cannot tell how a slot's word begins."""
-        known, meant = (
-            (vocabulary or self.vocabulary).words,
-            {s: w for w, (s,) in draft.slots.items()},
-        )
-        words = [known[token - len(SPECIAL)] for token in tokens if token > UNK]
-        words = [meant.get(word, word) for word in words]
+        meant = {slot: word for word, (slot,) in draft.slots.items()}
+        words = [meant.get(word, word) for word in (vocabulary or self.vocabulary).spell(tokens)]
         if not (draft.outline and self.steerable and self.vocabulary.english):
             return words
         told = {thing.name for thing in draft.outline.things if thing.known}

@@ -1,15 +1,21 @@
-"""Batched beam search."""
+"""Batched beam search, plain or diverse."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from captioning.config import SearchConfig
+from captioning.data.pieces import Spelling
 from captioning.data.vocabulary import END, PAD, START
 from captioning.nn.layers.fast import prepared_weights
 from captioning.search.required import Required, as_known
-from captioning.search.rules import CHECK_EVERY, Found, constrain, length_divisor
+from captioning.search.rules import CHECK_EVERY, Found, constrain, length_divisor, most_tokens
 from captioning.search.steppers import Stepper
+
+Chosen = tuple[Tensor, Tensor, Tensor]  # the totals that are kept, with their beams and their words
 
 
 @prepared_weights()
@@ -19,53 +25,109 @@ def beam_search(
     config: SearchConfig,
     device: torch.device,
     required: Required | None = None,
+    spelling: Spelling | None = None,
 ) -> Found:
     """Find each image's ``n_best`` captions by eq. 31, the best first.
 
     At each step the best ``beam_size`` continuations are kept, and those that end leave the beam.
     With ``required`` phrases, that many are kept for each number of words still to be said.
+
+    With ``groups`` it is diverse beam search (Vijayakumar et al., 2018). Each group is a search of
+    its own, with its share of the beam, and a row of its own in every tensor here.
     """
-    steps = config.max_words + 1
-    image = torch.arange(images, device=device)[:, None]
-    history = torch.empty(images, 1, 0, dtype=torch.long, device=device)  # if a rule reads it
-    last = torch.full((images, 1), START, device=device)
-    totals = torch.zeros(images, 1, device=device)
-    tried = _Tried(config, device)
+    steps, groups = most_tokens(config, spelling) + 1, config.groups
+    row = torch.arange(images * groups, device=device)[:, None]
+    history = torch.empty(len(row), 1, 0, dtype=torch.long, device=device)  # if a rule reads it
+    last = torch.full((len(row), 1), START, device=device)
+    totals = torch.zeros(len(row), 1, device=device)
+    tried = _Tried(config, steps, device)
+    rule: Callable[..., Chosen] = (
+        partial(required.choose, config=config) if required else _likeliest
+    )
+    choose = partial(rule, size=config.beam_size // groups)
+    if groups > 1:
+        stepper.select(row.flatten() // groups)
+        choose = partial(_in_groups, choose=choose, config=config)
 
     for length in range(steps):
-        if required:
-            log_probs = required.widen(stepper.step(as_known(last, required.known)))
+        read = as_known(last, required.known) if required else last
+        if groups > 1:
+            log_probs = stepper.step(read.view(images, -1)).view(*last.shape, -1)
         else:
-            log_probs = stepper.step(last)
-        candidates = constrain(log_probs, history, length, config).add_(totals[..., None])
-        _, beams, words = candidates.shape
-        if required:
-            totals, parent, last = required.choose(candidates, history, config)
-        else:
-            totals, chosen = candidates.flatten(1).topk(min(config.beam_size, beams * words))
-            parent, last = chosen // words, chosen % words
-        if required or config.repeat_ngram:
-            history = torch.cat([history[image, parent], last[..., None]], dim=-1)
-        tried.add(parent, last, totals)
+            log_probs = stepper.step(read)
+        log_probs = required.widen(log_probs) if required else log_probs
+        candidates = constrain(log_probs, history, length, config, spelling).add_(totals[..., None])
+        totals, parent, last = choose(candidates, history)
+        if required or config.repeat_ngram or spelling or groups > 1:
+            history = torch.cat([history[row, parent], last[..., None]], dim=-1)
+        tried.add(parent, last, totals, spelling.words(history) if spelling else None)
         totals = totals.masked_fill(last == END, -torch.inf)
         if length + 1 == steps or ((length + 1) % CHECK_EVERY == 0 and tried.beat(totals)):
             break
-        stepper.select(parent.add(image, alpha=beams).flatten())
-    return tried.best()
+        stepper.select(parent.add(row, alpha=candidates.size(1)).flatten())
+    return _in_turn(tried.best(), config) if groups > 1 else tried.best()
+
+
+def _likeliest(totals: Tensor, history: Tensor, size: int) -> Chosen:
+    _, beams, words = totals.shape
+    kept, chosen = totals.flatten(1).topk(min(size, beams * words))
+    return kept, chosen // words, chosen % words
+
+
+def _in_groups(
+    totals: Tensor, history: Tensor, choose: Callable[..., Chosen], config: SearchConfig
+) -> Chosen:
+    """One group after another chooses, and pays for the words that those before it just took.
+
+    That penalty decides the choice, and is no part of a caption's score. Groups may agree in spite
+    of it, so none may end a caption that an earlier one has ended.
+    """
+    groups, words = config.groups, totals.size(-1)
+    taken, each = totals.new_zeros(len(totals) // groups, words), []
+    ended = history[::groups, :0]  # [images, captions, words]; those that go on are all padding
+    for group in range(groups):
+        own, before = totals[group::groups], history[group::groups]
+        own[..., END].masked_fill_(
+            (before[:, :, None] == ended[:, None]).all(-1).any(-1), -torch.inf
+        )
+        paid, parent, last = choose(own - config.diversity * taken[:, None], before)
+        real = paid != -torch.inf
+        taken.scatter_add_(1, last, real.to(taken.dtype))
+        ends = (real & (last == END))[..., None]
+        ended = torch.cat([ended, before.take_along_dim(parent[..., None], 1).where(ends, PAD)], 1)
+        kept = own.flatten(1).gather(1, parent * words + last).where(real, -torch.inf)
+        each.append((kept, parent, last))
+    kept, parent, last = (torch.stack(part, 1).flatten(0, 1) for part in zip(*each, strict=True))
+    return kept, parent, last
+
+
+def _in_turn(found: Found, config: SearchConfig) -> Found:
+    """Take every group's best caption before any group's second, and sort those by their scores."""
+    tokens, scores = (part.unflatten(0, (-1, config.groups)).transpose(1, 2) for part in found)
+    ranks = torch.arange(scores.size(1), device=scores.device)[:, None]
+    places = (scores.argsort(descending=True) + ranks * config.groups).flatten(1)
+    places = places[:, : config.n_best]
+    scores, order = scores.flatten(1).gather(1, places).sort(descending=True)
+    return Found(tokens.flatten(1, 2).take_along_dim(places.gather(1, order)[..., None], 1), scores)
 
 
 class _Tried:
     """Every step's beams. Those that ended are ranked, and spelt out, only on request."""
 
-    def __init__(self, config: SearchConfig, device: torch.device) -> None:
+    def __init__(self, config: SearchConfig, steps: int, device: torch.device) -> None:
         self.parents, self.words, self.totals = list[Tensor](), list[Tensor](), list[Tensor]()
-        self.n_best, self.places = config.n_best, torch.arange(config.max_words + 1, device=device)
-        self.divisors = length_divisor(self.places + 1, config.length_penalty)
+        self.counts = list[Tensor]()  # of words, where those are not the steps
+        self.n_best = -(-config.n_best // config.groups)
+        self.places = torch.arange(steps, device=device)
+        lengths = self.places[: config.max_words + 1] + 1
+        self.divisors = length_divisor(lengths, config.length_penalty)
 
-    def add(self, parents: Tensor, words: Tensor, totals: Tensor) -> None:
+    def add(self, parents: Tensor, words: Tensor, totals: Tensor, counts: Tensor | None) -> None:
         self.parents.append(parents)
         self.words.append(words)
         self.totals.append(totals)
+        if counts is not None:  # a beam that is ruled out may have any number
+            self.counts.append(counts.clamp(max=len(self.divisors) - 1))
 
     def beat(self, totals: Tensor) -> bool:
         """Whether no open caption can win any more, since ``totals`` only fall."""
@@ -87,7 +149,8 @@ class _Tried:
         return Found(tokens.masked_fill((back < 0) | scores.isneginf()[..., None], PAD), scores)
 
     def _ranked(self) -> tuple[Tensor, Tensor]:
-        scores = _table(self.totals) / self.divisors[: len(self.totals), None]
+        lengths = _table(self.counts) if self.counts else (slice(len(self.totals)), None)
+        scores = _table(self.totals) / self.divisors[lengths]
         scores = scores.where(_table(self.words) == END, -torch.inf).flatten(1)
         if (lacking := self.n_best - scores.size(1)) <= 0:
             return scores.topk(self.n_best)

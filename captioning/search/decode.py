@@ -16,7 +16,7 @@ from captioning.nn.model import CaptionModel
 from captioning.search.beam import beam_search
 from captioning.search.fixed import fixed_stepper, in_few_shapes
 from captioning.search.required import Required
-from captioning.search.rules import Found
+from captioning.search.rules import Found, most_tokens
 from captioning.search.sampling import sample
 from captioning.search.steppers import Ensemble, Primary, Revision, Stepper
 
@@ -38,11 +38,12 @@ def decode(
     steppers = [stepper_for(model, scenes, config, beams=beams) for model, scenes in members]
     stepper = steppers[0] if len(steppers) == 1 else Ensemble(steppers)
     images, device = len(members[0][1]), members[0][1].x.device
+    search, spelling = (stepper, images, config, device), members[0][0].decoder.spelling
     if config.method == "beam":
-        return beam_search(stepper, images, config, device, required)
+        return beam_search(*search, required, spelling)
     if config.method == "greedy":
-        return sample(stepper, images, config, device, greedy=True)
-    found = sample(stepper, images, config, device, samples=config.n_best, generator=generator)
+        return sample(*search, greedy=True, spelling=spelling)
+    found = sample(*search, samples=config.n_best, generator=generator, spelling=spelling)
     scores, order = found.scores.sort(descending=True)
     return Found(found.tokens.take_along_dim(order[..., None], dim=1), scores)
 
@@ -76,7 +77,7 @@ def revision(
     if not beams or refiner.hard or (start := _fixed_start(decoder, memory, config, beams)) is None:
         return Revision(decoder, refiner, memory, draft, config, trace)
     read = refiner.read(draft[:, None], decoder.embedding)
-    fixed = refiner._start_fixed(read, config.max_words + 1, config.mask_draft)
+    fixed = refiner._start_fixed(read, most_tokens(config, decoder.spelling) + 1, config.mask_draft)
     return fixed_stepper(decoder, refiner, start, memory, fixed, config)
 
 
@@ -95,13 +96,13 @@ def _fixed_start(decoder: Decoder, memory: Memory, config: SearchConfig, beams: 
     if decoder.training or "_step_fixed" not in nearest:
         return None
     memory = in_few_shapes(memory) if config.compile else memory
-    return decoder._start_fixed(memory, beams, config.max_words + 1)
+    return decoder._start_fixed(memory, beams, most_tokens(config, decoder.spelling) + 1)
 
 
 @torch.no_grad()
 def greedy_draft(decoder: Decoder, memory: Memory, config: SearchConfig) -> Tensor:
-    """DUPLEX's first pass: ``[images, max_words + 1]``."""
+    """DUPLEX's first pass: ``[images, most_tokens + 1]``."""
     regions = next(iter(memory.branches.values()))
     stepper = primary(decoder, memory, config, 1)
-    found = sample(stepper, len(regions), config, regions.device, greedy=True, scored=False)
-    return found.tokens[:, 0]
+    search = stepper, len(regions), config, regions.device
+    return sample(*search, greedy=True, scored=False, spelling=decoder.spelling).tokens[:, 0]

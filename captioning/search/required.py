@@ -1,7 +1,7 @@
 """Phrases that a caption must contain, by grid beam search (Hokamp and Liu, 2017).
 
 A required word is usually an unlikely one, so a caption that has said it would fall out of a
-shared beam. Captions therefore compete only with those that still owe as many words.
+shared beam. Captions therefore compete only with those that still owe as many tokens.
 """
 
 from collections.abc import Sequence
@@ -12,20 +12,29 @@ from torch import Tensor
 
 from captioning.config import SearchConfig
 from captioning.data.batch import collate_captions
+from captioning.data.pieces import Spelling
 from captioning.data.vocabulary import END, PAD, UNK
+from captioning.search.rules import most_tokens
 
 
 class Required:
     """Each image's required phrases, as tokens.
 
     Tokens from ``known`` on are words that the model lacks. It scores and reads them as ``<unk>``,
-    which stood for the rare words of its training captions.
+    which stood for the rare words of its training captions. With a ``spelling``, tokens are pieces
+    of words, and a phrase counts only as whole words: "dog" is not said by "doghouse".
     """
 
     def __init__(
-        self, phrases: Sequence[Sequence[Sequence[int]]], known: int, device: torch.device
+        self,
+        phrases: Sequence[Sequence[Sequence[int]]],
+        known: int,
+        device: torch.device,
+        spelling: Spelling | None = None,
     ) -> None:
-        tokens = [sorted({token for phrase in own for token in phrase}) for own in phrases]
+        self.spelling = spelling
+        always = {END} if spelling else set()  # the likeliest pieces may all lengthen a phrase
+        tokens = [sorted(always.union(*own)) for own in phrases]
         most = max(map(len, tokens))
         self.known, self.new = known, max(known, *(t + 1 for own in tokens for t in own)) - known
         self.banks = 1 + max(sum(map(len, own)) for own in phrases)
@@ -36,8 +45,8 @@ class Required:
         """Add a column for each word that the model lacks."""
         return torch.cat([log_probs, log_probs[..., [UNK] * self.new]], dim=-1)
 
-    def owed(self, captions: Tensor) -> Tensor:
-        """How many more words each of ``captions`` [images, captions, words] needs.
+    def owed(self, captions: Tensor) -> tuple[Tensor, Tensor]:
+        """How many more tokens and words each of ``captions`` [images, captions, tokens] needs.
 
         That is the length of the phrases that it lacks, less the longest start of one at its end.
         Phrases that overlap may take fewer.
@@ -48,14 +57,22 @@ class Required:
         fits = ((windows == phrases) | (windows == PAD) | (phrases == PAD)).all(-1)
         lengths = (self.phrases != PAD).sum(-1)[:, None]  # [images, 1, phrases]
         room = torch.arange(words, 0, -1, device=captions.device)
+        if self.spelling:
+            closes = self.spelling.closes[F.pad(captions, (0, longest), value=PAD)][:, :, None]
+            fits &= closes.take_along_dim(lengths[..., None] + words - room, -1)
         said = (fits * room).amax(-1)  # [images, captions, phrases]
         lacking = said < lengths
-        return (lengths * lacking).sum(-1) - (said * lacking).amax(-1)
+        tokens = (lengths * lacking).sum(-1) - (said * lacking).amax(-1)
+        if not self.spelling:
+            return tokens, tokens
+        begun = F.pad(self.spelling.starts[self.phrases].cumsum(-1), (1, 0))[:, None]
+        done = begun.take_along_dim((said * lacking)[..., None], -1)[..., 0]
+        return tokens, (begun[..., -1] * lacking).sum(-1) - done.amax(-1)
 
     def choose(
-        self, totals: Tensor, history: Tensor, config: SearchConfig
+        self, totals: Tensor, history: Tensor, size: int, config: SearchConfig
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Keep the best ``beam_size`` continuations for each number of words owed.
+        """Keep the best ``size`` continuations for each number of tokens owed.
 
         ``totals`` [images, beams, words] scores each word after each ``history``, and is
         overwritten. Returns the totals that are kept, with their beams and their words.
@@ -64,21 +81,29 @@ class Required:
         own = self.tokens[:, None].expand(-1, beams, -1)
         own_totals = totals.gather(-1, own)
         totals.scatter_(-1, own, -torch.inf)
-        other_totals, others = totals[..., : self.known].topk(min(config.beam_size, self.known))
+        other_totals, others = totals[..., : self.known].topk(min(size, self.known))
 
-        tried = F.pad(own, (0, 1), value=END)  # every other word leaves the same debt as END does
+        # Every other word leaves the same debt as END does; a piece within a word, as UNK does.
+        tried, spelling = F.pad(own, (0, 1), value=END), self.spelling
+        tried = F.pad(tried, (0, 1), value=UNK) if spelling else tried
         longer = torch.cat(
             [history[:, :, None].expand(-1, -1, tried.size(-1), -1), tried[..., None]], dim=-1
         )
-        owed = self.owed(longer.flatten(1, 2)).view_as(tried)
-        owed = torch.cat([owed[..., :-1], owed[..., -1:].expand_as(others)], dim=-1)
+        like = own.size(-1) + (~spelling.closes[others] if spelling else torch.zeros_like(others))
+        owed, owed_words = (
+            torch.cat([debt[..., : own.size(-1)], debt.gather(-1, like)], dim=-1)
+            for debt in (flat.view_as(tried) for flat in self.owed(longer.flatten(1, 2)))
+        )
         words = torch.cat([own, others], dim=-1)
-        left = (config.max_words - length - 1) * (words != END)
-        scores = torch.cat([own_totals, other_totals], dim=-1).masked_fill(owed > left, -torch.inf)
+        late = owed > (most_tokens(config, spelling) - length - 1) * (words != END)
+        if spelling:
+            begun = spelling.words(history)[..., None] + spelling.starts[words]
+            late |= begun + owed_words > config.max_words
+        scores = torch.cat([own_totals, other_totals], dim=-1).masked_fill(late, -torch.inf)
 
         in_bank = owed.flatten(1)[:, None] == torch.arange(self.banks, device=owed.device)[:, None]
         by_bank = scores.flatten(1)[:, None].where(in_bank, -torch.inf)
-        kept, chosen = by_bank.topk(min(config.beam_size, by_bank.size(-1)))
+        kept, chosen = by_bank.topk(min(size, by_bank.size(-1)))
         chosen = chosen.view(images, -1)
         return kept.view(images, -1), chosen // words.size(-1), words.flatten(1).gather(1, chosen)
 

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captioning.config import SearchConfig
+from captioning.data.pieces import Spelling
 from captioning.data.vocabulary import END, PAD, START
 from captioning.nn.layers.fast import prepared_weights
-from captioning.search.rules import CHECK_EVERY, Found, constrain, length_divisor
+from captioning.search.rules import CHECK_EVERY, Found, constrain, length_divisor, most_tokens
 from captioning.search.steppers import Stepper
 
 
@@ -22,24 +23,27 @@ def sample(
     greedy: bool = False,
     scored: bool = True,
     generator: torch.Generator | None = None,
+    spelling: Spelling | None = None,
 ) -> Found:
     """Give each image its greedy caption, if that is asked for, and then ``samples`` drawn ones.
 
     Without ``scored``, all scores are 0, which saves the step that prices the last end token.
     """
-    count, steps = greedy + samples, config.max_words + 1
+    count, steps = greedy + samples, most_tokens(config, spelling) + 1
     last = torch.full((images, 1), START, device=device)
+    history = last.new_empty(images, count, 0)  # kept up only if a rule reads it
     said, costs = list[Tensor](), list[Tensor]()  # of every step, also after a caption's end
     if samples:
         points = _points((steps, images, samples, 1), generator, device).unbind()
 
-    for length in range(steps if scored else config.max_words):
+    for length in range(steps if scored else steps - 1):
         log_probs = stepper.step(last)
         if length == 0 and count > 1:  # until now, an image's captions were all alike
             stepper.select(torch.arange(images * count, device=device) // count)
             log_probs = log_probs.repeat(1, count, 1)
-        history = torch.cat(said, dim=-1) if said and config.repeat_ngram else last
-        log_probs = constrain(log_probs, history, length, config)
+        if said and (config.repeat_ngram or spelling):
+            history = torch.cat(said, dim=-1)
+        log_probs = constrain(log_probs, history, length, config, spelling)
         if greedy and samples:
             best = log_probs[:, :1].argmax(-1, keepdim=True)
             said.append(torch.cat([best, _draw(log_probs[:, 1:], points[length], config)], dim=1))
@@ -50,7 +54,7 @@ def sample(
         last = said[-1].squeeze(-1)
         if scored:
             costs.append(log_probs.gather(-1, said[-1]))
-        asks = (length + 1) % CHECK_EVERY == 0 and length + 1 < config.max_words
+        asks = (length + 1) % CHECK_EVERY == 0 and length + 2 < steps
         if asks and (torch.cat(said, dim=-1) == END).any(-1).all():
             break
 
@@ -61,7 +65,8 @@ def sample(
     if not scored:
         return Found(tokens, torch.zeros(images, count, device=device))
     totals = torch.cat(costs, dim=-1).masked_fill(over[..., : len(costs)], 0).sum(-1)
-    return Found(tokens, totals / length_divisor((~over).sum(-1), config.length_penalty))
+    lengths = spelling.words(tokens) + 1 if spelling else (~over).sum(-1)
+    return Found(tokens, totals / length_divisor(lengths, config.length_penalty))
 
 
 def _draw(log_probs: Tensor, points: Tensor, config: SearchConfig) -> Tensor:

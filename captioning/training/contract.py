@@ -77,7 +77,8 @@ def tiny_data_model(config: ModelConfig, region_tasks: Sequence[str] = ()) -> Ca
     """The model for the made-up scenes and words, in evaluation mode."""
     names = NAMES if reads_names(config) else None
     words = Vocabulary([*SLOTS, "brown", *NAMES.classes[1:], *NAMES.predicates])
-    sizes = CHANNELS, len(NAMES.predicates), len(words) if config.steering else WORDS
+    words = words if config.steering else Vocabulary(words.words[len(SLOTS) :])
+    sizes = CHANNELS, len(NAMES.predicates), len(words)
     model = CaptionModel(config, *sizes, region_tasks, names, words)
     if matcher := model.encoder.matcher:
         matcher.fill(rows := matcher.missing(), torch.randn(len(rows), CHANNELS))
@@ -139,6 +140,8 @@ def every_parameter_gets_a_gradient(model: CaptionModel) -> None:
     losses = dict.fromkeys(model.config.losses, 1.0)
     scst = SelfCritical(model, SelfCriticalConfig(losses=losses), SEARCH.max_words, _AnyReward())
     device = _device(model)
+    for part in model.encoder.idle("xe"):
+        part.requires_grad_(False)
     half: Precision = "bf16" if device.type == "cpu" else "auto"
     for objective in (_cross_entropy(model), scst):
         for mixed in (False, True):

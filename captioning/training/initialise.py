@@ -65,7 +65,8 @@ def _tables(model: TrainedModel) -> dict[str, Sequence[str | None]]:
     tables: dict[str, Sequence[str | None]] = {"encoder.matcher.vectors": words}
     tables |= {f"decoder.{name}": words for name in network.decoder.word_tables}
     for name, kind in network.encoder.name_tables.items():
-        tables[f"encoder.{name}"] = (*getattr(network.names, kind), None)
+        rows = words if kind == "words" else getattr(network.names, kind)
+        tables[f"encoder.{name}"] = (*rows, None)
     for name, layer in network.named_modules():
         if isinstance(layer, GatedGCNConv) and layer.num_predicates == len(model.predicates):
             for table in ("label_bias", "label_embedding"):  # the self-loops' row comes last
@@ -88,7 +89,9 @@ def start_at_word_frequencies(model: TrainedModel, training: Sequence[Example]) 
     constant output then serves as a bias. A saturated cell takes epochs to recover.
     """
     decoder, config, vocabulary = model.network.decoder, model.config, model.vocabulary
-    if not isinstance(decoder, RecurrentDecoder):
+    if not (
+        recurrent := [part for part in decoder.modules() if isinstance(part, RecurrentDecoder)]
+    ):
         return
     uses = Counter[int]()
     for example in training:
@@ -96,7 +99,8 @@ def start_at_word_frequencies(model: TrainedModel, training: Sequence[Example]) 
             uses.update(vocabulary.encode(words, config.text.max_words))
     counts = torch.tensor([uses[token] + 1.0 for token in range(len(vocabulary))])
     logits = counts.lerp(counts.mean(), config.xe.label_smoothing).log()
-    decoder.output.bias.data.copy_(logits - logits.mean())
+    for part in recurrent:
+        part.output.bias.data.copy_(logits - logits.mean())
 
 
 def grounded_if_possible(config: CaptionConfig, recipe: Recipe) -> CaptionConfig:

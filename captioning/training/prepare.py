@@ -12,6 +12,7 @@ from torch import Tensor
 
 from captioning.config import CaptionConfig
 from captioning.config.data import CaptionSet, SteeringConfig, TaskConfig
+from captioning.config.model import pretrained_parts
 from captioning.data import tokenizer
 from captioning.data.batch import collate_scenes
 from captioning.data.lessons import read_lines
@@ -37,6 +38,7 @@ from relgraph.io.relations.phrases import singular
 from relgraph.io.store import row_checksums, stored_recipe
 from relgraph.recipe import SYNTHETIC, Recipe
 from relgraph.regions.config import PRESETS, RegionConfig, RegionSettings
+from relgraph.regions.pretrained import pinned
 from relgraph.regions.words import default_names
 from relgraph.relations.model import RelationModel
 from relgraph.settings import as_flags, find_config, load_config, load_task_config, override
@@ -120,9 +122,10 @@ def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Con
         )
     config = replace(config, data=[resolved(source) for source in config.data])
     if isinstance(config, CaptionConfig):
-        text = [str(real_path(path)) for path in config.steering.text]
-        read_lines(text)  # refuse a bad file now, not after the photos are extracted
-        config.steering = replace(config.steering, text=text)
+        config.steering = replace(config.steering, text=_text_files(config.steering.text))
+        config.sentences = replace(config.sentences, text=_text_files(config.sentences.text))
+        for settings in pretrained_parts(config.model):
+            settings["pretrained"] = pinned(str(settings["pretrained"]))
     synthetic = [bool(source.synthetic) for source in config.data]
     if any(synthetic) and not all(synthetic):
         raise InputError("synthetic scenes and photos cannot be mixed in one run")
@@ -138,6 +141,12 @@ def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Con
     else:
         config.regions = RegionSettings(**vars(RegionConfig.from_recipe(recipe)))
     return config, Recipe.of(source=SYNTHETIC) if all(synthetic) else recipe
+
+
+def _text_files(paths: Sequence[str]) -> list[str]:
+    absolute = [str(real_path(path)) for path in paths]
+    read_lines(absolute)  # refuse a bad file now, not after the photos are extracted
+    return absolute
 
 
 def _begun_with(out: Path, config: TaskConfig) -> RegionSettings | None:

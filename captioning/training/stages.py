@@ -11,11 +11,12 @@ from captioning.config import CaptionConfig
 from captioning.data.batch import CaptionBatch
 from captioning.data.corpus import Corpus
 from captioning.data.lessons import SteeringCorpus, read_lines
+from captioning.data.sentences import SentenceCorpus
 from captioning.data.sets import Example
 from captioning.data.vocabulary import UNK
 from captioning.metrics.scores import describe_captions, score_captions
 from captioning.nn.model import CaptionModel
-from captioning.objectives.cross_entropy import CrossEntropy
+from captioning.objectives.cross_entropy import CrossEntropy, Rebuilding
 from captioning.objectives.regions import RegionTasks
 from captioning.objectives.revision import measure_revision
 from captioning.objectives.reward import Reward, RewardFunction
@@ -43,7 +44,7 @@ def build_stages(
     lines = read_lines(config.steering.text)
 
     def corpus(examples: Sequence[Example]) -> Corpus:
-        common = examples, model.vocabulary, config.text.max_words, config.model.cells
+        common = examples, model.tokens, config.text.max_words, config.model.cells
         if config.model.steering:
             return SteeringCorpus(*common, model.channels, config.steering, lines)
         return Corpus(*common, network.names)
@@ -55,10 +56,19 @@ def build_stages(
     stages = []
     for name, settings in config.stages.items():
         objective: Any
+        load: Any
         if name == "pretrain":
             objective, images = RegionTasks(network, config.pretrain.weights), corpus(training)
             load, count, monitor = images.scenes, len(images), "loss"
             validate = partial(_validate_regions, objective, corpus(mixed))
+        elif name == "sentences":
+            words = model.vocabulary, model.tokens, config.text.max_words
+            further = read_lines(config.sentences.text)
+            texts = SentenceCorpus(_captions(training) + further, *words)
+            objective = Rebuilding(network, config.sentences.label_smoothing)
+            load, count, monitor = texts.batch, len(texts), "loss"
+            held_out = SentenceCorpus(_captions(mixed), *words)
+            validate = partial(_validate_sentences, Rebuilding(network), held_out)
         else:
             if name == "xe":
                 objective = CrossEntropy(network, config.xe, config.search)
@@ -67,9 +77,9 @@ def build_stages(
                 objective = SelfCritical(
                     network, config.scst, config.text.max_words, scorer, config.search.compile
                 )
-            load, count, monitor = captioned.batch, len(captioned), "CIDEr"  # type: ignore[assignment]
+            load, count, monitor = captioned.batch, len(captioned), "CIDEr"
             if isinstance(captioned, SteeringCorpus):  # a reward knows only the true references
-                load = partial(captioned.lessons, rename=name == "xe")  # type: ignore[assignment]
+                load = partial(captioned.lessons, rename=name == "xe")
             monitor = config.xe.monitor if name == "xe" else monitor
             validate = partial(_validate_captions, model, scored, monitor == "loss")
         stage = Stage(name, settings, network, objective, count, load, validate, monitor)
@@ -86,15 +96,27 @@ def build_stages(
 
 
 def _unused(network: CaptionModel, config: CaptionConfig, stage: str) -> list[nn.Module]:
-    weights: Any = config.stages[stage].weights
-    unused = [head for task, head in network.heads.items() if task not in weights.region_tasks]
+    weights = getattr(config.stages[stage], "weights", None)
+    tasks = weights.region_tasks if weights else ()
+    unused = [head for task, head in network.heads.items() if task not in tasks]
     losses = getattr(config.stages[stage], "extra_losses", ())
     unused += [loss for name, loss in network.losses.items() if name not in losses]
+    unused += network.encoder.idle(stage)
     if stage == "pretrain":
-        unused += [*network.encoder._idle_in_pretraining(), network.decoder]
-    if network.refiner and (stage == "pretrain" or not weights.aux):
+        unused.append(network.decoder)
+    if stage == "sentences" and network.decoder.grounding:
+        unused.append(network.decoder.grounding)
+    if network.refiner and not getattr(weights, "aux", 0):
         unused.append(network.refiner)
     return unused
+
+
+def _captions(examples: Sequence[Example]) -> list[str]:
+    return [caption for example in examples for caption in example.image.captions]
+
+
+def _validate_sentences(rebuilding: Rebuilding, texts: SentenceCorpus) -> dict[str, float]:
+    return {"loss": _measure(rebuilding, texts.batch, len(texts))["xe"]} if len(texts) else {}
 
 
 def _validate_regions(tasks: RegionTasks, images: Corpus) -> dict[str, float]:

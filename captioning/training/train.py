@@ -78,7 +78,7 @@ def train_captioner(
 
 
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
-    needs_captions = bool(config.xe.epochs or config.scst.epochs)
+    needs_captions = config.learns_to_caption or bool(config.sentences.epochs)
     if config.model.steering and not has_gcn(config.model):  # as in a config based on the starter's
         log.warning("training without steering: the %s encoder has no GCN", config.model.encoder)
     config, recipe = resolve(config.settled(), out, needs_captions)
@@ -114,12 +114,13 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
             _start(model, source, training, validation)
         del source
         log.info(
-            "%d training and %d validation %s, %d words, %.1fM parameters",
+            "%d training and %d validation %s, %d %s, %.1fM parameters to train",
             len(training),
             len(validation),
             model.noun,
-            len(model.vocabulary.words),
-            sum(p.numel() for p in model.network.parameters()) / 1e6,
+            len(model.tokens.words),
+            "sub-word tokens" if model.network.decoder.pieces else "words",
+            sum(p.numel() for p in model.network.parameters() if p.requires_grad) / 1e6,
         )
         fit(build_stages(model, training, validation, reward), run, config.seed, config.runtime)
         if (run.path / "before.json").exists():
@@ -140,7 +141,8 @@ def _start(
     ground_words(model)
     if source and source.can_caption and model.can_caption:
         record_start(model, source, validation, first := first_new_word(model, source))
-        if not any(name.startswith("decoder.") for name in fresh):
+        pieces = model.network.decoder.pieces  # to which no word is new
+        if not (pieces or any(name.startswith("decoder.") for name in fresh)):
             start_new_words(model, training, first)
             if model.vocabulary.foreign and not source.vocabulary.foreign:
                 hold_back_unused(model, training)

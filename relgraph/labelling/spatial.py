@@ -34,10 +34,13 @@ class SpatialLabeller:
     def __call__(self, graph: HeteroData) -> HeteroData:
         xyxy = graph["box"].xyxy.cpu()[: None if Recipe(graph.recipe).has_boxes else 0]
         pairs = prune_edges(xyxy)
-        return set_edges(graph, pairs, _predicates(xyxy[pairs[0]], xyxy[pairs[1]]), PREDICATES)
+        return set_edges(
+            graph, pairs, spatial_predicates(xyxy[pairs[0]], xyxy[pairs[1]]), PREDICATES
+        )
 
 
-def _predicates(subject: Tensor, obj: Tensor) -> Tensor:
+def spatial_predicates(subject: Tensor, obj: Tensor) -> Tensor:
+    """For pairs of boxes, each one's number among ``PREDICATES``."""
     offset = centres(subject) - centres(obj)
     counts = offset.abs() > math.tan(math.pi / 8) * offset.abs().flip(-1)
     column, row = (offset.sign() * counts + 1).long().unbind(-1)

@@ -146,3 +146,34 @@ def siglip(tmp_path_factory, tiny_models):
     tokens.pre_tokenizer = pre_tokenizers.Whitespace()
     hf.PreTrainedTokenizerFast(tokenizer_object=tokens, pad_token="-").save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_lms(tmp_path_factory):
+    """Untrained language models, whose tokenizers cut most words into pieces.
+
+    `gpt2` has bytes with their leading spaces, and `llama` the word marks of SentencePiece.
+    """
+    import transformers as hf
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("lms")
+    text = ["A dog: a red doghouse.\n", "a robot is pushing the box", "bcdfjklmnqvwyz 3.5"]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
+    for name, cut, join, alphabet in (
+        ("gpt2", pre_tokenizers.ByteLevel(False), decoders.ByteLevel(), 256),
+        ("llama", pre_tokenizers.Metaspace(), decoders.Metaspace(), 32),
+    ):
+        tokens = Tokenizer(models.BPE())
+        tokens.pre_tokenizer, tokens.decoder = cut, join
+        letters = pre_tokenizers.ByteLevel.alphabet() if name == "gpt2" else []
+        settings = {"initial_alphabet": letters, "special_tokens": ["<|endoftext|>"]}
+        trainer = trainers.BpeTrainer(vocab_size=alphabet + 14, show_progress=False, **settings)
+        tokens.train_from_iterator(text, trainer)
+        hf.PreTrainedTokenizerFast(tokenizer_object=tokens).save_pretrained(folder / name)
+        own = {"max_position_embeddings": 128} if name == "gpt2" else {"intermediate_size": 16}
+        config = hf.AutoConfig.for_model(name, vocab_size=tokens.get_vocab_size(), **sizes, **own)
+        hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
+    return folder

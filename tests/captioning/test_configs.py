@@ -8,6 +8,7 @@ import torch
 from captioning import train_captioner
 from captioning.config import CaptionConfig
 from captioning.nn.model import CaptionModel
+from captioning.training.contract import NAMES
 from relgraph.settings import load_config, shipped_configs
 from relgraph.training.run import Run
 
@@ -17,7 +18,7 @@ RETRIEVERS = [name for name in CONFIGS if name.startswith("cedar_")]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in RETRIEVERS])
-def test_every_stage_takes_a_step(name, tmp_path):
+def test_every_stage_takes_a_step(name, tmp_path, tiny_lms):
     config = load_config(CaptionConfig, CONFIGS[name])
     settings = {
         "data": [{"synthetic": 9, "captions": None, "photos": None, "store": None}],
@@ -26,6 +27,7 @@ def test_every_stage_takes_a_step(name, tmp_path):
     }
     settings |= {"search.max_words": 3} | {f"{stage}.epochs": 1 for stage in config.stages}
     settings["model"] = {"width": 16, "hidden": 24, "attention": 8, "feedforward": 16}
+    settings["model"]["decoders"] = {"lm": {"pretrained": str(tiny_lms / "gpt2")}}
     train_captioner(name, tmp_path, settings=settings)
     log = Run(tmp_path, "captioning").read_log()
     assert [entry["stage"] for entry in log] == list(config.stages)
@@ -44,11 +46,11 @@ def test_every_retriever_takes_a_step(cli, name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name.startswith("coco_")])
+@pytest.mark.parametrize("name", [n for n in CONFIGS if n.startswith("coco_") and n != "coco_lm"])
 def test_coco_configs_build_at_full_size_with_the_papers_settings(name):
     config = load_config(CaptionConfig, CONFIGS[name])
     with torch.device("meta"):
-        model = CaptionModel(config.model, 2048, 50, 10_373, config.region_tasks)
+        model = CaptionModel(config.model, 2048, 50, 10_373, config.region_tasks, NAMES)
     assert 30e6 < sum(parameter.numel() for parameter in model.parameters()) < 120e6
     assert (config.text.max_words, config.text.min_count, config.search.beam_size) == (16, 5, 3)
     assert (config.xe.epochs, config.scst.baseline, config.model.cells) == (30, "greedy", False)

@@ -68,6 +68,20 @@ def test_loss_and_gradients(model, batch):
     assert torch.cosine_similarity(gradient, plain[1], dim=0) > 0.98
 
 
+@pytest.mark.parametrize(
+    "parts", [("gcn_lstm", "gcn_lstm"), ("m2", "m2"), ("sgae", "updown"), ("visrelnet", "lm")]
+)
+def test_other_papers_models_and_diverse_search(build, parts, batch, graphs, tiny_lms):
+    settings = {"lm": {"pretrained": str(tiny_lms / "gpt2")}}
+    model = build(encoder=parts[0], decoder=parts[1], decoders=settings)
+    batch.scenes, search = model.collate(graphs), replace(SEARCH, n_best=3, groups=3)
+    found = []
+    for device in (CPU, GPU):
+        value = loss(CrossEntropy(model.to(device), CrossEntropyConfig(), SEARCH)(batch.to(device)))
+        found.append([value.cpu(), decode([(model, batch.scenes.to(device))], search).scores.cpu()])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
 def test_beam_search(model, batch):
     plain = decode([(model, batch.scenes)], SEARCH)
     found = decode([(model.to(GPU), batch.scenes.to(GPU))], SEARCH)

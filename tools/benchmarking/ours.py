@@ -16,6 +16,7 @@ from benchmarking.meter import Job
 from benchmarking.workload import CHANNELS, MAX_WORDS, WORDS, Case
 from captioning import Captioner
 from captioning.config import CaptionConfig
+from captioning.config.model import reads_names
 from captioning.data.batch import CaptionBatch, collate_captions
 from captioning.data.corpus import Corpus
 from captioning.data.readers import CaptionedImage
@@ -29,7 +30,7 @@ from captioning.objectives.reward import Reward
 from captioning.objectives.self_critical import SelfCritical
 from captioning.search.decode import decode
 from relgraph.devices import autocast, choose_dtype, precision_name, use_device
-from relgraph.graph import EDGE, UNKNOWN, make_graph
+from relgraph.graph import EDGE, UNKNOWN, Names, make_graph
 from relgraph.io.photos import find_photos, open_photo
 from relgraph.io.store import add_shard
 from relgraph.labelling.spatial import PREDICATES, SpatialLabeller
@@ -47,6 +48,8 @@ CONFIGS = {
     "transformer": "coco_transformer",
     "visrelnet": "coco_visrelnet_transformer",
     "duplex": "coco_updown_duplex",
+    "gcn_lstm": "coco_gcn_lstm",
+    "m2": "coco_m2",
 }
 VOCABULARY = Vocabulary([f"w{word}" for word in range(1, WORDS + 1)])
 STORED = 50  # different graphs; later images repeat them, with captions of their own
@@ -55,6 +58,7 @@ NO_REGION_TASKS = {f"xe.weights.{task}": 0 for task in ("mim", "mrm", "ric", "or
 
 def training(case: Case, regions: int = 36, **settings: object) -> Job:
     config, corpus = _config(case, **settings), _corpus(case, regions)
+    corpus.names = _names(config)
     network, objective = _network(config), nn.Module()
     if case.task == "scst":
         scorer = Reward(corpus, config.scst.reward)
@@ -78,6 +82,7 @@ def training(case: Case, regions: int = 36, **settings: object) -> Job:
 def search(case: Case) -> Job:
     config, corpus, device = _config(case), _corpus(case), torch.device(case.device)
     network, weights = _network(config).to(device).eval(), Prepared()
+    corpus.names = _names(config)
 
     def run(batch: CaptionBatch) -> object:
         with autocast(device, config.runtime.precision), prepared_weights(weights):
@@ -192,7 +197,11 @@ def _config(case: Case, **settings: object) -> CaptionConfig:
 
 def _network(config: CaptionConfig) -> CaptionModel:
     sizes = (CHANNELS, len(PREDICATES), len(VOCABULARY))
-    return CaptionModel(config.model, *sizes, config.region_tasks)
+    return CaptionModel(config.model, *sizes, config.region_tasks, _names(config))
+
+
+def _names(config: CaptionConfig) -> Names | None:
+    return Names(("",), PREDICATES, ("",)) if reads_names(config.model) else None
 
 
 def _corpus(case: Case, regions: int = 36) -> Corpus:

@@ -12,6 +12,8 @@ MODELS = {
     "transformer": "Transformer",
     "visrelnet": "VisRelNet",
     "duplex": "Up-Down + DUPLEX",
+    "gcn_lstm": "GCN-LSTM",
+    "m2": "M²",
 }
 STEPS = {
     "xe": "cross-entropy",

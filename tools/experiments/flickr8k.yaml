@@ -85,3 +85,19 @@ groups:
       - {name: seen_duplex, init: half, settings: {<<: *seen, model.duplex: *drafts}, baseline: seen}
       - {name: unseen, init: half, settings: &unseen {<<: *seen, splits.captioned: [0.5, 1]}, baseline: half}
       - {name: unseen_duplex, init: half, settings: {<<: *unseen, model.duplex: *drafts}, baseline: unseen}
+
+  - name: models
+    about: Every model, with one seed. Those that another group has share its run.
+    baseline: plain_updown
+    variants:
+      - {name: plain_updown, config: flickr8k_updown, settings: *recurrent, seeds: [0]}
+      - {name: m2, config: flickr8k_m2, seeds: [0]}
+      - {name: gcn_lstm, config: flickr8k_gcn_lstm, settings: *recurrent, seeds: [0]}
+      - {name: sgae, config: flickr8k_sgae, settings: *recurrent, seeds: [0]}
+      - {name: att2all, config: flickr8k_att2all, settings: *recurrent, seeds: [0]}
+      - {name: aoanet, config: flickr8k_aoanet, settings: *recurrent, seeds: [0]}
+      - {name: plain_transformer, config: flickr8k_transformer, seeds: [0]}
+      - {name: visrelnet_transformer, config: *visrelnet, init: regions_mlp, seeds: [0]}
+      - {name: visrelnet_lstm, config: flickr8k_visrelnet_lstm, settings: *recurrent, seeds: [0]}
+      - {name: visrelnet_gru, config: flickr8k_visrelnet_gru, settings: *recurrent, seeds: [0]}
+      - {name: lm, config: flickr8k_lm, settings: {xe.epochs: 1, runtime.precision: bf16}, seeds: [0]}

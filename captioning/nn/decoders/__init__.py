@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from captioning.data.packing import Packing, Sequences
+from captioning.data.pieces import Pieces, Spelling
 from captioning.nn.layers.grounding import MatchTrust
 from captioning.nn.layers.memory import Memory, Trace
 from captioning.nn.layers.pointer import Pointer
@@ -25,11 +26,18 @@ class Decoder(nn.Module, ABC):
     """The parameters that have a row for each word. ``init`` copies their rows by word."""
     recurrent = False
     """Whether DUPLEX revises with a cell. Feedback then calls the state's ``corrected``."""
+    pieces: Pieces | None = None
+    """Its own sub-word tokens, if it has any. They take the place of the run's words."""
 
     def __init__(self) -> None:
         super().__init__()
         self.grounding: MatchTrust | None = None
         self.pointer: Pointer | None = None
+
+    @property
+    def spelling(self) -> Spelling | None:
+        """Where words begin among its ``pieces``, for a search."""
+        return self.pieces.spelling(self.embedding.weight.device) if self.pieces else None
 
     @abstractmethod
     def forward(
@@ -68,9 +76,23 @@ class Decoder(nn.Module, ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """The output layer alone."""
 
+    def members(self, hidden: Tensor) -> list[Tensor]:
+        """The logits of each decoder within this one. Cross-entropy trains each on its own."""
+        return [self.logits(hidden)]
+
+    def fuse_members(self, members: list[Tensor]) -> Tensor:
+        """Join the logits of :meth:`members` into those that a search reads."""
+        [logits] = members
+        return logits
+
     def scores(self, hidden: Tensor, packing: Packing, memory: Memory) -> Tensor:
         """Packed states to the logits of the next word, with any grounding and copying."""
-        logits = self.logits(hidden)
+        return self.fuse_members(self._member_scores(hidden, packing, memory))
+
+    def _member_scores(self, hidden: Tensor, packing: Packing, memory: Memory) -> list[Tensor]:
+        return [self._adjusted(logits, hidden, packing, memory) for logits in self.members(hidden)]
+
+    def _adjusted(self, logits: Tensor, hidden: Tensor, packing: Packing, memory: Memory) -> Tensor:
         if self.grounding and memory.matches is not None:
             logits = self.grounding(logits, hidden, memory.matches, packing.owners(hidden.device))
         return self.pointer(logits, hidden, memory.words, packing) if self.pointer else logits

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from captioning.data.batch import SceneBatch
+from captioning.data.batch import SceneBatch, SentenceGraphs
 from captioning.nn.layers.grounding import WordMatcher
 from captioning.nn.layers.memory import FullTrace, Memory
 from relgraph.errors import InputError
@@ -40,8 +40,8 @@ class Encoder(nn.Module, ABC):
     """
 
     name_tables: ClassVar[Mapping[str, str]] = {}
-    """Maps a parameter with a row for each of the ``"classes"``, ``"attributes"`` or
-    ``"predicates"`` to that word. ``init`` then copies its rows by name."""
+    """Maps a parameter with a row for each of the ``"classes"``, ``"attributes"``,
+    ``"predicates"`` or ``"words"`` to that word. ``init`` then copies its rows by name."""
 
     def __init__(self, channels: int, branches: tuple[str, ...] = ("regions",)) -> None:
         super().__init__()
@@ -59,12 +59,19 @@ class Encoder(nn.Module, ABC):
 
     def forward(self, scenes: SceneBatch, trace: FullTrace | None = None) -> Memory:
         """Standardise the features, encode them, and pad the rows image by image."""
-        packing, matches = scenes.packing, None
-        rows = self._rows(replace(scenes, x=self.standardize(scenes.x)), trace)
-        if self.matcher:
-            matches = self.matcher(scenes.x - self.standardize.mean, scenes.first, packing)
-        branches = dict(zip(self.branches, map(packing.pad, rows), strict=True))
-        return Memory(branches, packing.mask, matches)
+        memory = self.remember(replace(scenes, x=self.standardize(scenes.x)), trace)
+        if not self.matcher:
+            return memory
+        centred = scenes.x - self.standardize.mean
+        return memory._replace(matches=self.matcher(centred, scenes.first, scenes.packing))
+
+    def remember(self, scenes: SceneBatch, trace: FullTrace | None = None) -> Memory:
+        """Return all that the decoder attends to: by default, the padded rows of :meth:`encode`.
+
+        Override it to add other rows, such as one for each relation, after those of the nodes.
+        """
+        rows = map(scenes.packing.pad, self._rows(scenes, trace))
+        return Memory(dict(zip(self.branches, rows, strict=True)), scenes.packing.mask)
 
     def _rows(self, scenes: SceneBatch, trace: FullTrace | None = None) -> list[Tensor]:
         rows = self.encode(scenes, trace)
@@ -81,5 +88,10 @@ class Encoder(nn.Module, ABC):
         """The rows that the pretraining tasks read, from altered copies of a scaled batch."""
         return [torch.stack(self._rows(scenes)).mean(0) for scenes in copies]
 
-    def _idle_in_pretraining(self) -> list[nn.Module]:
+    def read_sentences(self, graphs: SentenceGraphs) -> Memory:
+        """Encode sentences' graphs, from which the ``sentences`` stage rebuilds them. Optional."""
+        raise NotImplementedError
+
+    def idle(self, stage: str) -> list[nn.Module]:
+        """The parts that this training stage does not use, and that it therefore freezes."""
         return []

@@ -73,9 +73,11 @@ class EncoderBlock(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, z: Tensor, packing: Packing) -> Tensor:
-        summary = attend_to_self(self.qkv(z), packing, self.heads)
-        h = self.attention_norm(z + self.dropout(self.out(summary)))
+        h = self.attention_norm(z + self.dropout(self.out(self.attention(z, packing))))
         return self.feed_forward_norm(h + self.dropout(self.feed_forward(h)))
+
+    def attention(self, z: Tensor, packing: Packing) -> Tensor:
+        return attend_to_self(self.qkv(z), packing, self.heads)
 
 
 class RegionPredictor(nn.Module):

@@ -86,8 +86,9 @@ class VisRelEncoder(Encoder):
         packing = copies[0].packing._repeated(len(copies))
         return self.implicit._forward_packed(self.dropout(x), pos, packing).chunk(len(copies))
 
-    def _idle_in_pretraining(self) -> list[nn.Module]:
-        return [part for part in self.children() if part is not self.implicit]
+    def idle(self, stage: str) -> list[nn.Module]:
+        others = [part for part in self.children() if part is not self.implicit]
+        return others if stage == "pretrain" else []
 
 
 @ENCODERS.register("visrelnet")

@@ -1,6 +1,7 @@
 """Attention: what the blocks share, a decoder's attention over regions, and DMA."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -113,6 +114,16 @@ class RegionAttention(nn.Module):
 
     .. math::
         \hat x = \sum_i \mathrm{softmax}_i \big(u^\top \tanh(W x_i + U h)\big) \, x_i
+
+    A subclass joins the summaries in another way by overriding :meth:`mix`.
+
+    Args:
+        branches: The names of the encoder's outputs to attend to.
+        width: The size of regions and output.
+        heads: The number of attention heads.
+        query_width: The size of queries.
+        additive: Use additive attention instead, with this hidden size.
+        shared: Give all branches the same projections.
     """
 
     def __init__(
@@ -122,21 +133,28 @@ class RegionAttention(nn.Module):
         heads: int,
         query_width: int,
         additive: int | None = None,
+        shared: bool = False,
     ) -> None:
         super().__init__()
         self.heads, self._branches, self._additive = heads, tuple(branches), additive
-        self.queries = Linear(query_width, len(branches) * (additive or width))
-        for name in branches:
+        self._owners = self._branches[:1] if shared else self._branches  # of the projections
+        self.queries = Linear(query_width, len(self._owners) * (additive or width))
+        for name in self._owners:
             self.add_module(f"{name}_kv", Linear(width, additive or 2 * width))
         if additive:
             self.score = nn.Parameter(torch.randn(len(branches), additive) / additive**0.5)  # u
 
+    def _ask(self, h: Tensor) -> Tensor:
+        """Every branch's query, side by side."""
+        copies = len(self._branches) // len(self._owners)
+        return self.queries(h) if copies == 1 else self.queries(h).repeat(1, copies)
+
     def _project(self, memory: Memory) -> Projected:
         """Keys and values, made once per image for all its captions, beams and steps."""
         pairs = []
-        for name in self._branches:
+        for name, owner in zip(self._branches, cycle(self._owners)):
             regions = memory.branches[name]
-            projected = getattr(self, f"{name}_kv")(regions)
+            projected = getattr(self, f"{owner}_kv")(regions)
             pairs.append((projected, regions) if self._additive else projected.chunk(2, -1))
         return pairs, memory.mask
 
@@ -144,7 +162,7 @@ class RegionAttention(nn.Module):
         self, h: Tensor, packing: Packing, projected: Projected, trace: Trace | None = None
     ) -> Tensor:
         # All of an image's captions and steps make one row of queries, so its keys are not copied.
-        queries = packing.pad(self.queries(h)).flatten(1, -2).chunk(len(self._branches), -1)
+        queries = packing.pad(self._ask(h)).flatten(1, -2).chunk(len(self._branches), -1)
         pairs, mask = projected
         summaries = [
             packing.pack(self._attend(branch, queries[branch], key, value, mask))
@@ -153,7 +171,7 @@ class RegionAttention(nn.Module):
         if isinstance(trace, FullTrace):
             weights = (self._weights(i, queries[i], key, mask) for i, (key, _) in enumerate(pairs))
             trace.attention.append(torch.stack([packing.pack(w) for w in weights], dim=1))
-        return self._mix(summaries, h, trace)
+        return self.mix(summaries, h, trace)
 
     def _lay_out(self, memory: Memory) -> Regions:
         pairs, mask = self._project(memory)
@@ -169,16 +187,16 @@ class RegionAttention(nn.Module):
 
     def _glance(self, h: Tensor, regions: Regions) -> Tensor:
         """As :meth:`_read`, for one step's ``[images * beams, d]``, in fewer operations."""
-        (keys, values, bias, scores), queries, count = regions, self.queries(h), len(self._branches)
+        (keys, values, bias, scores), queries, count = regions, self._ask(h), len(self._branches)
         if not self._additive:
             found = attend_from_beams(queries, keys[0], values[0], bias)
-            return self._mix(list(found.chunk(count, -1)) if count > 1 else [found], h, None)
+            return self.mix(list(found.chunk(count, -1)) if count > 1 else [found], h, None)
         queries, summaries = queries.view(len(keys[0]), -1, 1, queries.size(-1)), []
         for branch, query in enumerate(queries.chunk(count, -1) if count > 1 else [queries]):
             logits = tanh_of_sum(query, keys[branch]) @ scores[branch]
             weights = (logits if bias is None else logits + bias).softmax(-1)
             summaries.append(weights.bmm(values[branch]).flatten(0, 1))
-        return self._mix(summaries, h, None)
+        return self.mix(summaries, h, None)
 
     def _attend(
         self, branch: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
@@ -198,7 +216,8 @@ class RegionAttention(nn.Module):
             logits = logits.masked_fill(~mask[:, None].bool(), -torch.inf)
         return logits.softmax(-1) if self._additive else logits.softmax(-1).mean(0)
 
-    def _mix(self, summaries: list[Tensor], h: Tensor, trace: Trace | None) -> Tensor:
+    def mix(self, summaries: list[Tensor], h: Tensor, trace: Trace | None) -> Tensor:
+        """Join what the queries ``h`` found in each branch, each ``[rows, width]``."""
         return sum(summaries[1:], summaries[0])
 
 
@@ -241,7 +260,7 @@ class DynamicMixtureAttention(RegionAttention):
         projected = self._project(Memory({"explicit": explicit, "implicit": implicit}, mask))
         return packing.pad(self._read(packing.pack(query), packing, projected))
 
-    def _mix(self, summaries: list[Tensor], h: Tensor, trace: Trace | None) -> Tensor:
+    def mix(self, summaries: list[Tensor], h: Tensor, trace: Trace | None) -> Tensor:
         x, m = summaries
         logits = self.gate(torch.cat([x, m, h.to(x.dtype)], dim=-1))
         if trace:

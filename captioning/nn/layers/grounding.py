@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captioning.data.packing import Packing
-from captioning.data.vocabulary import SPECIAL
+from captioning.data.vocabulary import SPECIAL, Vocabulary
 from captioning.nn.layers.fast import Linear, linear
 
 CUES = 2  # the whole image, and its best region
@@ -26,6 +26,18 @@ class WordMatcher(nn.Module):
         super().__init__()
         self.vectors = nn.Buffer(torch.zeros(words, channels))
         self.centre = nn.Buffer(torch.zeros(channels))
+        self.tokens = words
+        self.first_piece: Tensor | None
+        self.register_buffer("first_piece", None)
+
+    def spell_with(self, pieces: Vocabulary, words: Vocabulary) -> None:
+        """Match sub-word tokens instead: each as well as the best of the ``words`` that it begins.
+
+        A piece means nothing to the text encoder, and a word's later pieces follow from its first.
+        """
+        firsts = [*range(len(SPECIAL)), *(pieces.tokens([word])[0] for word in words.words)]
+        self.tokens = len(pieces)
+        self.first_piece = nn.Buffer(torch.tensor(firsts), persistent=False)
 
     def missing(self) -> list[int]:
         """The words that have no vector yet. Special tokens never get one."""
@@ -42,14 +54,19 @@ class WordMatcher(nn.Module):
 
     @torch.no_grad()
     def forward(self, centred: Tensor, first: Tensor, packing: Packing) -> Tensor:
-        """Packed features, of which ``first`` are whole images, to ``[images, CUES, words]``."""
+        """Packed features, of which ``first`` are whole images, to ``[images, CUES, tokens]``."""
         cosines = linear(F.normalize(centred), self.vectors)
         grid = packing.pad(cosines)
         if packing.mask is not None:
             grid.masked_fill_(~packing.mask[..., None], -1)
         matches = torch.stack([cosines[first], grid.amax(1)], dim=1)
         # In ``MatchTrust``'s product, one image's NaN, times 0, would reach every row.
-        return (SCALE * (matches - matches.mean(-1, keepdim=True))).nan_to_num(0)
+        matches = (SCALE * (matches - matches.mean(-1, keepdim=True))).nan_to_num(0)
+        if self.first_piece is None:
+            return matches
+        by_piece = matches.new_zeros(*matches.shape[:2], self.tokens)
+        places = self.first_piece.expand_as(matches)
+        return by_piece.scatter_reduce_(-1, places, matches, "amax", include_self=False)
 
 
 class MatchTrust(nn.Module):

@@ -40,7 +40,7 @@ class Spy:
         self.now = defaultdict(list)
         self.readers = [m for m in model.modules() if isinstance(m, RegionAttention)]
         for reader in self.readers:
-            monkeypatch.setattr(reader, "_mix", self._watch_mix(reader._mix))
+            monkeypatch.setattr(reader, "mix", self._watch_mix(reader.mix))
         if model.refiner:
             model.refiner.gate.register_forward_hook(
                 lambda _, inputs, logits: self.now["refiner"].append([inputs[0], logits])

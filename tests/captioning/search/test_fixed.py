@@ -27,6 +27,8 @@ MODELS = {
     },
     "att2all": {"encoder": "linear", "decoder": "att2all"},
     "aoanet": {"encoder": "aoa", "decoder": "aoa"},
+    "m2": {"encoder": "m2", "decoder": "m2", "bert_layers": 2},
+    "gcn_lstm": {"encoder": "gcn_lstm", "decoder": "gcn_lstm", "grounding": True},
     "grounded+duplex": {"grounding": True, "duplex": {}},
     "steerable": {"steering": True, "grounding": True},
 }
@@ -89,6 +91,7 @@ def test_whole_searches(model, graphs, monkeypatch, shortcuts):
         return [
             decode(members, SearchConfig(max_words=6, n_best=2, fusion="kl", mask_draft=False)),
             decode(members, SEARCH, required=phrases),
+            decode(members, SearchConfig(max_words=6, beam_size=4, n_best=2, groups=2)),
             decode(members, drawn, torch.Generator().manual_seed(0)),
         ]
 

@@ -1,19 +1,24 @@
 import itertools
 import math
 import random
+import re
 from collections import Counter
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
 import torch
 
 from captioning.config import SearchConfig
+from captioning.data.pieces import Spelling
 from captioning.data.vocabulary import END, PAD, START, UNK
+from captioning.search import rules
 from captioning.search.beam import beam_search
 from captioning.search.decode import decode
 from captioning.search.required import Required
 from captioning.search.sampling import sample
 from captioning.search.steppers import Ensemble, primary_share
+from relgraph import InputError
 
 WORDS = (4, 5, 6)
 CPU = torch.device("cpu")
@@ -267,3 +272,126 @@ def test_more_captions_may_be_asked_for_than_there_are():
     found, scores = search([0], SearchConfig(beam_size=200, n_best=200, max_words=1))
     assert sorted(found[0][:3]) == [(word, END) for word in WORDS]
     assert found[0][3:] == [()] * 197 and scores[0, 3:].isneginf().all()
+
+
+def plain_diverse_search(image, config, diversity):
+    """Each group's ended captions, the best first. It never stops early."""
+    beams, ended = [[()]] * config.groups, [[] for _ in range(config.groups)]
+    for length in range(config.max_words + 1):
+        allowed = (*WORDS * (length < config.max_words), *[END] * (length > 0))
+        taken = Counter()
+        for group in range(config.groups):
+            paid = {
+                (*start, word): score(image, (*start, word), 0) - diversity * taken[word]
+                for start, word in itertools.product(beams[group], allowed)
+                if not any((*start, word) in own for own in ended)
+            }
+            kept = sorted(paid, key=paid.get, reverse=True)[: config.beam_size // config.groups]
+            taken.update(tokens[-1] for tokens in kept)
+            beams[group] = [tokens for tokens in kept if tokens[-1] != END]
+            ended[group] += [t for t in kept if t[-1] == END]
+    return [sorted(own, key=lambda t: -score(image, t, config.length_penalty)) for own in ended]
+
+
+@pytest.mark.parametrize("diversity", [0, 0.7, 5])
+@pytest.mark.parametrize(
+    ("beam_size", "groups", "n_best"), [(3, 1, 3), (3, 3, 3), (4, 2, 3), (6, 3, 1), (6, 2, 6)]
+)
+def test_diverse_search_equals_a_plain_loop(beam_size, groups, n_best, diversity):
+    config = SearchConfig(
+        "beam", beam_size, n_best, max_words=9, groups=groups, diversity=diversity
+    )
+    found, scores = search(range(10), config)
+    for image in range(10):
+        judge = partial(score, image, alpha=config.length_penalty)
+        ranks = itertools.zip_longest(*plain_diverse_search(image, config, diversity))
+        turns = [sorted(rank, key=lambda t: -judge(t) if t else math.inf) for rank in ranks]
+        chosen = filter(None, list(itertools.chain(*turns))[:n_best])
+        wanted = sorted(chosen, key=judge, reverse=True)
+        assert list(filter(None, found[image])) == wanted
+        assert scores[image, : len(wanted)].tolist() == pytest.approx(
+            list(map(judge, wanted)), 1e-5
+        )
+
+
+def test_the_first_group_is_a_plain_search_and_the_others_differ_from_it():
+    plain = SearchConfig(beam_size=2, n_best=2, max_words=6)
+    alone, _ = search(range(20), plain)
+    assert search(range(20), replace(plain, groups=1, diversity=9))[0] == alone
+    found, _ = search(range(20), replace(plain, beam_size=6, n_best=3, groups=3, diversity=20))
+    assert all(own[0] in three for own, three in zip(alone, found, strict=True))
+    assert all(len(set(three) - {()}) == 3 for three in found)
+
+
+def test_every_group_says_the_required_phrases():
+    phrases = [random_phrases(image, 3) for image in range(20)]
+    config = SearchConfig(beam_size=4, n_best=2, max_words=7, groups=2, diversity=20)
+    for two, own in zip(requiring(phrases, config)[0], phrases, strict=True):
+        assert two[0] != two[1] and all(has(tokens, phrase) for tokens in two for phrase in own)
+
+
+@pytest.mark.parametrize("settings", [{"groups": 2}, {"groups": 3, "method": "sample"}])
+def test_groups_must_divide_a_beam(settings):
+    with pytest.raises(InputError, match="groups"):
+        SearchConfig(**settings)
+
+
+# As pieces, 4 and 5 each begin a word, and 6 goes on with one.
+STARTS = torch.tensor([0, 0, 0, 0, 1, 1, 0]).bool()
+SPELLING = Spelling(STARTS, STARTS | torch.tensor([1, 0, 1, 0, 0, 0, 0]).bool(), STARTS & False)
+
+
+def spelt(tokens):
+    return tuple(re.findall("[45]6*", "".join(map(str, tokens))))
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrases"),
+    [
+        *(({"length_penalty": alpha}, []) for alpha in (0, 4)),
+        ({"min_words": 3}, []),
+        ({"repeat_ngram": 1, "length_penalty": 4}, []),
+        ({"repeat_ngram": 2, "length_penalty": 4}, []),
+        ({}, [(4,)]),
+        ({}, [(5, 6), (5,)]),
+        ({"length_penalty": 4}, [(4, 5, 6)]),
+    ],
+)
+def test_with_pieces_a_wide_beam_equals_exhaustive_search_over_words(
+    settings, phrases, monkeypatch
+):
+    monkeypatch.setattr(rules, "WORD_PIECES", 2)
+    config = SearchConfig(beam_size=300, max_words=3, **settings)
+
+    def allowed(tokens):
+        words, n = spelt(tokens), config.repeat_ngram or 9
+        begun = [(*words[i : i + n - 1], words[i + n - 1][0]) for i in range(len(words) - n + 1)]
+        enough = len(words) >= config.min_words or len(tokens) == 6
+        said = all(has(words, spelt(phrase)) for phrase in phrases)
+        return (
+            tokens[0] != 6 and enough and len(words) <= 3 and len(set(begun)) == len(begun) and said
+        )
+
+    def judge(image, tokens):
+        return score(image, tokens, 0) / ((6 + len(spelt(tokens))) / 6) ** config.length_penalty
+
+    every = (tokens for n in range(1, 7) for tokens in itertools.product(WORDS, repeat=n))
+    every = [(*tokens, END) for tokens in every if allowed(tokens)]
+    required = Required([phrases] * 6, 7, CPU, SPELLING) if phrases else None
+    found, scores = search(range(6), config, required=required, spelling=SPELLING)
+    for image in range(6):
+        best = max(every, key=partial(judge, image))
+        assert (found[image][0], scores[image, 0]) == (
+            best,
+            pytest.approx(judge(image, best), 1e-5),
+        )
+
+
+def test_samples_of_pieces_keep_to_the_limits_in_words():
+    config = SearchConfig("sample", min_words=2, max_words=3)
+    found, scores = search(range(8), config, sample, samples=20, spelling=SPELLING)
+    assert {len(spelt(tokens)) for own in found for tokens in own} == {2, 3}
+    assert max(len(tokens) for own in found for tokens in own) > 5
+    for image, (tokens, *_) in enumerate(found):
+        divisor = ((6 + len(spelt(tokens))) / 6) ** config.length_penalty
+        assert scores[image, 0] == pytest.approx(score(image, tokens, 0) / divisor, 1e-5)

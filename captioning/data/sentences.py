@@ -1,0 +1,63 @@
+"""Sentences without photos, each with the graph that it states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from captioning.data.batch import Captions, SentenceGraphs, collate_captions
+from captioning.data.outline import Outline, Sentence
+from captioning.data.packing import Packing
+from captioning.data.vocabulary import PAD, Vocabulary
+from relgraph.runtime import Movable
+
+
+@dataclass
+class SentenceBatch(Movable):
+    graphs: SentenceGraphs
+    captions: Captions
+
+
+@dataclass
+class SentenceCorpus:
+    """Graphs are numbered by the run's ``words``, and sentences by the decoder's ``tokens``."""
+
+    lines: Sequence[str]
+    words: Vocabulary
+    tokens: Vocabulary
+    max_words: int
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def batch(self, numbers: Sequence[int]) -> SentenceBatch:
+        sentences = [Sentence.of_text(self.lines[number]) for number in numbers]
+        captions = [[self.tokens.encode(own.words, self.max_words)] for own in sentences]
+        graphs = collate_sentences([own.outline for own in sentences], self.words)
+        return SentenceBatch(graphs, collate_captions(captions))
+
+
+def collate_sentences(outlines: Sequence[Outline], words: Vocabulary) -> SentenceGraphs:
+    names, attributes, predicates = (list[Sequence[str]]() for _ in range(3))
+    pairs = list[tuple[int, int]]()
+    for outline in outlines:
+        first = len(names) + 1
+        names += [(), *(thing.name for thing in outline.things)]
+        attributes += [(), *([a[-1] for a in thing.attributes] for thing in outline.things)]
+        predicates += [link.predicate for link in outline.links]
+        pairs += [(first + link.subject, first + link.object) for link in outline.links]
+
+    def table(rows: Sequence[Sequence[str]]) -> Tensor:
+        most = max([1, *map(len, rows)])
+        padded = [words.tokens(row) + [PAD] * (most - len(row)) for row in rows]
+        return torch.tensor(padded, dtype=torch.long).view(len(rows), most)
+
+    return SentenceGraphs(
+        table(names),
+        table(attributes),
+        torch.tensor(pairs, dtype=torch.long).view(-1, 2).t().contiguous(),
+        table(predicates),
+        Packing.of_lengths(torch.tensor([1 + len(outline.things) for outline in outlines])),
+        Packing.of_lengths(torch.tensor([len(outline.links) for outline in outlines])),
+    )

@@ -1,0 +1,176 @@
+"""A pretrained causal language model as the decoder, frozen or with LoRA."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from captioning.data.vocabulary import END, SPECIAL
+from captioning.nn import Decoder, Memory, Pieces, Sequences, register_decoder, store_only_trained
+from captioning.nn.layers.attention import as_bias
+from captioning.nn.layers.fast import Dropout, Linear
+from captioning.nn.layers.memory import Trace
+from relgraph import InputError
+from relgraph.regions.pretrained import load_language_model
+
+HELD_BACK = 5.0  # from the first logits of punctuation, which captions are stripped of
+PREFIX, PADDING = -1, -2  # in place of a caption's number
+
+
+@dataclass
+class LanguageState:
+    """An image's beams share one cache, and each sees the prefix and its own tokens in it."""
+
+    cache: Any  # which each step adds to
+    visible: Tensor  # [images * beams, tokens in the cache]
+    position: Tensor  # [images, 1]; of the next token
+
+    def select(self, rows: Tensor) -> "LanguageState":
+        return replace(self, visible=self.visible.index_select(0, rows))
+
+
+@register_decoder("lm")
+class LanguageModel(Decoder):
+    """An MLP makes a token of each of the encoder's rows, and the language model goes on from them.
+
+    An image is one sequence: that prefix, and then all its captions, each of which sees only the
+    prefix and itself. So the prefix is computed once, in training and in a search.
+
+    Args:
+        pretrained: A Hugging Face causal language model: its name, ``name@revision`` or a folder.
+        lora: The rank of LoRA on each of its linear layers; 0 leaves it frozen.
+    """
+
+    word_tables = ()
+
+    def __init__(
+        self,
+        branches: Sequence[str],
+        width: int,
+        dropout: float,
+        pretrained: str = "distilbert/distilgpt2",
+        lora: int = 8,
+    ) -> None:
+        super().__init__()
+        if lora < 0:
+            raise InputError(f"the decoder lm: lora must be 0 or more, not {lora}")
+        model, tokenizer = load_language_model(pretrained)
+        takes = inspect.signature(model.base_model.forward).parameters
+        _require_attention(model, takes, pretrained)
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # by its version
+        self.pieces = pieces = Pieces(tokenizer)
+        # To the model, our start token is a colon and our end token a full stop.
+        colon, stop = (tokenizer.encode(f"a{mark}", add_special_tokens=False)[-1] for mark in ":.")
+        ids = torch.tensor([stop if n == END else colon for n in range(len(SPECIAL))] + pieces.ids)
+        head = model.get_output_embeddings()
+        self.embedding = nn.Embedding.from_pretrained(model.get_input_embeddings()(ids))
+        self.width, size = head.in_features, self.embedding.embedding_dim
+
+        # GPT-2's logits share an offset of about -100, at which bf16 cannot tell them apart.
+        self.output = Linear(self.width, len(ids))
+        self.output.weight = nn.Parameter(head.weight[ids] - head.weight.mean(0), False)
+        wordless = [not any(map(str.isalnum, text)) for text in ["", "", "end", "", *pieces.texts]]
+        own = 0 if head.bias is None else head.bias[ids]
+        self.output.bias = nn.Parameter(own - HELD_BACK * torch.tensor(wordless))
+        self.end = nn.Parameter(torch.zeros(self.width))  # tells the end from the stop in "3.5"
+
+        self.first = nn.Parameter(self.embedding.weight[END].clone())  # for attention to rest on
+        self.project = nn.Sequential(
+            Linear(len(branches) * width, size), nn.ReLU(), Dropout(dropout), Linear(size, size)
+        )
+        self.scale = float(self.embedding.weight.std())
+        self.limit = getattr(model.config, "max_position_embeddings", None) or torch.inf
+        self.body = model.base_model
+        self.body.set_input_embeddings(self.embedding)  # which frees its own table
+        if lora:
+            _add_lora(self.body, lora)
+        store_only_trained(self)
+
+    def train(self, mode: bool = True) -> Self:
+        """The language model's own dropout stays off."""
+        super().train(mode).body.eval()
+        return self
+
+    def forward(
+        self, tokens: Tensor, sequences: Sequences, memory: Memory, trace: Trace | None = None
+    ) -> Tensor:
+        prefix, real, places = self._prefix(memory, len(sequences.alive))
+        row = sequences.by_image
+        assert row is not None
+        numbers = torch.stack([sequences.caption + 1, sequences.position + 1], dim=-1)
+        caption, position = row.pad(numbers).unbind(-1)
+        owner = torch.cat([torch.where(real, PREFIX, PADDING), caption], 1)[:, None]
+        hidden = self._run(
+            torch.cat([prefix, row.pad(self.embedding(tokens))], 1),
+            ((owner == owner.mT) | (owner == PREFIX)).tril(),
+            torch.cat([places, places[:, -1:] + position], 1),
+        )
+        return row.pack(hidden[:, prefix.size(1) :])
+
+    def start(self, memory: Memory) -> LanguageState:
+        (prefix, real, places), cache = self._prefix(memory), DynamicCache()
+        self._run(prefix, real[:, None].expand(-1, real.size(1), -1).tril(), places, cache)
+        return LanguageState(cache, real, places[:, -1:] + 1)
+
+    def step(
+        self, tokens: Tensor, state: LanguageState, trace: Trace | None = None
+    ) -> tuple[Tensor, LanguageState]:
+        images, beams = tokens.shape
+        itself = torch.eye(beams, dtype=torch.bool, device=tokens.device).expand(images, -1, -1)
+        visible = torch.cat([state.visible.view(images, beams, -1), itself], -1)
+        places = state.position.clamp(max=self.limit - 1).long().expand(-1, beams)
+        hidden = self._run(self.embedding(tokens), visible, places, state.cache)
+        return hidden, LanguageState(state.cache, visible.flatten(0, 1), state.position + 1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.output(hidden)
+        logits[..., END] += hidden @ self.end * self.width**-0.5
+        return logits
+
+    def _prefix(self, memory: Memory, steps: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        """Its vectors, which of them are real, and their positions."""
+        rows = self.project(torch.cat(list(memory.branches.values()), -1)) * self.scale
+        if rows.size(1) + steps >= self.limit:
+            raise InputError(
+                f"{rows.size(1)} regions and a caption are more than the language model's "
+                f"{self.limit} positions; lower --regions.max_boxes"
+            )
+        real = torch.ones_like(rows[..., 0]).bool() if memory.mask is None else memory.mask
+        real = F.pad(real, (1, 0), value=True)
+        return torch.cat([self.first.expand(len(rows), 1, -1), rows], 1), real, real.cumsum(1) - 1
+
+    def _run(self, x: Tensor, visible: Tensor, places: Tensor, cache: Any = None) -> Tensor:
+        return self.body(
+            inputs_embeds=x,
+            attention_mask=as_bias(visible[:, None], x.dtype),
+            position_ids=places,
+            use_cache=cache is not None,
+            **{self._cache_name: cache},
+        ).last_hidden_state
+
+
+def _require_attention(model: Any, takes: Collection[str], name: str) -> None:
+    """Captions that share a sequence are kept apart by a mask and by their positions alone."""
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    if "position_ids" not in takes or kinds - {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"{name}: the decoder lm needs a model of attention layers alone that takes "
+            "position_ids, such as GPT-2, Llama or Qwen"
+        )
+
+
+def _add_lora(body: nn.Module, rank: int) -> None:
+    try:
+        from peft import LoraConfig, inject_adapter_in_model
+    except ImportError as error:
+        raise InputError(
+            "LoRA needs peft: `pip install peft`, or set --model.decoders.lm.lora 0"
+        ) from error
+    transposed = not any(isinstance(layer, nn.Linear) for layer in body.modules())  # as in GPT-2
+    layers = {"target_modules": "all-linear", "fan_in_fan_out": transposed}
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, **layers), body)

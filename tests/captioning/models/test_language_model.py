@@ -1,0 +1,189 @@
+"""A Hugging Face language model as the decoder, and all that must not take a token for a word."""
+
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+
+import captioning
+from captioning import Captioner, train_captioner
+from captioning.config import CrossEntropyConfig, SearchConfig
+from captioning.config.stages import RewardConfig
+from captioning.data.batch import Captions, collate_captions
+from captioning.data.pieces import Pieces
+from captioning.data.vocabulary import END, PAD, START, UNK, Vocabulary
+from captioning.objectives.cross_entropy import CrossEntropy
+from captioning.objectives.reward import Reward
+from captioning.objectives.words import policy_losses
+from captioning.search import sampling
+from captioning.search.decode import decode
+from captioning.training import contract
+from relgraph import InputError, RegionStore
+from relgraph.training.run import Run, load_tensors
+from relgraph.training.step import loss
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def lm(build, tiny_lms):
+    def make(name="gpt2", lora=2, **changes):
+        own = {"lm": {"pretrained": str(tiny_lms / name), "lora": lora}}
+        return build(decoder="lm", decoders=own, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def pieces(tiny_lms):
+    return Pieces(hf.AutoTokenizer.from_pretrained(tiny_lms / "gpt2"))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [{}, {"lora": 0, "grounding": True}, {"name": "llama", "encoder": "sgae", "duplex": {}}],
+    ids=["lora", "frozen", "llama"],
+)
+@pytest.mark.parametrize("check", contract.CHECKS)
+def test_the_contract(lm, variant, check):
+    check(lm(**variant))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_it_equals_the_stock_model_on_each_caption_alone(lm, name, tiny_lms, batch, captions):
+    model, stock = lm(name, lora=0), hf.AutoModelForCausalLM.from_pretrained(tiny_lms / name).eval()
+    decoder, output = model.decoder, model(batch)
+    rows, wanted = torch.cat(list(output.memory.branches.values()), -1), []
+    for image, own in enumerate(captions):
+        prefix = decoder.project(rows[image, output.memory.mask[image]]) * decoder.scale
+        for tokens in own:
+            ids = torch.tensor([decoder.pieces.ids[token - 4] for token in tokens[:-1]]).long()
+            words = decoder.embedding.weight[[START]], stock.get_input_embeddings()(ids)
+            x = torch.cat([decoder.first[None], prefix, *words])
+            wanted.append(
+                stock(inputs_embeds=x[None]).logits[0, -len(tokens) :, decoder.pieces.ids]
+            )
+    found = (output.logits - decoder.output.bias)[:, 4:]
+    torch.testing.assert_close(found.log_softmax(-1), torch.cat(wanted).log_softmax(-1))
+
+
+def test_a_step_never_waits_for_the_device(lm, batch):
+    model = lm().to("meta").train()
+    xe = CrossEntropy(model, CrossEntropyConfig(), SearchConfig())
+    loss(xe(batch.to(torch.device("meta")))).backward()
+    assert model.decoder.first.grad.is_meta
+
+
+@given(st.lists(st.text("adog'3.5é狗", min_size=1, max_size=3), max_size=5))
+def test_any_words_can_be_spelt_and_are_counted(pieces, words):
+    tokens = pieces.encode(words, 20)
+    assert pieces.spell(tokens) == words and UNK not in tokens and tokens[-1] == END
+    assert pieces.spelling(torch.device("cpu")).words(torch.tensor(tokens)) == len(words)
+
+
+def test_captions_are_cut_between_words_and_have_no_capitals(pieces):
+    assert len(tokens := pieces.encode(["a", "zebra", "runs"], 2)) > 3
+    assert pieces.spell(tokens) == ["a", "zebra"] and END not in tokens
+    assert not {"A", "\n", "<|endoftext|>"} & set(pieces.texts)
+
+
+def test_the_reward_is_that_of_the_words(pieces):
+    references = [["a red dog runs", "a dog"], ["the doghouse is red"], ["a zebra"]]
+    said = [["a red dog", "a zoo yak zoo"], ["the dog house is red", "the doghouse"]]
+    examples = [
+        SimpleNamespace(words=lambda own=own: [t.split() for t in own]) for own in references
+    ]
+
+    def reward(vocabulary):
+        corpus = SimpleNamespace(examples=examples, vocabulary=vocabulary)
+        tokens = [[vocabulary.encode(text.split(), 9) for text in own] for own in said]
+        return Reward(corpus, RewardConfig(bleu=1))(
+            torch.arange(2), collate_captions(tokens).padded
+        )
+
+    words = Vocabulary.build((text.split() for own in references + said for text in own), 1)
+    torch.testing.assert_close(reward(pieces), reward(words))
+    assert len(reward(pieces).unique()) == 4
+
+
+def test_the_policy_that_learns_is_the_one_that_drew_the_samples(lm, batch, monkeypatch):
+    model, drawn, draw = lm(), [], sampling._draw
+    search = SearchConfig("sample", max_words=2, temperature=0.8)
+
+    def watched(log_probs, *rest):
+        tokens = draw(log_probs, *rest)
+        drawn.append((log_probs / 0.8).log_softmax(-1).gather(-1, tokens))
+        return tokens
+
+    monkeypatch.setattr(sampling, "_draw", watched)
+    model.decoder.output.bias.data[model.decoder.spelling.closes] += 4
+    tokens = decode([(model, batch.scenes)], search).tokens[..., :-1]
+    batch.captions = sampled = Captions.from_padded(tokens)
+    assert (model.decoder.spelling.words(tokens) == 2).any()
+    losses = policy_losses(model(batch).logits, sampled, search, model.decoder.spelling)
+    steps = len(sampled.sequences.alive)
+    torch.testing.assert_close(-losses, torch.cat(drawn[:steps], -1)[sampled.padded != PAD])
+
+
+def test_grounding_favours_the_first_piece_of_a_word(lm, build, batch):
+    model, plain = lm(grounding=True), build(grounding=True)
+    plain.encoder.load_state_dict(model.encoder.state_dict())
+    found, by_word = (own.encode(batch.scenes).matches for own in (model, plain))
+    wanted = {}
+    for word, number in plain._vocabulary.numbers.items():
+        first, *_ = model.decoder.pieces.tokens([word])
+        wanted[first] = by_word[..., number].maximum(wanted.get(first, by_word[..., number]))
+    assert 1 < len(wanted) < len(plain._vocabulary.words)
+    for token in range(4, found.size(-1)):
+        torch.testing.assert_close(found[..., token], wanted.get(token, 0 * found[..., 0]))
+
+
+def test_what_cannot_work_is_refused(lm, tiny_lms, random_graph, monkeypatch):
+    with pytest.raises(InputError, match="steering copies whole words"):
+        lm(steering=True)
+    with pytest.raises(InputError, match="cannot load this model"):
+        lm(".")
+    with pytest.raises(InputError, match="128 positions"):
+        decode([(model := lm(), model.collate([random_graph(130)]))], SearchConfig())
+    shutil.copytree(tiny_lms / "gpt2", tiny_lms / "bloom")
+    bloom = hf.BloomConfig(vocab_size=270, hidden_size=8, n_layer=1, n_head=1)
+    hf.BloomForCausalLM(bloom).save_pretrained(tiny_lms / "bloom")
+    with pytest.raises(InputError, match="position_ids"):
+        lm("bloom")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(InputError, match="pip install peft"):
+        lm()
+    assert lm(lora=0).decoder.pieces
+
+
+def test_a_run_stores_what_was_trained_and_names_the_rest(tiny_lms, tmp_path, monkeypatch):
+    shutil.copytree(tiny_lms / "gpt2", tmp_path / "gpt2")
+    monkeypatch.chdir(tmp_path)
+    settings = {"data": [{"synthetic": 40}], "xe.epochs": 1, "scst.epochs": 1, "text.max_words": 6}
+    settings |= {"model.decoder": "lm", "model.decoders.lm.pretrained": "gpt2"}
+    train_captioner("synthetic", "run", settings=settings)
+    captioner, scene = Captioner.load("run"), RegionStore("run/stores/0")[0]
+    trained = {n for n, p in captioner.network.decoder.named_parameters() if p.requires_grad}
+    assert any("lora" in name for name in trained)
+    for file in (run := Run("run", "captioning")).weights, run.checkpoint:
+        assert {n.partition("decoder.")[2] for n in load_tensors(file)} == trained | {""}
+    assert str(tmp_path / "gpt2") in run.config.read_text()
+
+    caption = captioner.caption(scene, require=["zebra crossing"])
+    assert " zebra crossing " in f" {caption} " and len(caption.split()) <= 8
+    train_captioner(
+        "run", "tuned", settings={"init": "run", "scst.epochs": 0, "xe.new_words_lr": 1}
+    )
+    assert json.loads((tmp_path / "tuned/before.json").read_text())["CIDEr"]
+
+    captioning.export("run", "export")
+    shutil.rmtree("gpt2")
+    assert Captioner.load("export").caption(scene, require=["zebra crossing"]) == caption
+    with pytest.raises(InputError, match="gpt2: cannot load"):
+        Captioner.load("run")
