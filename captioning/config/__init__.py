@@ -74,6 +74,11 @@ class CaptionConfig(TaskConfig):
         return bool(self.xe.epochs or self.scst.epochs)
 
     @property
+    def reads_captions(self) -> bool:
+        """Any stage that does also trains the decoder."""
+        return self.stages.keys() != {"pretrain"}
+
+    @property
     def reads_edges(self) -> bool:
         """The explicit branch does, and a plug-in may. Any other model needs no labeller."""
         return has_gcn(self.model) or reads_names(self.model)

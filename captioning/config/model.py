@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from relgraph.errors import InputError, require_positive, require_share
-from relgraph.plugins import Registry, Settings, Table
+from relgraph.plugins import Registry, Table
 
 EncoderName = Literal["visrelnet", "explicit", "implicit", "linear", "aoa", "transformer"]
 DecoderName = Literal["transformer", "lstm", "gru", "updown", "att2all", "aoa"]
@@ -125,9 +125,3 @@ def pretrains(config: ModelConfig) -> bool:
     """Whether the self-supervised tasks have something to train: Region BERT, or a plug-in."""
     ours = (*ENCODERS.built_in, *ENCODERS.shipped)
     return config.encoder in ("visrelnet", "implicit") or config.encoder not in ours
-
-
-def pretrained_parts(config: ModelConfig) -> list[Settings]:
-    """The settings of each part that names a Hugging Face model, as ``pretrained``."""
-    tables = (config.encoders, config.decoders, config.losses)
-    return [own for t in tables for own in t.values() if isinstance(own.get("pretrained"), str)]

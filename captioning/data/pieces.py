@@ -23,10 +23,20 @@ class Spelling(NamedTuple):
         """The number of words that ``[..., steps]`` have begun."""
         return self.starts[tokens].sum(-1)
 
-    def rule_out(self, scores: Tensor, words: Tensor, last: Tensor, most: int) -> None:
-        """Forbid, in place, what may not follow that many ``words`` and the ``last`` token."""
+    def rule_out(
+        self, scores: Tensor, words: Tensor, last: Tensor, most: int, spared: Tensor | None = None
+    ) -> None:
+        """Forbid, in place, what may not follow that many ``words`` and the ``last`` token.
+
+        A model that is denied another word would glue any piece onto its last one. So that word
+        goes on only with a piece that beats every new word, or is one of the ``spared`` [..., k].
+        """
         words, blank = words[..., None], self.blank[last][..., None]
-        forbidden = torch.where(words == 0, ~self.starts, (words >= most) & self.starts)
+        glue = scores < scores.where(self.starts, -torch.inf).amax(-1, keepdim=True)
+        if spared is not None:
+            glue.scatter_(-1, spared.expand(*scores.shape[:-1], -1), False)
+        too_many = self.starts | (glue & ~blank & ~self.closes)
+        forbidden = torch.where(words == 0, ~self.starts, (words >= most) & too_many)
         scores.masked_fill_(forbidden | (blank & self.closes), -torch.inf)
 
 
@@ -55,6 +65,10 @@ class Pieces(Vocabulary):
         self.ids, self.texts = list(kept), list(kept.values())  # the tokenizer's, for each piece
         self._ours = {number: token for token, number in enumerate(kept, start=len(SPECIAL))}
         self._spelt, self._spellings = dict[str, list[int]](), dict[torch.device, Spelling]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker must not get tensors that are on a GPU."""
+        return vars(self) | {"_spellings": {}}
 
     def including(self, words: Iterable[str]) -> Self:
         return self

@@ -141,7 +141,11 @@ class CaptionModel(nn.Module):
     def _predict(self, captions: Captions, memory: Memory, trace: Trace | None = None) -> Output:
         even, read = in_even_rows(captions, memory)
         hidden = self.decoder(even.inputs, even.sequences, read, trace)
-        members = self.decoder._member_scores(hidden, even.sequences.packing, read)
+        scored = hidden, even.sequences.packing, read
+        if type(self.decoder).members is Decoder.members:  # it may have its own `scores`
+            logits = self.decoder.scores(*scored)
+            return Output(logits, hidden, captions, memory, trace, [logits])
+        members = self.decoder._member_scores(*scored)
         return Output(self.decoder.fuse_members(members), hidden, captions, memory, trace, members)
 
     def _attention(self, query_width: int, additive: int | None) -> RegionAttention:

@@ -43,7 +43,8 @@ def policy_losses(
         if spelling:
             words = spelling.starts[shifted(sampled.padded)].cumsum(-1)
             words = sampled.sequences.packing.pack(words[..., None])[:, 0]
-            spelling.rule_out(logits, words, sampled.inputs, search.max_words)
+            drawn = sampled.targets[:, None]  # which rounding must not rule out
+            spelling.rule_out(logits, words, sampled.inputs, search.max_words, drawn)
     scaled = logits if search.temperature == 1 else logits / search.temperature
     return cross_entropy(scaled, sampled.targets)
 

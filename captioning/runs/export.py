@@ -6,7 +6,6 @@ from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig
 from captioning.config.data import TaskConfig
-from captioning.config.model import pretrained_parts
 from captioning.runs.inputs import RunInputs
 from captioning.runs.location import locate
 from relgraph.errors import InputError
@@ -55,7 +54,7 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
         regions = config.regions
         regions.detector, regions.backbone = map(folder.place, (regions.detector, regions.backbone))
         _add_faster_rcnn(folder.folder, regions)
-        for settings in pretrained_parts(config.model) if isinstance(config, CaptionConfig) else ():
+        if isinstance(config, CaptionConfig) and (settings := config.model.decoders.get("lm")):
             name = str(settings["pretrained"])
             used.append(name if Path(name).is_absolute() else name.partition("@")[0])
             settings["pretrained"] = folder.place(name)

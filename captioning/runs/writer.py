@@ -14,13 +14,14 @@ from captioning.data.batch import SceneBatch
 from captioning.data.english import Words, name_and_attributes, noun_phrases, with_right_articles
 from captioning.data.outline import Outline, reword
 from captioning.data.tokenizer import detokenize, tokenize
-from captioning.data.vocabulary import Vocabulary
+from captioning.data.vocabulary import UNK, Vocabulary
 from captioning.explain.replay import Explanation, joined, replay
 from captioning.nn.layers.fast import Prepared, prepared_weights
 from captioning.nn.model import CaptionModel
 from captioning.runs.steering import Phrases, Request, further, plan
 from captioning.search.decode import decode
 from captioning.search.required import Required
+from captioning.search.rules import most_tokens
 from relgraph.devices import announce, autocast, mixed_dtype
 from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.graph import require_numbers
@@ -210,6 +211,16 @@ class Writer:
     def _require_room(self, phrases: Sequence[Words]) -> None:
         if (count := sum(map(len, phrases))) > (most := self.search.max_words):
             raise InputError(f"{count} words are required, but search.max_words is {most}")
+        if spelling := self.networks[0].decoder.spelling:
+            words = [word for phrase in phrases for word in phrase]
+            if lost := next((w for w in words if UNK in self.vocabulary.tokens([w])), None):
+                raise InputError(f"this model's tokenizer cannot spell {lost!r:.200}")
+            count, most = len(self.vocabulary.tokens(words)), most_tokens(self.search, spelling)
+            if count > most:
+                raise InputError(
+                    f"the required words take {count} of this model's tokens, and a caption has "
+                    f"room for {most}; raise --search.max_words"
+                )
 
 
 def says(words: Sequence[str], phrases: Sequence[Words]) -> bool:

@@ -45,6 +45,7 @@ def beam_search(
         partial(required.choose, config=config) if required else _likeliest
     )
     choose = partial(rule, size=config.beam_size // groups)
+    wanted = required.tokens[row // groups] if required else None
     if groups > 1:
         stepper.select(row.flatten() // groups)
         choose = partial(_in_groups, choose=choose, config=config)
@@ -56,7 +57,8 @@ def beam_search(
         else:
             log_probs = stepper.step(read)
         log_probs = required.widen(log_probs) if required else log_probs
-        candidates = constrain(log_probs, history, length, config, spelling).add_(totals[..., None])
+        log_probs = constrain(log_probs, history, length, config, spelling, wanted)
+        candidates = log_probs.add_(totals[..., None])
         totals, parent, last = choose(candidates, history)
         if required or config.repeat_ngram or spelling or groups > 1:
             history = torch.cat([history[row, parent], last[..., None]], dim=-1)

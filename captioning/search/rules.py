@@ -36,19 +36,21 @@ def constrain(
     length: int,
     config: SearchConfig,
     spelling: Spelling | None = None,
+    required: Tensor | None = None,
 ) -> Tensor:
     """Rule out, in place, what may not follow ``length`` tokens.
 
     A caption never has ``<unk>``, and pays for its end token even at the length limit.
     ``history`` [..., length] has those tokens. It is read only for ``repeat_ngram``, and with a
-    ``spelling``, which says that they are pieces of words.
+    ``spelling``, which says that they are pieces of words. The ``required`` ones, ``[..., k]``,
+    may then always finish the last word.
     """
     log_probs.index_fill_(-1, _never(log_probs.device, length < config.min_words), -torch.inf)
     if length == most_tokens(config, spelling):
         log_probs[..., UNK:] = -torch.inf
     elif spelling:
         words, last = spelling.words(history), F.pad(history, (1, 0), value=START)[..., -1]
-        spelling.rule_out(log_probs, words, last, config.max_words)
+        spelling.rule_out(log_probs, words, last, config.max_words, required)
         log_probs[..., END].masked_fill_(words < config.min_words, -torch.inf)
     if (n := config.repeat_ngram) and length >= n:
         held = _repeating_pieces(history, n, spelling) if spelling else _repeating(history, n)

@@ -29,7 +29,7 @@ def warm_start(model: TrainedModel, source: TrainedModel) -> list[str]:
     model.recipe.check_features(source.run.path, source.recipe)
     ours, theirs = model.network.state_dict(), source.network.state_dict()
     tables, old_tables = _tables(model), _tables(source)
-    if not source.can_caption:  # its decoder knows only word frequencies, maybe of other captions
+    if not source.config.reads_captions:  # its decoder knows only some captions' word frequencies
         theirs = {name: old for name, old in theirs.items() if not name.startswith("decoder.")}
     fresh = []
     for name, tensor in ours.items():

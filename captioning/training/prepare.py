@@ -12,7 +12,6 @@ from torch import Tensor
 
 from captioning.config import CaptionConfig
 from captioning.config.data import CaptionSet, SteeringConfig, TaskConfig
-from captioning.config.model import pretrained_parts
 from captioning.data import tokenizer
 from captioning.data.batch import collate_scenes
 from captioning.data.lessons import read_lines
@@ -124,8 +123,8 @@ def resolve(config: Config, out: Path, needs_captions: bool = True) -> tuple[Con
     if isinstance(config, CaptionConfig):
         config.steering = replace(config.steering, text=_text_files(config.steering.text))
         config.sentences = replace(config.sentences, text=_text_files(config.sentences.text))
-        for settings in pretrained_parts(config.model):
-            settings["pretrained"] = pinned(str(settings["pretrained"]))
+        if settings := config.model.decoders.get("lm"):
+            settings["pretrained"] = _language_model(str(settings["pretrained"]), out)
     synthetic = [bool(source.synthetic) for source in config.data]
     if any(synthetic) and not all(synthetic):
         raise InputError("synthetic scenes and photos cannot be mixed in one run")
@@ -147,6 +146,13 @@ def _text_files(paths: Sequence[str]) -> list[str]:
     absolute = [str(real_path(path)) for path in paths]
     read_lines(absolute)  # refuse a bad file now, not after the photos are extracted
     return absolute
+
+
+def _language_model(name: str, out: Path) -> str:
+    """A run goes on with the commit that it began with."""
+    begun = _resumed(out)
+    old = str(begun.model.decoders.get("lm", {}).get("pretrained")) if begun else ""
+    return old if old.startswith(f"{name}@") else pinned(name)
 
 
 def _begun_with(out: Path, config: TaskConfig) -> RegionSettings | None:

@@ -9,6 +9,7 @@ import torch
 
 from captioning.config import CaptionConfig
 from captioning.config.model import has_gcn, reads_names
+from captioning.data.pieces import WORD_PIECES
 from captioning.data.readers import Columns
 from captioning.data.sets import Example, given_set
 from captioning.objectives.reward import RewardFunction
@@ -21,7 +22,7 @@ from captioning.training.initialise import (
     start_at_word_frequencies,
     warm_start,
 )
-from captioning.training.prepare import prepare, resolve, sample_features, training_config
+from captioning.training.prepare import MANY_CUT, prepare, resolve, sample_features, training_config
 from captioning.training.stages import build_stages
 from captioning.training.tuning import (
     first_new_word,
@@ -78,7 +79,7 @@ def train_captioner(
 
 
 def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
-    needs_captions = config.learns_to_caption or bool(config.sentences.epochs)
+    needs_captions = config.reads_captions
     if config.model.steering and not has_gcn(config.model):  # as in a config based on the starter's
         log.warning("training without steering: the %s encoder has no GCN", config.model.encoder)
     config, recipe = resolve(config.settled(), out, needs_captions)
@@ -97,7 +98,7 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
             inherited = recorded_vocabulary(run)
         elif config.init:
             source = TrainedModel.load(config.init)
-            inherited = source.vocabulary if source.can_caption else None
+            inherited = source.vocabulary if source.config.reads_captions else None
         training, validation = prepare(run, config, recipe, needs_captions, inherited)
         if reads_names(config.model) and not run.has_trained:
             run.record("names", _names(training, source))
@@ -109,6 +110,7 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         tunable = (recipe.backbone, recipe.grid) == (RegionConfig.backbone, RegionConfig.grid)
         _warn_if_few(sum(bool(e.image.captions) for e in training), config, tunable)
         model.network.encoder.standardize.fit(sample_features(training, config.model.cells))
+        _warn_if_cut(model, training)
         start_at_word_frequencies(model, training)
         if not run.has_trained:
             _start(model, source, training, validation)
@@ -158,6 +160,20 @@ def _names(training: Sequence[Example], source: TrainedModel | None) -> dict[str
         kind: list(dict.fromkeys(["", *(name for own in lists for name in getattr(own, kind))]))
         for kind in ("classes", "attributes")
     }
+
+
+def _warn_if_cut(model: TrainedModel, training: Sequence[Example]) -> None:
+    """An English tokenizer may need far more pieces for a word of another script."""
+    if not (pieces := model.network.decoder.pieces):
+        return
+    most, some = model.config.text.max_words, training[:: len(training) // 1000 + 1]
+    cut = [len(pieces.tokens(w[:most])) > WORD_PIECES * most for e in some for w in e.words()]
+    if sum(cut) > MANY_CUT * len(cut):
+        log.warning(
+            "%.0f%% of the captions take over %d of the language model's tokens, and are cut; "
+            "raise --text.max_words and --search.max_words, or choose a model for their language",
+            *(100 * sum(cut) / len(cut), WORD_PIECES * most),
+        )
 
 
 def _warn_if_few(images: int, config: CaptionConfig, tunable: bool) -> None:

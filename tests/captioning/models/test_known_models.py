@@ -56,6 +56,13 @@ def test_a_step_never_waits_for_the_device(build, variant, graphs, captions):
     assert model.decoder.embedding.weight.grad.is_meta
 
 
+def test_training_reads_a_decoders_own_scores(build, batch):
+    model = build()
+    plain = model(batch).logits
+    model.decoder.scores = lambda *given: 2 * type(model.decoder).scores(model.decoder, *given)
+    torch.testing.assert_close(model(batch).members, [2 * plain])
+
+
 def test_their_names_are_taken():
     with pytest.raises(InputError, match="m2 is taken"):
         register_encoder("m2")(dict)
@@ -224,7 +231,7 @@ FEW = {"data": [{"synthetic": 60}], "xe.epochs": 1, "model.width": 16}
 
 
 @pytest.mark.slow
-def test_sentences_teach_the_dictionary_and_images_leave_that_part_alone(tmp_path):
+def test_sentences_teach_the_dictionary_and_images_leave_that_part_alone(tmp_path, caplog):
     (text := tmp_path / "more.txt").write_text("a robot is pushing a box\n\n" * 20)
     settings = FEW | {f"model.{key}": value for key, value in MODELS["sgae"].items()}
     settings |= {"sentences": {"epochs": 2, "batch_size": 1, "lr": 0.01, "text": [str(text)]}}
@@ -236,6 +243,12 @@ def test_sentences_teach_the_dictionary_and_images_leave_that_part_alone(tmp_pat
     )
     assert torch.equal(before["encoder.learnt.weight"], after["encoder.learnt.weight"])
     assert after["encoder.change.weight"].any() and not before["encoder.change.weight"].any()
+    alone = settings | {"xe.epochs": 0, "sentences": {"epochs": 1}}
+    train_captioner("synthetic", tmp_path / "alone", settings=alone)
+    caplog.set_level("INFO")
+    later = {"init": str(tmp_path / "alone"), "sentences": {"epochs": 0}}
+    train_captioner("synthetic", tmp_path / "later", settings=settings | later)
+    assert "starting from" in caplog.text and "new weights" not in caplog.text
     with pytest.raises(InputError, match="reads no sentences"):
         train_captioner("synthetic", tmp_path / "other", settings=FEW | {"sentences.epochs": 1})
 

@@ -23,8 +23,9 @@ from captioning.objectives.reward import Reward
 from captioning.objectives.words import policy_losses
 from captioning.search import sampling
 from captioning.search.decode import decode
-from captioning.training import contract
+from captioning.training import contract, train
 from relgraph import InputError, RegionStore
+from relgraph.regions import pretrained
 from relgraph.training.run import Run, load_tensors
 from relgraph.training.step import loss
 
@@ -162,6 +163,26 @@ def test_what_cannot_work_is_refused(lm, tiny_lms, random_graph, monkeypatch):
     assert lm(lora=0).decoder.pieces
 
 
+def test_a_hub_model_is_pinned_and_a_resumed_run_keeps_its_commit(
+    tiny_lms, tmp_path, monkeypatch, caplog
+):
+    asked, load = [], pretrained.load_pretrained
+
+    def from_folder(auto_class, name, revision, reader):
+        asked.append((name, revision))
+        return load(auto_class, str(tiny_lms / "gpt2"), None, reader)
+
+    monkeypatch.setattr(pretrained, "load_pretrained", from_folder)
+    monkeypatch.setattr(pretrained, "model_config", lambda *_: None)
+    monkeypatch.setattr(train, "WORD_PIECES", 1)
+    settings = {"data": [{"synthetic": 9}], "xe.epochs": 1, "text.max_words": 6}
+    for commit in ("first", "second"):
+        monkeypatch.setattr(pretrained, "cached_revision", lambda _, commit=commit: commit)
+        train_captioner("synthetic", tmp_path, settings=settings | {"model.decoder": "lm"})
+    assert asked == [("distilbert/distilgpt2", "first")] * 2
+    assert "take over 6 of the language model's tokens" in caplog.text
+
+
 def test_a_run_stores_what_was_trained_and_names_the_rest(tiny_lms, tmp_path, monkeypatch):
     shutil.copytree(tiny_lms / "gpt2", tmp_path / "gpt2")
     monkeypatch.chdir(tmp_path)
@@ -177,6 +198,8 @@ def test_a_run_stores_what_was_trained_and_names_the_rest(tiny_lms, tmp_path, mo
 
     caption = captioner.caption(scene, require=["zebra crossing"])
     assert " zebra crossing " in f" {caption} " and len(caption.split()) <= 8
+    with pytest.raises(InputError, match="room for 32; raise"):
+        captioner.caption(scene, require=["велосипедист перепрыгивает"])
     train_captioner(
         "run", "tuned", settings={"init": "run", "scst.epochs": 0, "xe.new_words_lr": 1}
     )

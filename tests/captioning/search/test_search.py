@@ -372,6 +372,12 @@ def test_with_pieces_a_wide_beam_equals_exhaustive_search_over_words(
             tokens[0] != 6 and enough and len(words) <= 3 and len(set(begun)) == len(begun) and said
         )
 
+    def glued(image, tokens):
+        """Whether the third word goes on where the model would rather begin a fourth."""
+        starts = (tokens[:n] for n, token in enumerate(tokens) if token == 6)
+        odds = (log_probs(image, (START, *own)) for own in starts if len(spelt(own)) == 3)
+        return any(own[6] < own[4:6].max() for own in odds) and not has(sum(phrases, ()), (6,))
+
     def judge(image, tokens):
         return score(image, tokens, 0) / ((6 + len(spelt(tokens))) / 6) ** config.length_penalty
 
@@ -380,7 +386,7 @@ def test_with_pieces_a_wide_beam_equals_exhaustive_search_over_words(
     required = Required([phrases] * 6, 7, CPU, SPELLING) if phrases else None
     found, scores = search(range(6), config, required=required, spelling=SPELLING)
     for image in range(6):
-        best = max(every, key=partial(judge, image))
+        best = max((t for t in every if not glued(image, t)), key=partial(judge, image))
         assert (found[image][0], scores[image, 0]) == (
             best,
             pytest.approx(judge(image, best), 1e-5),
