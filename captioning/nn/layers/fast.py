@@ -264,13 +264,27 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     weight = weight if weight.t().is_contiguous() else weight.contiguous()
-    return _onednn_linear(x, weight, bias)
+    if weight.numel() >= LARGE_LAYER:
+        return _onednn_linear(x, weight, bias)
+    y = _onednn_linear(_in_few_sizes(x.reshape(-1, x.size(-1))), weight, bias)
+    return y.resize_(*x.shape[:-1], len(weight))  # a slice could not be changed in place
+
+
+def _in_few_sizes(rows: Tensor) -> Tensor:
+    """Add rows of zeros, up to one of eight sizes between two powers of two.
+
+    oneDNN builds a kernel for each new shape, which takes longer than a small layer's product.
+    """
+    spare = -len(rows) % 2 ** max(len(rows).bit_length() - 4, 0)
+    return F.pad(rows, (0, 0, 0, spare)) if spare else rows
 
 
 def _weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     """``gradient.T @ x``. oneDNN copies a transposed left factor, so choose the smaller copy."""
     x, gradient = x.reshape(-1, x.size(-1)), gradient.reshape(-1, gradient.size(-1))
     result = x.size(1) * gradient.size(1)
+    if result < LARGE_LAYER and _suits_onednn(gradient.t(), x.t()):
+        x, gradient = _in_few_sizes(x), _in_few_sizes(gradient)
     if x.numel() + result < gradient.numel() and _suits_onednn(x.t(), gradient.t()):
         return linear(x.t(), gradient.t()).t().contiguous()
     return linear(gradient.t(), x.t())

@@ -8,8 +8,8 @@ from captioning.nn.layers.fast import Linear, shared_weight_gradients
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [(), (1,), (4, 3), (0,), (700,)])
-@pytest.mark.parametrize(("inputs", "outputs"), [(512, 600), (40, 7000), (3, 5)])
+@pytest.mark.parametrize("rows", [(), (1,), (4, 3), (0,), (7, 101)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(512, 600), (40, 7000), (130, 90), (3, 5)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_the_layer_and_its_gradients_equal_the_plain_ones(rows, inputs, outputs, bias, monkeypatch):
     monkeypatch.setattr("captioning.nn.layers.fast._AVX512", True)  # oneDNN for many rows too
