@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -27,6 +28,10 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Collecting garbage among PyTorch's objects, and faulting freed memory in again, are slow.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", "1000000000")
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", "1000000000")
     if not config.option.markexpr.startswith("cuda"):  # the others feed models rows on the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         torch.cuda.is_available = lambda: False  # in case an import has counted the GPUs already

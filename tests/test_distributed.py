@@ -37,6 +37,10 @@ JOBS = {
         *("--model.encoder=graph_transformer", "--model.decoder=attentive_gru"),
         "--xe.losses.bag_of_words=0.5",  # so its parameters rest in the other stages
     ],
+    "sgae": [
+        *("--model.encoder=sgae", "--model.encoders.sgae.entries=5", "--model.decoder=gcn_lstm"),
+        *("--sentences.epochs=1", "--sentences.batch_size=6", "--model.duplex.enabled=true"),
+    ],
 }
 NORMED = """
 import torch
@@ -167,6 +171,13 @@ def test_every_stage_keeps_the_processes_in_step(both, folder, name):
     log = list(map(json.loads, (folder / name / "log.jsonl").read_text().splitlines()))
     assert [entry["stage"] for entry in log] == (["xe"] if name == "relations" else list(STAGES))
     assert name == "relations" or all("aux" in entry["loss"] for entry in log[1:])
+
+
+def test_the_stage_of_sentences_keeps_them_in_step_too(both):
+    first, second = both["sgae"]
+    assert (first["status"], second["status"]) == (0, 0)
+    assert len({len(weights) for weights in first["weights"]}) == 2  # each stage has its own
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
 
 
 def test_a_signal_to_one_process_saves_and_stops_both(both, folder):

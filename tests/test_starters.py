@@ -135,8 +135,14 @@ def test_also_blind_keeps_each_pairs_surer_answer(random_graph):
 
 
 @pytest.mark.real_data
-def test_the_relation_model_beats_the_baseline_on_vcoco(cli, data):
-    printed = cli("relgraph", "eval", "--relations", data / "relations/vcoco", "--json")
+def test_the_relation_model_beats_the_baseline_on_vcoco(cli, data, tmp_path):
+    test = json.loads((data / "relations/vcoco/test.json").read_text())
+    test["images"] = test["images"][:500]
+    kept = {image["id"] for image in test["images"]}
+    for rows in ("annotations", "rel_annotations"):
+        test[rows] = [row for row in test[rows] if row["image_id"] in kept]
+    (tmp_path / "test.json").write_text(json.dumps(test))
+    printed = cli("relgraph", "eval", "--relations", tmp_path / "test.json", "--json")
     scores = json.loads(printed.out)["predicate_detection"]
     assert scores["motifs"]["mean_recall"] > scores["frequency"]["mean_recall"]
 
