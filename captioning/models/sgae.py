@@ -83,10 +83,11 @@ class ImageSide(nn.Module):
             nn.Embedding.from_pretrained(0.1 * torch.randn(count, width), freeze=False)
             for count in (classes, attributes, predicates)
         )
-        self.see.weight.data *= 0.5  # or else the square drowns the rest
+        self.norm = nn.LayerNorm(width)  # if the features grew, the square would drown the rest
+        nn.init.constant_(self.norm.weight, 0.3)
 
     def forward(self, scenes: SceneBatch, x: Tensor) -> Graph:
-        graph, (boxes, looks, ends) = scenes.graph(), self.see(x).chunk(3, -1)
+        graph, (boxes, looks, ends) = scenes.graph(), map(self.norm, self.see(x).chunk(3, -1))
         # The first attributes that the model knows
         first = (graph.attributes == 0).byte().argsort(stable=True)[:, :MOST_ATTRIBUTES]
         attributes = graph.attributes.gather(1, first)

@@ -191,7 +191,7 @@ def test_an_images_rows_equal_a_plain_loop(build, graphs):
 
     for image, graph in enumerate(graphs):
         x = torch.cat([graph[kind].x for kind in ("image", "box", "cell")]).float()
-        boxes, looks, ends = side.see(x).chunk(3, 1)
+        boxes, looks, ends = map(side.norm, side.see(x).chunk(3, 1))
         labels = [0, *((1 + graph["box"].label) % 3), *[0] * len(graph["cell"].x)]  # no "dog"
         objects = [fused(side.name.weight[n], v) for n, v in zip(labels, boxes, strict=True)]
         brown = [image == 1 and node in (1, 3) for node in range(len(x))]
