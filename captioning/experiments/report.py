@@ -20,8 +20,8 @@ from relgraph.files import buffered, read_json, write_json, write_text
 from relgraph.io.outputs import require_free
 
 COLUMNS = (
-    *("variant", "seeds", "steps", "CIDEr-D", "by seed", "against", "difference", "by seed"),
-    *("BLEU-4", "ROUGE-L", "words"),
+    *("variant", "seeds", "steps", "minutes", "CIDEr-D", "by seed", "against", "difference"),
+    *("by seed", "BLEU-4", "ROUGE-L", "words"),
 )
 LEGEND = f"""Scores are times 100, and means over seeds. Brackets hold 95% intervals from \
 {RESAMPLES:,} resamples of the images; they leave out the spread between seeds, which stands \
@@ -83,6 +83,7 @@ def _cells(name: str, row: Mapping[str, Any]) -> list[str]:
         f"`{name}`",
         str(done) if done == planned else f"{done} of {planned}",
         _steps(row),
+        f"{fmean(row['seconds']) / 60:.1f}" if all(row["seconds"]) else "unknown",
         *_figures(scores["CIDEr"], ".1f"),
         *comparison,
         *(f"{100 * scores[metric]['value']:.1f}" for metric in ("Bleu_4", "ROUGE_L")),

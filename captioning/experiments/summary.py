@@ -60,6 +60,7 @@ def _describe(row: Row, ours: Mapping[int, Any], theirs: Mapping[int, Any]) -> d
         "paired_seeds": paired,
         "differences": differences,
         "steps": [count_steps(log) for log in logs],
+        "seconds": [sum(entry.get("seconds", 0) for entry in log) for log in logs],
         "short": [not reached_plateau(log) if log else None for log in logs],
         "validation": [validation_curve(log) for log in logs],
         "sweep": row.point and {"variant": row.variant, "key": row.point[0], "value": row.point[1]},

@@ -42,6 +42,9 @@ def test_variants_are_trained_once_compared_and_not_done_again(tmp_path, monkeyp
     assert rows["same"]["runs"] == rows["graph"]["runs"]
     assert (rows["blind"]["seeds"], rows["graph"]["paired_seeds"]) == ([0, 1], [0])
     assert list(rows["tuned"]["steps"][0]) == ["xe", "scst"]
+    logs = [Path(rows[name]["runs"][0], "log.jsonl").read_text() for name in ("graph", "tuned")]
+    seconds = sum(json.loads(line)["seconds"] for line in "".join(logs).splitlines())
+    assert rows["tuned"]["seconds"][0] == pytest.approx(seconds)
 
     own = json.loads(cli("captioning", "eval", rows["graph"]["runs"][0], "--json").out)
     assert rows["graph"]["scores"]["CIDEr"]["value"] == pytest.approx(own["CIDEr"])
@@ -49,6 +52,7 @@ def test_variants_are_trained_once_compared_and_not_done_again(tmp_path, monkeyp
     assert gains["graph"]["low"] > 0 and gains["noise=0"]["value"] == 0
     assert gains["noise=1"]["high"] < 0
     assert r"\<b\>bold\</b\> \| x" in (report := (folder / "results.md").read_text())
+    assert f" scst, **short** | {sum(rows['tuned']['seconds']) / 60:.1f} |" in report
     assert {plot.name for plot in folder.glob("*.png")} == {"models.png", "damage.png"}
 
     monkeypatch.delattr(models, "train")
