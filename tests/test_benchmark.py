@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from captioning.models.gcn_lstm import spatial_edges
+
 pytestmark = pytest.mark.slow
 
 TOOLS = Path(__file__).parents[1] / "tools"
@@ -48,6 +50,16 @@ def test_the_table_gives_the_geometric_mean_of_the_model_rows(monkeypatch):
     assert "| AoANet | beam search | fp32 | 8.0x |" in text
     assert "over 2 model rows: 4.0x in geometric mean, and at least 2.0x" in text
     assert "Up-Down 2.0M (peer 3.0M)" in text
+
+
+def test_a_batch_gets_its_spatial_edges_without_a_wait(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    from benchmarking.counter import counting
+
+    boxes = torch.tensor([[[0.0, 0, 9, 9], [1, 1, 5, 5], [1, 2, 5, 6]]])
+    with counting() as counts:
+        *_, real = spatial_edges(boxes, torch.tensor([[False, True, True]]))
+    assert (real.sum(), counts.synchronisations) == (2, 0)
 
 
 def test_the_counter_tells_views_kernels_and_waits_apart(monkeypatch):

@@ -45,7 +45,7 @@ def spatial_predicates(subject: Tensor, obj: Tensor) -> Tensor:
     counts = offset.abs() > math.tan(math.pi / 8) * offset.abs().flip(-1)
     column, row = (offset.sign() * counts + 1).long().unbind(-1)
     predicate = 3 * row + column  # the first nine predicates are laid out as they lie
-    predicate[iou(subject, obj) >= OVERLAPPING] = PREDICATES.index("overlaps")
+    predicate.masked_fill_(iou(subject, obj) >= OVERLAPPING, PREDICATES.index("overlaps"))
     shared = intersection(subject, obj)
     inside, covers = (shared > CONTAINED * sides(box).prod(-1) for box in (subject, obj))
     predicate = torch.where(inside & ~covers, PREDICATES.index("inside"), predicate)
