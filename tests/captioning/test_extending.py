@@ -354,7 +354,7 @@ def test_init_copies_a_plug_ins_rows_by_name():
             network=CaptionModel(config, 4, len(predicates), 5, names=names),
             predicates=predicates,
             vocabulary=Vocabulary(["a"]),
-            can_caption=True,
+            config=Mock(reads_captions=True),
             recipe=Mock(),
             run=Mock(),
         )
