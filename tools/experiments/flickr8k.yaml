@@ -26,7 +26,7 @@ groups:
     baseline: transformer
     variants:
       - {name: transformer, config: flickr8k_transformer}
-      - {name: visrelnet, config: *visrelnet, init: regions_mlp}  # the start that validated best above
+      - {name: visrelnet, config: *visrelnet, init: regions_mlp}  # the paper's pretraining
 
   - name: graph
     about: What the captions owe to the edges' labels, and to the boxes' names.
