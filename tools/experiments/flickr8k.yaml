@@ -86,6 +86,21 @@ groups:
       - {name: unseen, init: half, settings: &unseen {<<: *seen, splits.captioned: [0.5, 1]}, baseline: half}
       - {name: unseen_duplex, init: half, settings: {<<: *unseen, model.duplex: *drafts}, baseline: unseen}
 
+  - name: warm_up
+    about: DUPLEX with a longer warm-up at a higher rate, with and without the scheduled sampling that the synthetic queues need.
+    variants:
+      - {name: four, init: updown, settings: &four {xe.epochs: 4, xe.lr: 0.005}, baseline: updown, seeds: [0]}
+      - {name: four_duplex, init: updown, settings: {<<: *four, model.duplex: *drafts}, baseline: four, seeds: [0]}
+      - {name: sampled, init: updown, settings: &sampled {<<: *four, xe.scheduled_sampling: 0.5}, baseline: updown, seeds: [0]}
+      - {name: sampled_duplex, init: updown, settings: {<<: *sampled, model.duplex: *drafts}, baseline: sampled, seeds: [0]}
+
+  - name: longer
+    about: Twice the epochs, to see whether 14 are enough.
+    variants:
+      - {name: long_transformer, config: flickr8k_transformer, settings: &long {xe.epochs: 28}, baseline: transformer}
+      - {name: long_visrelnet, config: *visrelnet, init: regions_mlp, settings: *long, baseline: long_transformer}
+      - {name: long_updown, config: flickr8k_updown, settings: {<<: [*recurrent, *long]}, baseline: updown}
+
   - name: models
     about: Every model, with one seed. Those that another group has share its run.
     baseline: plain_updown
