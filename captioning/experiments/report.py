@@ -184,6 +184,7 @@ def _curves(axes: Axes, rows: Rows) -> None:
         for seed, curve in enumerate(filter(None, row["validation"])):
             steps, scores = zip(*curve, strict=True)
             style, label = f"C{number % 10}.-" + "-" * (number > 9), None if seed else name
-            axes.plot(steps, [100 * score for score in scores], style, label=label, linewidth=1)
+            depth = 2 + 1 / len(curve)  # a run's curve lies over those of runs that continue it
+            axes.plot(steps, [100 * s for s in scores], style, label=label, lw=1, zorder=depth)
     axes.set(xlabel="training steps", ylabel="validation CIDEr-D")
     axes.legend(fontsize="small")
