@@ -95,11 +95,12 @@ groups:
       - {name: sampled_duplex, init: updown, settings: {<<: *sampled, model.duplex: *drafts}, baseline: sampled, seeds: [0]}
 
   - name: longer
-    about: Twice the epochs, to see whether 14 are enough.
+    about: Until validation levels off, with twice the epochs of cross-entropy, or a second round of self-critical training.
     variants:
       - {name: long_transformer, config: flickr8k_transformer, settings: &long {xe.epochs: 28}, baseline: transformer}
       - {name: long_visrelnet, config: *visrelnet, init: regions_mlp, settings: *long, baseline: long_transformer}
-      - {name: long_updown, config: flickr8k_updown, settings: {<<: [*recurrent, *long]}, baseline: updown}
+      - {name: long_updown, init: updown_scst, settings: &again {scst.epochs: 5, scst.lr: 0.0002}, baseline: updown_scst}
+      - {name: long_duplex, init: duplex_scst, settings: *again, baseline: long_updown}
 
   - name: models
     about: Every model, with one seed. Those that another group has share its run.
