@@ -1,5 +1,5 @@
-# The papers' claims, tested on Flickr8k with CPU cores; docs/results.md has the outcome of the groups
-# that have been run. Run it from a folder that holds flickr8k/.
+# The papers' claims, tested on Flickr8k with CPU cores; docs/results.md has the outcome.
+# Run it from a folder that holds flickr8k/.
 #
 # Compared models take equal steps of captioning, and no stage stops early. Pretraining comes on top.
 seeds: [0, 1, 2]
@@ -25,8 +25,8 @@ groups:
     about: VisRelNet against the plain Transformer, which has the same decoder.
     baseline: transformer
     variants:
-      - {name: transformer, config: flickr8k_transformer}
-      - {name: visrelnet, config: *visrelnet, init: regions_mlp}  # the paper's pretraining
+      - {name: transformer, config: flickr8k_transformer, settings: &level {xe.epochs: 28}}  # 14 stop short of the plateau
+      - {name: visrelnet, config: *visrelnet, init: regions_mlp, settings: *level}  # the paper's pretraining
 
   - name: graph
     about: What the captions owe to the edges' labels, and to the boxes' names.
@@ -54,6 +54,7 @@ groups:
       - {name: added, config: flickr8k_added, settings: *recurrent, seeds: [0]}
       - {name: explicit, config: flickr8k_explicit, settings: *recurrent, seeds: [0]}
       - {name: implicit, config: flickr8k_implicit, settings: *recurrent, seeds: [0]}
+      - {name: implicit_or_explicit, run: implicit, baseline: explicit}
 
   - name: duplex
     about: >
@@ -74,8 +75,10 @@ groups:
         init: duplex_warm
         settings: {<<: *scst, scst.samples: 3, scst.reward_revisions: true}
         baseline: updown_scst
-      - {name: duplex_fusion, run: duplex_scst, sweep: {search.fusion: [primary, entropy, kl]}, baseline: updown_scst}
-      - {name: duplex_second_path, run: duplex_scst, search: {alpha: 0}, baseline: updown_scst}
+      - {name: updown_final, init: updown_scst, settings: &again {scst.epochs: 5, scst.lr: 0.0002}, baseline: updown_scst}
+      - {name: duplex_final, init: duplex_scst, settings: *again, baseline: updown_final}
+      - {name: duplex_fusion, run: duplex_final, sweep: {search.fusion: [primary, entropy, kl]}, baseline: updown_final}
+      - {name: duplex_second_path, run: duplex_final, search: {alpha: 0}, baseline: updown_final}
 
   - name: unseen_drafts
     about: Up-Down learns from half of the photos, and DUPLEX from its drafts of the other half, or of the same.
@@ -93,14 +96,6 @@ groups:
       - {name: four_duplex, init: updown, settings: {<<: *four, model.duplex: *drafts}, baseline: four, seeds: [0]}
       - {name: sampled, init: updown, settings: &sampled {<<: *four, xe.scheduled_sampling: 0.5}, baseline: updown, seeds: [0]}
       - {name: sampled_duplex, init: updown, settings: {<<: *sampled, model.duplex: *drafts}, baseline: sampled, seeds: [0]}
-
-  - name: longer
-    about: Until validation levels off, with twice the epochs of cross-entropy, or a second round of self-critical training.
-    variants:
-      - {name: long_transformer, config: flickr8k_transformer, settings: &long {xe.epochs: 28}, baseline: transformer}
-      - {name: long_visrelnet, config: *visrelnet, init: regions_mlp, settings: *long, baseline: long_transformer}
-      - {name: long_updown, init: updown_scst, settings: &again {scst.epochs: 5, scst.lr: 0.0002}, baseline: updown_scst}
-      - {name: long_duplex, init: duplex_scst, settings: *again, baseline: long_updown}
 
   - name: models
     about: Every model, with one seed. Those that another group has share its run.
