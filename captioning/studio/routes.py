@@ -1,6 +1,7 @@
 """The studio's web application: who may ask, and what each address answers."""
 
 import json
+import re
 import secrets
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
@@ -77,10 +78,11 @@ def application(folders: Folders, advisor: Advisor, worker: Executor, token: str
 
 def _refusal(request: Request, token: str) -> Response | None:
     """Another site can neither know the token, nor pass for this one by renaming loopback."""
-    host, headers = request.headers.get("host", ""), request.headers
-    if host.lower().rstrip("0123456789").removesuffix(":") not in ("127.0.0.1", "localhost"):
+    headers = request.headers
+    host = headers.get("host", "").lower().removesuffix(":80")  # browsers leave this port out
+    if not re.fullmatch(r"(127\.0\.0\.1|localhost)(:\d+)?", host):
         return _error(403, "the studio answers only to 127.0.0.1 and localhost")
-    if headers.get("origin", f"http://{host}") != f"http://{host}":
+    if headers.get("origin", f"http://{host}").removesuffix(":80") != f"http://{host}":
         return _error(403, "the studio answers only to its own page")
     if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
         return _error(403, "open the address that the studio printed, with its token")

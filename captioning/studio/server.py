@@ -1,13 +1,15 @@
 """Starting and stopping the studio."""
 
+import html
 import logging
 import secrets
 import socket
+import tempfile
 import threading
 import webbrowser
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +24,12 @@ from relgraph.files import as_path
 log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
+REDIRECT = """<!doctype html>
+<meta charset="utf-8">
+<meta http-equiv="refresh" content="0; url={url}">
+<title>Studio</title>
+<a href="{url}">Open the studio</a>
+"""
 
 
 class Studio:
@@ -35,7 +43,7 @@ class Studio:
     ) -> None:
         token = secrets.token_urlsafe(24)
         self.url = f"http://{LOOPBACK}:{_listener.getsockname()[1]}/?token={token}"
-        self._worker = _worker
+        self._worker, self._cleanup = _worker, ExitStack()
         config = uvicorn.Config(
             application(_folders, _advisor, self._worker, token),
             ws="none",
@@ -49,6 +57,18 @@ class Studio:
         self._thread.start()
         self._worker.submit(lambda: _advisor.inspection(_folders.photo_file(next(_folders.ids()))))
 
+    def _open_browser(self) -> None:
+        """Open the page through a private file that redirects to it, as Jupyter does.
+
+        Other users can read a browser's command line, so the token must not be on it.
+        """
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="studio-"))
+        file = Path(folder, "open.html")
+        file.touch(0o600)
+        file.write_text(REDIRECT.format(url=html.escape(self.url)), "utf-8")
+        # A browser that runs in the terminal would not return.
+        threading.Thread(target=webbrowser.open, args=[file.as_uri()], daemon=True).start()
+
     def wait(self) -> None:
         """Serve until Ctrl-C, or until another thread closes the studio."""
         while self._thread.is_alive():
@@ -56,6 +76,7 @@ class Studio:
 
     def close(self) -> None:
         """Stop serving. Every change that reached the studio is in its file already."""
+        self._cleanup.close()
         self._server.should_exit = True
         self.wait()
         self._worker.shutdown(cancel_futures=True)
@@ -98,8 +119,8 @@ def open_studio(
     except OSError as error:
         raise InputError(f"port {port}: is in use or reserved; choose another, or none") from error
     studio = Studio(folders, advisor, worker, listener)
-    if browser:  # one that runs in the terminal would not return
-        threading.Thread(target=webbrowser.open, args=[studio.url], daemon=True).start()
+    if browser:
+        studio._open_browser()
     return studio
 
 
