@@ -22,6 +22,7 @@ from relgraph.io.photos import find_photos
 
 FOLDERS = (10, 20_000)
 STARTS = 5
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 # A control to click first, and then keys. The last key makes the change.
 STEPS = [
     ("edit", "#objects :nth-child(1)", [*"etelescope", "Enter"]),
@@ -100,7 +101,7 @@ def starts(page: Page, photos: Path) -> Iterator[tuple[str, float]]:
 def main(photos: Path) -> None:
     times = defaultdict(list)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         page = browser.new_page(viewport={"width": 1440, "height": 860})
         for name, seconds in (*edits(page, photos), *starts(page, photos)):
             times[name].append(seconds)

@@ -98,8 +98,9 @@ const graphActions = {
   },
   describe({ word }) {
     const { key, attributes } = boxOf(view.boxes[0]);
+    if (!word || attributes.includes(word)) return;
     if (attributes.length >= data.limits.attributes) view.notice = `A box can have ${data.limits.attributes} attributes.`;
-    else if (word && !attributes.includes(word)) changeBox(key, { attributes: [...attributes, word] });
+    else changeBox(key, { attributes: [...attributes, word] });
   },
   reword({ old, word }) {
     const { key, attributes } = boxOf(view.boxes[0]);

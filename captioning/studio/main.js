@@ -2,8 +2,10 @@
 
 const KEYS = {
   n: "next", p: "previous", g: "browse", "?": "help", b: "draw", l: "link", r: "reverse", a: "accept",
-  delete: "remove", backspace: "remove", escape: "clear",
+  escape: "clear",
 };
+const DELETE_KEYS = ["delete", "backspace"];
+const REPEATABLE = ["undo", "redo", "next", "previous", "turn"]; // each of several quick clicks counts
 const FIELDS = { e: "#editor input", f: "#wanted" };
 const ARROWS = { arrowleft: [-1, 0], arrowup: [0, -1], arrowright: [1, 0], arrowdown: [0, 1] };
 
@@ -11,6 +13,7 @@ addEventListener("keydown", (event) => {
   const key = event.key?.toLowerCase(), { target } = event; // choosing from a list has no key
   if (!key || event.altKey || event.isComposing || document.querySelector("dialog[open]")) return;
   const typing = target.matches("input"), changed = typing && target.value !== target.defaultValue;
+  const onSelection = target === stage || target.matches("[data-selected]");
   if (event.ctrlKey || event.metaKey) {
     if (changed || !["z", "y"].includes(key)) return;
     act(key === "z" && !event.shiftKey ? "undo" : "redo");
@@ -20,16 +23,23 @@ addEventListener("keydown", (event) => {
     stage.focus();
   } else if (Object.hasOwn(KEYS, key)) act(KEYS[key]);
   else if (Object.hasOwn(FIELDS, key)) focusOn(FIELDS[key]);
-  else if (Object.hasOwn(ARROWS, key) && view.boxes.length === 1) nudge(ARROWS[key], event.shiftKey);
+  else if (onSelection && DELETE_KEYS.includes(key)) act("remove");
+  else if (onSelection && Object.hasOwn(ARROWS, key) && view.boxes.length === 1) nudge(ARROWS[key], event.shiftKey);
   else if (key === "enter" && view.mode === "draw" && target === stage) drawBox([0.4, 0.4, 0.6, 0.6].map((share, side) => share * extent()[side % 2]));
   else return;
   event.preventDefault();
   render();
 });
 
+let lastClicked = null; // the action's name
+
 addEventListener("click", (event) => {
-  const control = event.target.closest("[data-act]");
-  if (control && control.ariaDisabled !== "true") act(control.dataset.act, control.dataset, event);
+  const control = event.target.closest("[data-act]"), name = control?.dataset.act;
+  // The first click of a double click may have put another control under the pointer.
+  if (event.detail > 1 && !(name === lastClicked && REPEATABLE.includes(name))) return event.preventDefault();
+  lastClicked = name;
+  if (control && !control.matches("button")) stage.focus({ preventScroll: true }); // it cannot take the focus itself
+  if (control && control.ariaDisabled !== "true") act(name, control.dataset, event);
   else if (event.target.matches("#board, .diagram, .boxes, #stage img") && view.mode !== "draw") act("clear");
 });
 
@@ -45,20 +55,32 @@ addEventListener("submit", (event) => {
   if (!["describe", "find"].includes(event.target.dataset.submit)) stage.focus();
 });
 
-const isRetyped = (element) => element.matches("[data-live] input") && element.value !== element.defaultValue;
-addEventListener("focusout", ({ target }) => isRetyped(target) && !patching && submit(target.form));
+/** Whether a field of the editor has text that is not in the graph yet. */
+const hasTyping = (form) => Boolean(form) && form.elements[0].value !== form.elements[0].defaultValue;
+const isTyping = () => [...document.querySelectorAll("#editor form")].some(hasTyping);
 
-// A click that leaves such a field changes the graph. Nothing may move until the click has landed.
-let clicking = false;
-addEventListener("mousedown", () => (clicking = isRetyped(document.activeElement)));
-addEventListener("mouseup", () => {
-  if (clicking) setTimeout(render); // if no click follows
-  clicking = false;
+addEventListener("focusout", ({ target, relatedTarget }) => {
+  const form = target.closest("#editor form");
+  if (hasTyping(form) && !form.contains(relatedTarget) && !patching) submit(form);
 });
+
+// Nothing is redrawn while the mouse button is down, so that a click lands on what it was aimed at.
+let clicking = false;
+addEventListener("mousedown", (event) => {
+  clicking = event.button === 0 && !event.target.closest("dialog");
+  if (event.detail > 1 && !event.target.matches("input")) event.preventDefault(); // the focus stays where the first click put it
+});
+
+function release() {
+  if (clicking) setTimeout(render); // after the click, if one follows
+  clicking = false;
+}
+for (const type of ["mouseup", "dragend", "contextmenu", "blur"]) addEventListener(type, release);
+addEventListener("mousemove", ({ buttons }) => buttons || release());
 
 for (const id of ["filter", "state"]) byId(id).addEventListener("input", () => act("turn", { start: 0 }));
 addEventListener("beforeunload", (event) => {
-  if (isRetyped(document.activeElement) || [...sheets.values()].some(({ unsaved }) => unsaved)) event.preventDefault();
+  if (isTyping() || [...sheets.values()].some(({ unsaved }) => unsaved)) event.preventDefault();
 });
 
 let pointed = null; // the element under the pointer, or with the keyboard's focus
@@ -110,8 +132,8 @@ let patching = false;
 
 function render() {
   if (drag?.sheet !== view.sheet) drag = null;
-  if (clicking && !drag?.xyxy) return;
-  const focused = document.activeElement;
+  if (clicking) return;
+  const focused = document.activeElement, panel = focused.closest("[tabindex]");
   patching = true;
   patch(byId("notices"), notices());
   if (view.place) {
@@ -119,7 +141,7 @@ function render() {
     for (const [id, part] of Object.entries(PARTS)) patch(byId(id), part());
   }
   patching = false;
-  if (!focused.isConnected) stage.focus({ preventScroll: true });
+  if (!focused.isConnected) (panel ?? stage).focus({ preventScroll: true });
   lightUp();
 }
 

@@ -88,10 +88,10 @@ function phrases({ text, mentions }, graph) {
   return [parts, between(boxed.at(-1)?.span[1])];
 }
 
-/** A text field that does `act` on Enter and, if it has a `value` to change, also when it is left. */
+/** A text field that does `act` on Enter and, in the editor, also when it is left. `submit` names its button. */
 function field(act, label, attributes, submit) {
   const key = [act, view.place.photo, ...(act === "find" ? [] : [...view.boxes, view.relation])].join();
-  return html("form", { class: "tools", "data-submit": act, "data-key": key, "data-live": submit ? null : "" },
+  return html("form", { class: "tools", "data-submit": act, "data-key": key },
     html("input", { "aria-label": label, placeholder: label, autocomplete: "off", dir: "auto", maxlength: data.limits.letters, ...attributes }),
     submit && html("button", {}, submit));
 }

@@ -94,6 +94,7 @@ stage.addEventListener("pointermove", (event) => {
   if (!drag) return;
   const pixels = [event.clientX - drag.start[0], event.clientY - drag.start[1]];
   if (!drag.xyxy && Math.hypot(...pixels) < SLIP) return;
+  clicking = false;
   stage.setPointerCapture(event.pointerId);
   const shift = pixels.map((step, axis) => step * drag.scale[axis]);
   drag.xyxy = drag.sides ? resized(drag.from, drag.sides, shift) : moved(drag.from, shift);
@@ -104,7 +105,6 @@ stage.addEventListener("pointerup", () => {
   const { key, xyxy } = drag ?? {};
   drag = null;
   if (!xyxy) return;
-  clicking = false;
   if (key === null) drawBox(xyxy);
   else if (boxOf(key)) {
     changeBox(key, { xyxy: rounded(xyxy) });

@@ -1,8 +1,13 @@
 """The studio in Chromium, with the starter models, on the demo photo."""
 
 import json
+import queue
 import re
 import shutil
+import webbrowser
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import pytest
 from PIL import Image
@@ -435,3 +440,109 @@ def test_a_drag_stays_with_its_photo_and_undo_brings_the_draft_back(page, saved,
     expect(page.locator("#saved")).to_have_text("Draft")
     assert [file.name for file in (root / "out").iterdir()] == ["a.jpg.json"]
     assert json.loads((root / "out" / "a.jpg.json").read_text())["boxes"] == GRAPH["boxes"]
+
+
+def test_a_double_click_acts_once(page, saved):
+    node(page, "camera").click()
+    suggestion = page.locator(".names .chip").first
+    word = suggestion.inner_text()
+    suggestion.dblclick(delay=30)
+    assert labels(saved(page))[1] == word
+    for word in ("red", "wooden", "small"):
+        enter(page, "New attribute", word)
+    page.get_by_label("Delete red").dblclick(delay=30)
+    assert saved(page)["boxes"][1]["attributes"] == ["wooden", "small"]
+    page.locator(".row", has_text="holding").click()
+    page.get_by_role("button", name="Reverse").dblclick(delay=30)
+    assert saved(page)["relations"][0]["subject"] == 1
+    page.get_by_role("button", name="Undo").dblclick(delay=30)  # which is meant to be repeated
+    assert saved(page)["relations"][0]["subject"] == 0
+    assert saved(page)["boxes"][1]["attributes"] == ["red", "wooden", "small"]
+
+    page.locator("#objects button", has_text="man").first.click()
+    press(page, "Add a relation")
+    page.locator("#objects button", has_text="tripod").last.dblclick(delay=30)
+    page.keyboard.type("near\n")  # into the field, and not as the keys N, E, A and R
+    assert triplets(saved(page))[-1] == "man near tripod"
+
+
+def test_an_answer_that_comes_during_a_click_moves_nothing(page, saved):
+    node(page, "camera").click()
+    enter(page, "Name", "zebra")
+    suggestion = settled(page).locator(".attributes .chip").first
+    page.wait_for_function("() => !answers.suggestions.current().stale")
+    waiting = []
+    page.route("**/suggestions?*", lambda route: waiting.append(route))
+    word = suggestion.inner_text()
+    with page.expect_request("**/suggestions?*"):
+        page.keyboard.press("ArrowUp")
+    suggestion.hover()
+    page.mouse.down()
+    waiting[0].fulfill(json={"names": [], "attributes": ["something else"]})
+    page.wait_for_function("() => !answers.suggestions.current().stale")
+    page.mouse.up()
+    assert saved(page)["boxes"][1].get("attributes") == [word]
+
+
+def test_delete_and_the_arrows_act_only_where_the_focus_is(page, saved):
+    node(page, "camera").click()
+    enter(page, "New attribute", "red")
+    for move_focus in (
+        page.get_by_label("Delete red").click,
+        page.get_by_role("button", name="Help").focus,
+        page.locator("#objects button", has_text="tripod").focus,
+        page.locator("h1").click,
+    ):
+        move_focus()
+        for key in ("ArrowRight", "Shift+ArrowDown", "Backspace", "Delete"):
+            page.keyboard.press(key)
+        assert [box["xyxy"] for box in saved(page)["boxes"]] == [MAN, CAMERA, TRIPOD]
+    node(page, "camera").click()
+    page.keyboard.press("ArrowRight")
+    assert saved(page)["boxes"][1]["xyxy"][0] == pytest.approx(235.1)
+    page.locator("#objects button", has_text="tripod").click()
+    page.keyboard.press("Delete")
+    assert labels(saved(page)) == ["man", "camera"]
+
+
+def test_typed_text_is_kept_on_leaving_its_field(page, saved):
+    node(page, "camera").click()
+    page.get_by_label("New attribute").fill("old")
+    node(page, "man").click()
+    page.get_by_label("New attribute").fill("tall")
+    page.keyboard.press("Tab")  # to its button
+    page.keyboard.press("Tab")
+    page.get_by_label("New attribute").fill("unwanted")
+    page.keyboard.press("Escape")
+    assert [box.get("attributes") for box in saved(page)["boxes"]] == [["tall"], ["old"], None]
+    node(page, "tripod").click(modifiers=["Shift"])
+    page.get_by_label("Predicate", exact=True).fill("behind")
+    press(page, "Next photo")
+    expect(page.locator(".current")).to_have_text("b.jpg")
+    press(page, "Previous photo")
+    assert triplets(saved(page)) == ["man holding camera", "man behind tripod"]
+
+
+def test_the_browser_gets_the_token_from_a_private_file(browser, root, monkeypatch):
+    opened = queue.Queue()
+    monkeypatch.setattr(webbrowser, "open", opened.put)
+    with open_studio(root / "photos", root / "other") as studio, browser.new_page() as page:
+        address = opened.get(timeout=60)
+        assert studio.url.partition("token=")[2] not in address
+        file = Path(url2pathname(urlsplit(address).path))
+        assert (file.stat().st_mode & 0o077, file.parent.stat().st_mode & 0o077) == (0, 0)
+        page.goto(address, wait_until="commit")
+        expect(page.locator(".current")).to_have_text("a.jpg")
+    assert not file.parent.exists()
+
+
+@pytest.mark.usefixtures("open_tab")
+def test_port_80_works_although_browsers_leave_it_out(launch_browser, studio, saved):
+    own = urlsplit(studio.url)  # every connection goes there, whatever port the page believes in
+    with launch_browser(f"--host-resolver-rules=MAP * {own.netloc}", "--no-proxy-server") as mapped:
+        page = mapped.new_page()
+        assert page.goto(f"http://127.0.0.1:80/?{own.query}").status == 200
+        assert page.evaluate("location.host") == "127.0.0.1"
+        node(page, "camera").click()
+        enter(page, "Name", "kite")
+        assert labels(saved(page))[1] == "kite"
