@@ -161,10 +161,11 @@ class GatedGCNConv(MessagePassing):
             out = weighted_sums(messages, alpha[:, 0], target, nodes)
         else:
             routes, shape = torch.stack([route, target]), (values.size(0), nodes)
+            ends = _rows_by_route(x_source, x_target, nodes) if self.explain else None
             if reverse:
-                routes, shape = routes.flip(0), shape[::-1]
+                routes, shape, ends = routes.flip(0), shape[::-1], ends and ends[::-1]
             out = self.propagate(
-                routes, value=values, label=label, biases=biases, alpha=alpha, size=shape
+                routes, x=ends, value=values, label=label, biases=biases, alpha=alpha, size=shape
             )
         out = out.relu().to(self.label_bias.weight.dtype)
         return (out, (edge_index, alpha)) if return_attention_weights else out
@@ -271,3 +272,9 @@ class GatedGCNConv(MessagePassing):
         """Whether nothing is waiting to see or change single messages."""
         hooked = any(getattr(self, name, True) for name in _HOOKS)
         return self.fuse and self.aggr in ("add", "sum") and not (self.explain or hooked)
+
+
+def _rows_by_route(x_source: Tensor, x_target: Tensor | None, nodes: int) -> tuple[Tensor, Tensor]:
+    """The inputs, numbered as the messages' ends are. GraphMask reads them as ``x_j``, ``x_i``."""
+    x_target = x_source.new_zeros(nodes, x_source.size(1)) if x_target is None else x_target
+    return x_source.repeat_interleave(DIRECTIONS, dim=0), x_target

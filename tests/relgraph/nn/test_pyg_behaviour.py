@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch_geometric.explain import AttentionExplainer, Explainer, GNNExplainer
+from torch_geometric.explain.algorithm import GraphMaskExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.nn import HeteroConv, Sequential, global_mean_pool, to_hetero
 
@@ -224,6 +225,22 @@ def test_gnn_explainer_finds_the_edges_that_reach_a_node(path, layers, reaching)
     explain = explainer(GatedGCN(8, 6, LABELS, layers), GNNExplainer(epochs=3))
     found = explain(torch.randn(12, 8), chain, predicate=torch.randint(LABELS, (11,)), index=0)
     assert found.edge_mask.nonzero()[:, 0].tolist() == reaching
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_graphmask_sees_each_edges_ends_and_gives_a_mask(path, flow):
+    stack, x, edges = GatedGCN(8, 6, LABELS, flow=flow), torch.randn(7, 8), random_edges(7, 7, 20)
+    task = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
+    method = GraphMaskExplainer(2, epochs=2, log=False)
+    explain = Explainer(stack, method, "model", task, "attributes", "object")
+    found = explain(x, edges[0], predicate=edges[1], direction=edges[2], index=0)
+    assert found.edge_mask.shape == (20,) and found.edge_mask.isfinite().all()
+
+    conv, rows = stack.convs[0], torch.randn(7, 6)
+    conv(rows, *edges)
+    source, target = edges[0] if flow == "source_to_target" else edges[0].flip(0)
+    assert conv.latest_source_embeddings.equal(rows[source])
+    assert conv.latest_target_embeddings.equal(rows[target])
 
 
 def test_attention_explainer_reads_the_gates(path):
