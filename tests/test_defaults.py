@@ -22,11 +22,32 @@ def chosen(opened=None, **settings):
     return RegionConfig.chosen(RegionSettings(**settings), "fast", opened).recipe().settings
 
 
-@pytest.mark.parametrize(
-    "given", [{"size": 400}, {"grid": 0}, {"detector": DETR}, {"square": False}]
-)
-def test_a_released_flag_alone_means_detr(given):
-    assert chosen(**given) == RELEASED | given
+BOX_FLAGS = {"size": 400, "square": False, "min_score": 0.5, "max_overlap": 0.3, "max_boxes": 5}
+BOX_FLAGS |= {"attributes": True}
+
+
+@pytest.mark.parametrize(("key", "value"), [*BOX_FLAGS.items(), ("grid", 0), ("backbone", "a/b")])
+def test_a_flag_changes_only_its_setting_of_a_store(key, value):
+    for start in ({}, {"preset": "detr"}, {"detector": DETR}, {"names": ["cup"]}):
+        assert chosen(**start, **{key: value}) == chosen(**start) | {key: value}
+    assert chosen(RELEASED, **{key: value}) == RELEASED | {key: value}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["starter", "coco80", "own"])
+def test_a_flag_changes_only_its_setting_of_a_models_detector(name, relation_run):
+    model = RelationModel.load(relation_run if name == "own" else name)
+
+    def detector(**given):
+        settings = model.detector_settings(regions.DetectorSettings(**given), "open")
+        return vars(DetectorConfig.chosen(settings, "open"))
+
+    for key, value in BOX_FLAGS.items():
+        assert detector(**{key: value}) == detector() | {key: value}
+
+
+def test_a_detector_with_fixed_classes_brings_its_sizes_and_scores():
+    assert chosen(detector=DETR) == RELEASED
 
 
 def test_presets_names_and_prompted_detectors():

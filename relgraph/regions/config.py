@@ -75,7 +75,8 @@ class DetectorConfig:
         """Fill in what the user left unset.
 
         It comes from the preset that they name, else from the recipe of the store or run that is
-        being ``opened``, else from the preset that their other settings imply.
+        being ``opened``, else from the preset ``default``. Sizes and scores mean something else to
+        each detector, so one with fixed classes starts from ``detr``.
         """
         given = settings.given()
         preset, needed = given.pop("preset", None), {field.name for field in fields(cls)}
@@ -91,9 +92,7 @@ class DetectorConfig:
             return cls(**given)
         prompted = "detector" in given and prompted_size(given["detector"])
         if not preset:
-            for_detr = given.keys() - set(OPTIONAL) and not prompted
-            asked = "names" in given and "detector" not in given
-            preset = "detr" if for_detr and not asked else default
+            preset = "detr" if "detector" in given and not prompted else default
         base = dict(PRESETS[preset])
         if prompted and given["detector"] != OWL_VIT:
             base |= {"size": prompted, "min_score": PROMPTED_MIN_SCORE}

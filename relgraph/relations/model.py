@@ -91,7 +91,8 @@ class RelationModel:
         """
         if settings.names is not None or self.config.predict.any_object:
             return settings
-        if not (settings.given() or self.network.word_channels) and self._within_coco():
+        detector_chosen = settings.preset or settings.detector
+        if not (detector_chosen or self.network.word_channels) and self._within_coco():
             return replace(settings, preset="detr")
         if prompted_size(DetectorConfig.chosen(settings, default).detector):
             return replace(settings, names=list(self.names.classes))
