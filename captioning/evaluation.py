@@ -15,15 +15,14 @@ from captioning.retrieval.retriever import Retriever
 from captioning.runs.evaluate import (
     caption_examples,
     examples_to_score,
-    is_results_file,
     own_sets,
     verb_scores,
     whole_unless_split,
-    write_results,
 )
 from captioning.runs.following import grounding_scores, steering_scores
 from captioning.runs.inputs import RunInputs
 from captioning.runs.location import Runs, locate_all
+from captioning.runs.results import write_results
 from captioning.runs.trained import TrainedModel
 from relgraph.errors import InputError
 from relgraph.files import as_path, real_path
@@ -66,7 +65,7 @@ def evaluate(
         search: Values that replace the run's ``search`` settings.
         columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
             names leave a doubt: ``{"caption": "german"}``.
-        overwrite: Let ``results`` replace a file that is not an earlier one of its kind.
+        overwrite: Let ``results`` replace a file of yours, such as results that you edited.
     """
     given = given_set(captions, photos, store, entities, skip_corrupt, columns)
     flags = as_flags(search or {}, "search")
@@ -103,7 +102,7 @@ def run_report(
         )
     if results:
         inputs = [*paths, *_files([given, *own_sets(model)])]
-        require_free([as_path(results)], inputs, overwrite, is_results_file)
+        require_free([as_path(results)], inputs, overwrite, "results")
     with _held_out([model, *model.partners], given, split) as examples:
         found, references = caption_examples(model, examples)
         extra = describe_captions(found) | verb_scores(model, examples, found)
@@ -112,7 +111,7 @@ def run_report(
         extra |= grounding_scores(examples, found)
         extra |= steering_scores(model, examples) if steering else {}
         if results:
-            write_results(as_path(results), examples, found)
+            write_results(as_path(results), examples, found, overwrite)
     report = captions_report(model.scores_title(len(examples), split), found, references, official)
     return report._replace(scores=report.scores | extra)
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,11 @@ def with_home(text: str) -> str:
 def real_path(path: str | Path) -> Path:
     """As ``Path.resolve``, which before Python 3.13 fails on a link that points to itself."""
     return Path(os.path.realpath(path))
+
+
+def link_target(path: Path) -> Path:
+    """Where a symbolic link leads; any other path as it is spelt."""
+    return real_path(path) if path.is_symlink() else path
 
 
 def read_text(path: Path) -> str:
@@ -90,16 +95,28 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, check: Callable[[], object] | None = None) -> Iterator[Path]:
     """Yield a temporary name that becomes ``path`` only if the block ends well.
 
     The content reaches the disk before the name does, so a power cut leaves one copy or the other.
+    A file that is replaced keeps its permissions and, where the system allows, its group and owner.
+    ``check`` is called at the last moment, and may raise an error to leave ``path`` as it is.
+
+    A symbolic link is replaced, and its target is left alone: a link in a run or a store may lead
+    to another one's file, or anywhere. To save a file that a user named, give its ``link_target``.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        old = path.stat() if path.is_file() else None
+        if old:
+            temporary.touch(0o600)  # the file may be private
         yield temporary
         _sync(temporary, os.O_RDWR)
+        if old:
+            _copy_permissions(old, temporary)
+        if check:
+            check()
         temporary.replace(path)
         with suppress(OSError):  # not every file system can sync a folder
             _sync(path.parent, os.O_RDONLY)
@@ -109,6 +126,16 @@ def atomic(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    """Only root may give a file away, and not every file system has owners or modes."""
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(path, owner, group)
+    with suppress(OSError):
+        path.chmod(old.st_mode & 0o777)
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -5,13 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import captioning
 import relgraph
 from relgraph import InputError
-from relgraph.io.outputs import is_output
 
 RELEASED = Path(__file__).parent / "fixtures" / "formats" / "run-2"
 FORMATS = ["json", "graphml", "dot", "png", "svg", "pdf"]
@@ -25,6 +23,11 @@ def inside(tmp_path, monkeypatch):
 
 def contents():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def edit(path):
+    """Change a file in a way that leaves it valid, with all its marks."""
+    path.write_bytes(path.read_bytes() + b"\n")
 
 
 @pytest.fixture
@@ -60,36 +63,26 @@ def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
     cli(*draw, kind)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", FORMATS[3:])
-def test_pictures_are_known_without_a_mark_and_with_other_settings(monkeypatch, random_graph, kind):
-    with rc_context({"savefig.dpi": 30}):
-        relgraph.draw_graph(graph := random_graph(3), path=(path := Path(f"a.{kind}")))
-    assert is_output(path)
-    monkeypatch.setattr("relgraph.drawing.figure.MARK", "Matplotlib v3.10")  # an earlier release
-    relgraph.draw_graph(graph, path=path)
-    assert is_output(path)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=pytest.mark.slow) if k in FORMATS[3:] else k for k in FORMATS]
+)
+def test_an_edit_of_any_format_is_kept(cli, refused, draw, kind):
+    cli(*draw, kind)
+    edit(path := Path(f"a.jpg.{kind}"))
+    assert f"{path}: has been edited; {REFUSED}" in refused(*draw, kind)
 
 
-def test_an_edited_graph_is_kept(cli, refused, draw):
+def test_a_graph_that_is_saved_from_python_is_the_users(cli, refused, draw):
     cli(*draw, "json")
-    content = json.loads((path := Path("a.jpg.json")).read_text())
-    path.write_text(json.dumps(content, sort_keys=True))  # no edit
-    relgraph.save_graph(graph := relgraph.load_graph(path), path)  # nor is this
-    cli(*draw, "json")
-    path.write_text(path.read_text().replace('"label": "bench"', '"label": "sofa"'))
-    assert "a.jpg.json: has been edited" in refused(*draw, "json")
-    cli(*draw, "json", "--overwrite")
-    graph["box"].score[0] = 0.5
-    relgraph.save_graph(graph, path)
-    assert "has been edited" in refused(*draw, "json")
+    graph = relgraph.load_graph(path := Path("a.jpg.json"))
+    graph["box"].xyxy[0, 0] += 1
+    for folder in (".", "copies"):
+        relgraph.save_graph(graph, folder / path)
+        assert REFUSED in refused(*draw, "json", "--out", folder)
 
 
-def test_a_released_graph_file_is_ours_and_a_typed_one_is_not(cli, refused, draw):
-    content = json.loads(Path("graph.json").rename(path := Path("a.jpg.json")).read_text())
-    cli(*draw, "json")
-    typed = ("version", "image_id", "width", "height", "boxes", "relations")
-    path.write_text(json.dumps({key: content[key] for key in typed}))
+def test_a_file_of_an_earlier_release_is_the_users(refused, draw):
+    Path("graph.json").rename("a.jpg.json")
     assert REFUSED in refused(*draw, "json")
 
 
@@ -127,6 +120,12 @@ def test_eval_keeps_the_references(cli, refused):
         assert "is one of the files being read" in message
     assert "is being read" in refused(*command, "captioner/vocabulary.json", "--overwrite")
     assert REFUSED in refused(*command, "expected.json")
+    rows = json.loads(Path("folder/c.json").read_text())
+    assert all(row.keys() == {"image_id", "caption"} for row in rows)
+    rows[0]["caption"] = "a corrected caption"
+    cli(*command, edited := Path("edited.json"))
+    edited.write_text(json.dumps(rows, indent=1))
+    assert "edited.json: has been edited" in refused(*command, edited)
     captioning.evaluate("captioner", results="expected.json", overwrite=True)
     assert Path("expected.json").read_text() == Path("results.json").read_text()
 
@@ -140,10 +139,10 @@ def test_caption_keeps_the_users_files(cli, refused, flag, name):
     cli(*command)
     cli(*command)
     [path] = Path("out").glob(name)
-    path.write_text("mine")
-    assert REFUSED in refused(*command)
+    edit(path)
+    assert "has been edited" in refused(*command)
     cli(*command, "--overwrite")
-    assert path.stat().st_size > 4
+    cli(*command)
 
 
 @pytest.mark.parametrize(
@@ -182,3 +181,6 @@ def test_an_experiments_report_keeps_the_users_results(capsys):
         0,
         0,
     ]
+    edit(Path("test/results.md"))
+    assert captioning.cli.experiments_main(command) == 1
+    assert "results.md: has been edited" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from captioning.experiments.report import require_room, write_report
 from captioning.experiments.scoring import finish_row, score_file
 from relgraph.devices import chosen_device, use_device
 from relgraph.errors import InputError
+from relgraph.io.outputs import InTheWay
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ def run_experiments(
     require_room(plan, split, out, overwrite)
     batches = list(_jobs(plan.select(only), seeds))
     with nullcontext() if report else own_gpu(out):
-        failures = [] if report else _work(plan, batches, split, out)
-    print(write_report(plan, split, out))
+        failures = [] if report else _work(plan, batches, split, out, overwrite)
+    print(write_report(plan, split, out, overwrite))
     if failures:
         raise InputError("\n  ".join(["these did not finish:", *failures]))
 
@@ -67,7 +68,9 @@ def _jobs(rows: Sequence[Row], seeds: int | None) -> Iterator[list[Job]]:
         yield [(row, seed) for _, row, seed in sorted(jobs, key=lambda job: job[0])]
 
 
-def _work(plan: Plan, batches: Sequence[Sequence[Job]], split: Split, out: Path) -> list[str]:
+def _work(
+    plan: Plan, batches: Sequence[Sequence[Job]], split: Split, out: Path, overwrite: bool
+) -> list[str]:
     """Pass over what another process is doing, and wait for it last. One failure stops no other."""
     failures, busy = [], list[Job]()
     for jobs in (*batches, busy):
@@ -77,7 +80,7 @@ def _work(plan: Plan, batches: Sequence[Sequence[Job]], split: Split, out: Path)
                 continue
             log.info("== %s, seed %d", row.name, seed)
             try:
-                finish_row(row, seed, split, out, wait=jobs is busy)
+                finish_row(row, seed, split, out, wait=jobs is busy, overwrite=overwrite)
                 worked = True
             except Timeout:
                 log.info("another process is at work on it")
@@ -86,5 +89,6 @@ def _work(plan: Plan, batches: Sequence[Sequence[Job]], split: Split, out: Path)
                 failures.append(f"{row.name}, seed {seed}: {error}")
                 log.warning("%s", failures[-1])
         if worked and jobs is not batches[-1] and jobs is not busy:
-            write_report(plan, split, out)
+            with suppress(InTheWay):  # an edit stops no training; the last report names it
+                write_report(plan, split, out, overwrite)
     return failures

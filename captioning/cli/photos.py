@@ -23,7 +23,7 @@ from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.io.graph_files import output_path
 from relgraph.io.ids import telling
-from relgraph.io.outputs import require_free
+from relgraph.io.outputs import require_free, write_output
 from relgraph.io.store import RegionStore
 from relgraph.runtime import progress
 from relgraph.settings import override
@@ -93,13 +93,15 @@ def run_caption(
         graphs = chain(
             adapted_graphs(trained, given, follow, broken), photo_graphs(trained, found, broken)
         )
-    outputs = [explain / PAGE] if explain else []
-    outputs += _pictures(draw, names) if draw else []
-    require_free(outputs, [*found.values(), *(graph.photo for graph in given)], overwrite)
+    inputs = [*found.values(), *(graph.photo for graph in given)]
+    if explain:
+        require_free([explain / PAGE], inputs, overwrite, "page")
+    if draw:
+        require_free(_pictures(draw, names), inputs, overwrite)
     several = trained.config.search.n_best > 1
     graphs, again = tee(suited_graphs(writer, graphs, broken))
     if explain:
-        captions = _explain(trained, graphs, request, ids, explain)
+        captions = _explain(trained, graphs, request, ids, explain, overwrite)
     else:
         captions = (best for _, best in trained.captions(graphs, request))
     results = []
@@ -110,7 +112,7 @@ def run_caption(
             said = find_mentions(graph, best[0].caption, chosen_boxes(graph, request.objects))
         result |= {"mentions": said} if mentions else {}
         if draw:
-            _draw(graph, output_path(draw, graph.image_id, "png"), best[0].caption, said)
+            _draw(graph, output_path(draw, graph.image_id, "png"), best[0].caption, said, overwrite)
         if as_json:
             results.append(result)
             continue
@@ -138,10 +140,13 @@ def _place(mention: Mention) -> str:
     return f"box {numbers}\t{[round(side) for side in xyxy]}" if xyxy else "no box"
 
 
-def _draw(graph: HeteroData, path: Path, caption: str, mentions: list[Mention]) -> None:
-    from relgraph.drawing.figure import draw_graph  # the rest need not wait for Matplotlib
+def _draw(
+    graph: HeteroData, path: Path, caption: str, mentions: list[Mention], overwrite: bool
+) -> None:
+    from relgraph.drawing.figure import graph_picture  # it imports Matplotlib
 
-    draw_graph(graph, graph.photo or None, path, caption=caption, mentions=mentions)
+    picture = graph_picture(graph, graph.photo or None, path, caption=caption, mentions=mentions)
+    write_output(path, picture, "graph", overwrite)
 
 
 def _explain(
@@ -150,6 +155,7 @@ def _explain(
     request: Request,
     ids: Mapping[Any, str | int],
     folder: Path,
+    overwrite: bool,
 ) -> Iterator[list[Candidate]]:
     """Caption every graph, and write the page for as many as it holds."""
     from captioning.explain.page import write_page  # it imports Matplotlib
@@ -162,7 +168,7 @@ def _explain(
     more = list(islice(graphs, 1))
     if items:
         note = f"Only the first {len(items)} images are shown." if more else ""
-        write_page(path := folder / PAGE, items, note)
+        write_page(path := folder / PAGE, items, note, overwrite)
         log.info("wrote %s%s", path, f", with only the first {len(items)} images" if more else "")
     yield from (best for _, best in trained.captions(chain(more, graphs), request))
 
@@ -198,7 +204,7 @@ def run_demo(out: Path, overwrite: bool) -> None:
     captioner = Captioner.load()
     graph = captioner.graph(DEMO_PHOTO)
     caption = captioner.caption(graph)
-    _draw(graph, picture, caption, find_mentions(graph, caption))
+    _draw(graph, picture, caption, find_mentions(graph, caption), overwrite)
     print("\n  ".join(["Scene graph", *summarise(graph, TOP).lines()]))
     print(f"Caption\n  {caption}\nPicture\n  {harmless(str(picture))}")
     print("Now try your own: `captioning caption PHOTO` and `relgraph graph PHOTO`.")

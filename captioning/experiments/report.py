@@ -1,5 +1,7 @@
 """A summary as Markdown and JSON, and a picture of each group's scores and trainings."""
 
+import io
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,8 +18,7 @@ from captioning.config import Split
 from captioning.experiments.plan import Plan
 from captioning.experiments.summary import PLATEAU_EPOCHS, PLATEAU_GAIN, summarise
 from captioning.metrics.bootstrap import RESAMPLES
-from relgraph.files import buffered, read_json, write_json, write_text
-from relgraph.io.outputs import require_free
+from relgraph.io.outputs import MARK, require_free, write_output
 
 COLUMNS = (
     *("variant", "seeds", "steps", "minutes", "CIDEr-D", "by seed", "against", "difference"),
@@ -33,32 +34,31 @@ Rows = Mapping[str, Any]
 
 
 def require_room(plan: Plan, split: Split, out: Path, overwrite: bool) -> None:
-    """An earlier report's summary vouches for the files beside it."""
-    summary = out / split / "results.json"
-    names = [summary.name, "results.md", *{f"{row.group}.png" for row in plan.rows.values()}]
-    paths = map(summary.with_name, names)
-    require_free(
-        paths, [plan.path], overwrite, lambda _: {*read_json(summary)} >= {"groups", "rows"}
-    )
+    """Refuse now if the report would replace a file of the user's."""
+    names = ["results.json", "results.md", *{f"{row.group}.png" for row in plan.rows.values()}]
+    require_free((out / split / name for name in names), [plan.path], overwrite, "report")
 
 
-def write_report(plan: Plan, split: Split, out: Path) -> Path:
+def write_report(plan: Plan, split: Split, out: Path, overwrite: bool) -> Path:
     """Report on all that is finished, whichever process did it."""
     folder = out / split
     with FileLock(out / ".report.lock"):
         summary = summarise(plan, split, out)
-        write_json(folder / "results.json", summary)
+        as_json = json.dumps(summary, indent=1, ensure_ascii=False) + "\n"
+        files: dict[str, str | bytes] = {"results.json": as_json}
         parts = [f"# {_text(plan.path.stem)}: {split} split", LEGEND]
         for group in summary["groups"]:
             name, rows = group["name"], {name: summary["rows"][name] for name in group["rows"]}
             done = {name: row for name, row in rows.items() if row["seeds"]}
             parts += [f"## {_text(name)}", _text(group["about"])]
             if any(plan.rows[row].group == name for row in done):
-                plot_group(name, split, done, folder / f"{name}.png")
+                files[f"{name}.png"] = plot_group(name, split, done)
                 parts += [_table(done), f"![{_text(name)}]({name}.png)"]
             if waiting := [f"`{name}`" for name in rows if name not in done]:
                 parts.append(f"Not run yet: {', '.join(waiting)}.")
-        write_text(folder / "results.md", "\n\n".join(filter(None, parts)) + "\n")
+        files["results.md"] = "\n\n".join(filter(None, parts)) + "\n"
+        for name, content in files.items():
+            write_output(folder / name, content, "report", overwrite)
     return folder / "results.md"
 
 
@@ -106,7 +106,8 @@ def _steps(row: Mapping[str, Any]) -> str:
     return (text or "unknown") + mark * bool(short)
 
 
-def plot_group(name: str, split: str, rows: Rows, path: Path) -> None:
+def plot_group(name: str, split: str, rows: Rows) -> bytes:
+    """A group's plots, as a PNG."""
     sweeps: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     dots = {}
     for label, row in rows.items():
@@ -132,8 +133,8 @@ def plot_group(name: str, split: str, rows: Rows, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         draw(axes)
-    with buffered(path) as file:
-        figure.savefig(file, format="png", dpi=100)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=100, metadata={"Software": MARK})
+    return file.getvalue()
 
 
 def _intervals(axes: Axes, estimates: Rows) -> None:

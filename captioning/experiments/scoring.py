@@ -17,7 +17,8 @@ from captioning.experiments.perturb import add_noise, move_boxes, shuffle_labels
 from captioning.experiments.plan import Perturbation, Row, Trial
 from captioning.metrics.bootstrap import image_statistics
 from captioning.metrics.scores import describe_captions
-from captioning.runs.evaluate import examples_to_score, own_sets, whole_unless_split, write_results
+from captioning.runs.evaluate import examples_to_score, own_sets, whole_unless_split
+from captioning.runs.results import write_results
 from captioning.runs.trained import TrainedModel
 from relgraph.errors import InputError
 from relgraph.files import write_text
@@ -40,19 +41,20 @@ def captions_file(scores: Path) -> Path:
     return scores.with_suffix(".captions.json")
 
 
-def finish_row(row: Row, seed: int, split: Split, out: Path, wait: bool) -> None:
+def finish_row(row: Row, seed: int, split: Split, out: Path, wait: bool, overwrite: bool) -> None:
     """Train and score what is not done. If another process is at it, wait or raise ``Timeout``."""
     row.models[seed].finish(wait)
     file = score_file(row, seed, split, out)
     assert file
     with FileLock(file.with_name(f".{file.stem}.lock"), timeout=-1 if wait else 0):
         if not file.exists():
-            _score(
-                TrainedModel.load_to_caption([row.models[seed].path]), row.trial, seed, split, file
-            )
+            model = TrainedModel.load_to_caption([row.models[seed].path])
+            _score(model, row.trial, seed, split, file, overwrite)
 
 
-def _score(model: TrainedModel, trial: Trial, seed: int, split: Split, file: Path) -> None:
+def _score(
+    model: TrainedModel, trial: Trial, seed: int, split: Split, file: Path, overwrite: bool
+) -> None:
     model.config.search = trial.search
     sources = [whole_unless_split(source, split) for source in trial.data] or own_sets(model)
     if not sources:
@@ -68,7 +70,7 @@ def _score(model: TrainedModel, trial: Trial, seed: int, split: Split, file: Pat
         found = model.captions(progress(graphs, "captioning", "image", total=len(examples)))
         captions = [best[0].caption for _, best in found]
         references = [_references(example, trial) for example in examples]
-        write_results(captions_file(file), examples, captions)
+        write_results(captions_file(file), examples, captions, overwrite)
     content = {
         "set": fingerprint(references),
         "style": describe_captions(captions),

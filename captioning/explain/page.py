@@ -12,7 +12,7 @@ from captioning.explain.replay import Explanation
 from captioning.pages import as_jpeg, assemble
 from captioning.pages.diagram import Node, diagram
 from relgraph.drawing.layout import Array
-from relgraph.files import write_text
+from relgraph.io.outputs import write_output
 from relgraph.text import printable
 
 PHOTO_SIDE = 800
@@ -20,13 +20,16 @@ MAX_ARROWS, MAX_NODES = 8, 14
 ROOM = 440, 400  # pixels
 
 
-def write_page(path: Path, items: Iterable[tuple[Explanation, Path | None]], note: str) -> None:
+def write_page(
+    path: Path, items: Iterable[tuple[Explanation, Path | None]], note: str, overwrite: bool = False
+) -> None:
     """Write each explanation with its photo, if there is one. The page makes no request."""
     scenes = [
         explanation | {"diagram": _diagram(explanation), "photo": photo and _data_url(photo)}
         for explanation, photo in items
     ]
-    write_text(path, assemble(Path(__file__).parent, ["page.js"], {"scenes": scenes, "note": note}))
+    page = assemble(Path(__file__).parent, ["page.js"], {"scenes": scenes, "note": note})
+    write_output(path, page, "page", overwrite)
 
 
 def _data_url(photo: Path) -> str:

@@ -1,6 +1,7 @@
 """``relgraph graph``, ``draw`` and ``extract``."""
 
 import logging
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from relgraph.io.export import graph_to_dict
 from relgraph.io.graph_files import output_path, write_graph
 from relgraph.io.ids import ANY_STEM, ByImage, telling
 from relgraph.io.names import names_to_look_for
-from relgraph.io.outputs import is_output, require_free
+from relgraph.io.outputs import has_mark, require_free, write_output
 from relgraph.io.photos import find_photos, open_photo, photos_for, readable_photos
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.regions.config import (
@@ -59,7 +60,7 @@ def run_graph(
     config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
     formats = formats or ["json", "png"]
     found = find_photos(photos)
-    pictures = {real_path(path) for path in _outputs(out, found, ["png"]) if is_output(path)}
+    pictures = {real_path(path) for path in _outputs(out, found, ["png"]) if has_mark(path)}
     found = {key: path for key, path in found.items() if real_path(path) not in pictures}
     own = OwnBoxes(boxes, found) if boxes else None
     inputs = [
@@ -83,7 +84,7 @@ def run_graph(
             seen.update(box_names(graph))
             if not labeller.model.needs_features:
                 without_features(graph)
-            _write(graph, photo, out, formats, top, min_score)
+            _write(graph, photo, out, formats, top, min_score, overwrite)
             if as_json:
                 results.append(graph_to_dict(graph))
             else:
@@ -141,7 +142,7 @@ def run_draw(
             named = f"image {item.image_id}: "
             broken[item.image_id] = named + str(error).removeprefix(named)
             continue
-        _write(graph, photo, out, formats, top, min_score)
+        _write(graph, photo, out, formats, top, min_score, overwrite)
         bar.write(_triplets(graph, top, min_score))
     if len(broken) < len(chosen):
         log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
@@ -202,15 +203,19 @@ def _write(
     formats: Sequence[str],
     top: int | None,
     min_score: float | None,
+    overwrite: bool,
 ) -> None:
     for kind in formats:
         path = output_path(out, graph.image_id, kind)
         if kind in PICTURES:
-            from relgraph.drawing.figure import draw_graph  # the rest need not wait for Matplotlib
+            from relgraph.drawing.figure import graph_picture  # it imports Matplotlib
 
-            draw_graph(graph, photo, path, top=top, min_score=min_score)
+            content = graph_picture(graph, photo, path, top, min_score)
         else:
-            write_graph(graph, path)
+            with tempfile.TemporaryDirectory() as scratch:
+                write_graph(graph, file := Path(scratch, f"graph.{kind}"))
+                content = file.read_bytes()
+        write_output(path, content, "graph", overwrite)
 
 
 def _triplets(graph: HeteroData, top: int | None, min_score: float | None) -> str:

@@ -8,10 +8,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
-from relgraph.drawing.figure import save_figure
+from relgraph.drawing.figure import picture_file
 from relgraph.drawing.sheet import FAINT_INK, INK, Look, font, font_warnings
 from relgraph.errors import InputError
-from relgraph.io.outputs import SHEET
+from relgraph.io.outputs import write_output
 from relgraph.io.photos import open_photo
 from relgraph.text import printable
 
@@ -22,7 +22,9 @@ DPI, GAP, FOOT, HEAD = 130, 16, 46, 56
 GREY = "#eceef1"
 
 
-def contact_sheet(title: str, cells: Sequence[tuple[str, str, str]], path: Path) -> None:
+def contact_sheet(
+    title: str, cells: Sequence[tuple[str, str, str]], path: Path, overwrite: bool = False
+) -> None:
     """``cells`` has each photo's file, if any, its name and a note."""
     columns = min(len(cells), max(5, round(math.sqrt(len(cells)))))
     across, down = CELL[0] + GAP, CELL[1] + FOOT + GAP
@@ -47,7 +49,7 @@ def contact_sheet(title: str, cells: Sequence[tuple[str, str, str]], path: Path)
             axes.imshow(_thumbnail(file, name), extent=(x, x + CELL[0], bottom, y), aspect="auto")
             write(x, bottom + 0.3 * FOOT, f"{number + 1}. {name}", CELL[0], Look(8.5))
             write(x, bottom + 0.75 * FOOT, note, CELL[0], Look(8.5), FAINT_INK)
-        save_figure(figure, path, SHEET)
+        write_output(path, picture_file(figure, path), "sheet", overwrite)
 
 
 def _thumbnail(file: str, name: str) -> Image.Image:

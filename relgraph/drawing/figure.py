@@ -23,7 +23,7 @@ from relgraph.drawing.sheet import Half, Label, Look, font_warnings
 from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
 from relgraph.drawing.tags import place_tags
 from relgraph.errors import InputError
-from relgraph.files import as_path, buffered
+from relgraph.files import as_path, buffered, link_target
 from relgraph.graph import require_numbers
 from relgraph.io.outputs import MARK, require_free
 from relgraph.io.photos import Photo, open_photo
@@ -84,8 +84,41 @@ def draw_graph(
         mentions: The caption's noun phrases, as a captioner's ``mentions`` gives them. Each gets
             the colour of its box, which is then always shown.
     """
-    if path is not None and isinstance(photo, str | Path):
-        require_free([as_path(path)], [photo], overwrite=True)
+    path = None if path is None else as_path(path)
+    if path and isinstance(photo, str | Path):
+        require_free([path], [photo], overwrite=True)
+    with font_warnings(own_fonts=path is not None and path.suffix.lower() == ".svg"):
+        drawn = _draw(graph, photo, top, min_score, caption, mentions, figure)
+        if path:
+            content = picture_file(drawn, path)
+            with buffered(link_target(path)) as file:
+                file.write(content)
+    return drawn
+
+
+def graph_picture(
+    graph: HeteroData,
+    photo: Photo | None,
+    path: Path,
+    top: int | None = TOP,
+    min_score: float | None = None,
+    caption: str | None = None,
+    mentions: Sequence[Mapping[str, Any]] = (),
+) -> bytes:
+    """What :func:`draw_graph` would write to ``path``."""
+    with font_warnings(own_fonts=path.suffix.lower() == ".svg"):
+        return picture_file(_draw(graph, photo, top, min_score, caption, mentions), path)
+
+
+def _draw(
+    graph: HeteroData,
+    photo: Photo | None,
+    top: int | None,
+    min_score: float | None,
+    caption: str | None,
+    mentions: Sequence[Mapping[str, Any]],
+    figure: Figure | SubFigure | None = None,
+) -> Figure:
     if not graph["box"].xyxy.isfinite().all():  # no layout would ever fit
         require_numbers(graph)
     boxed = [mention for mention in mentions if mention["box"] is not None]
@@ -102,34 +135,28 @@ def draw_graph(
     frame, canvas, stacked = _share_room(pixels[0] / pixels[1], shape, bool(caption))
     frame, canvas = grow * frame, grow * canvas
 
-    with font_warnings(own_fonts=Path(path or "").suffix.lower() == ".svg"):
-        diagram = _Diagram.of(summary, pixels, canvas)
-        if figure is None:  # the pictures of a panel keep their spare room, so that they line up
-            canvas = diagram.plan.size
-        size, corners = _join(np.array([frame, canvas]), stacked)
-        spans = [
-            (m["span"][0], m["span"][1], _colour(summary.numbers.index(m["box"]))) for m in boxed
-        ]
-        words, height = _caption(caption or "", spans, size[0] - 2 * MARGIN)
-        foot = height + MARGIN if words else 0
-        sheet = size + np.array([0, foot])
-        if figure is None:
-            figure = _Picture(figsize=tuple(sheet), dpi=DPI, facecolor="white")
-            figure.set_layout_engine("none")
-            FigureCanvasAgg(figure)
-        cell = figure.add_gridspec(1, 1)[0]
-        first = Half(figure, cell, sheet, corners[0], frame)
-        second = Half(figure, cell, sheet, corners[1], canvas)
-        _draw_photo(first, image, summary, pixels)
-        diagram.draw(second)
-        for label, centre, colour in words:
-            second.write(label, centre + size * (0.5, 1) - corners[1], colour=colour)
-        first.apply_aspect()
-        second.apply_aspect()
-        root = figure.canvas.figure
-        if path is not None:
-            save_figure(root, as_path(path))
-    return root
+    diagram = _Diagram.of(summary, pixels, canvas)
+    if figure is None:  # the pictures of a panel keep their spare room, so that they line up
+        canvas = diagram.plan.size
+    size, corners = _join(np.array([frame, canvas]), stacked)
+    spans = [(m["span"][0], m["span"][1], _colour(summary.numbers.index(m["box"]))) for m in boxed]
+    words, height = _caption(caption or "", spans, size[0] - 2 * MARGIN)
+    foot = height + MARGIN if words else 0
+    sheet = size + np.array([0, foot])
+    if figure is None:
+        figure = _Picture(figsize=tuple(sheet), dpi=DPI, facecolor="white")
+        figure.set_layout_engine("none")
+        FigureCanvasAgg(figure)
+    cell = figure.add_gridspec(1, 1)[0]
+    first = Half(figure, cell, sheet, corners[0], frame)
+    second = Half(figure, cell, sheet, corners[1], canvas)
+    _draw_photo(first, image, summary, pixels)
+    diagram.draw(second)
+    for label, centre, colour in words:
+        second.write(label, centre + size * (0.5, 1) - corners[1], colour=colour)
+    first.apply_aspect()
+    second.apply_aspect()
+    return figure.canvas.figure
 
 
 def _share_room(aspect: float, shape: float | None, caption: bool) -> tuple[Array, Array, bool]:
@@ -159,18 +186,18 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
     return size + 2 * MARGIN, corners + MARGIN
 
 
-def save_figure(figure: Figure, path: Path, title: str | None = None) -> None:
+def picture_file(figure: Figure, path: Path) -> bytes:
+    """The content for a file at ``path``, whose suffix picks the format."""
     if (kind := path.suffix[1:].lower()) not in figure.canvas.get_supported_filetypes():
         raise InputError(f"{path}: cannot write a picture of this type; use .png, .svg or .pdf")
-    with buffered(path) as file:
-        write_figure(figure, file, kind, title)
+    write_figure(figure, file := io.BytesIO(), kind)
+    return file.getvalue()
 
 
-def write_figure(figure: Figure, file: io.BytesIO, kind: str, title: str | None = None) -> None:
+def write_figure(figure: Figure, file: io.BytesIO, kind: str) -> None:
     key = {"png": "Software", "svg": "Creator", "pdf": "Creator"}.get(kind)
-    about = key and {key: MARK} | ({"Title": title} if title else {})
     with rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
-        figure.savefig(file, format=kind, metadata=about)
+        figure.savefig(file, format=kind, metadata=key and {key: MARK})
 
 
 def _draw_photo(half: Half, image: Image.Image, summary: Summary, pixels: Array) -> None:

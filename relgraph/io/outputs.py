@@ -1,47 +1,55 @@
 """Which files a command may replace: its own, others only when told to, and never an input.
 
-A file is known for ours by its mark or, if it has none, by what earlier releases wrote into it.
+A file is a command's own while it has the SHA-256 digest that was recorded when it was written.
+Each file has one small record, in a hidden folder beside it. So records move with their folder,
+folders can be merged, and a look-up takes no longer in a large one. Without its record, a file is
+the user's.
 """
 
 import hashlib
 import json
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-from PIL import Image
+from filelock import FileLock
+from PIL.PngImagePlugin import PngImageFile
 
 from relgraph.errors import InputError
-from relgraph.files import read_json, real_path
+from relgraph.files import atomic, link_target, read_json, real_path, write_json
 
 MARK = "relgraph, with Matplotlib"  # as the creator of a picture
-SHEET = "relgraph contact sheet"  # the title in its file
-_WRITTEN = {"version", "classes", "predicates", "edge_order", "cells", "recipe"}  # in graph files
-_SIGNS = {  # Matplotlib signs its pictures; the resolution, fonts and colours are `draw_graph`'s
-    ".png": [rb"\A\x89PNG.{0,60}Software\0Matplotlib.{0,200}pHYs\0\0\x18\x9b"],
-    ".svg": [rb"\A<\?xml[^>]*>\s*<!DOCTYPE svg", rb"Matplotlib", rb"#ffb000|>no objects found<"],
-    ".pdf": [
-        rb"/Creator \(Matplotlib",
-        rb"/Subtype /Image",
-        rb"/CIDFontType2",
-        rb"Sans-(Bold|Obl)",
-    ],
-    ".graphml": [rb"\A<\?xml[^>]*>\s*<graphml xmlns=", rb'for="graph" attr\.name="image_id"'],
-    ".dot": [rb'\Adigraph ".*?" {\r?\n  node \[shape=box, style=rounded\];'],
-    ".html": [rb"\A<!doctype html>.{0,500}<title>Captions, explained</title>"],
-}
-_LARGEST = 2**27  # bytes; no file of ours comes near it
+RECORDS = ".relgraph"
+REMEDY = "write elsewhere, or add --overwrite"
+
+Kind = Literal["graph", "sheet", "page", "results", "report"]  # one never replaces another
+
+
+class Record(NamedTuple):
+    """One version of a file, as a command wrote it."""
+
+    sha256: str
+    kind: Kind
+    notes: dict[str, Any]
+    """What the command wants to know of the file when it runs again."""
+
+
+class InTheWay(InputError):
+    """A file that is not the command's to replace lies where it is to write."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path}: {cause}; {REMEDY}")
+        self.path, self.cause = path, cause
 
 
 def require_free(
     paths: Iterable[Path],
     inputs: Iterable[str | Path | None] = (),
     overwrite: bool = False,
-    is_own: Callable[[Path], bool] | None = None,
+    kind: Kind = "graph",
 ) -> None:
     """Refuse to write ``paths`` if that would lose anything. Call it before any work is done.
 
@@ -55,66 +63,105 @@ def require_free(
             raise InputError(f"{path}: is a folder or a device, where a file is to be written")
         if _identity(path) in read:
             raise InputError(f"{path}: is one of the files being read; write somewhere else")
-        if not _passes(is_own or is_output, path):
-            if folder := next((p for p in real_path(path).parents if _identity(p) in read), None):
+        folder = next((p for p in real_path(path).parents if _identity(p) in read), None)
+        if (folder or not overwrite) and (cause := why_kept(path, kind)):
+            if folder:
                 raise InputError(f"{path}: is in {folder}, which is being read; write elsewhere")
-            foreign.append(path)
-    if foreign and not overwrite:
-        edited = _passes(lambda path: "digest" in read_json(path), foreign[0])
-        cause = "has been edited" if edited else "exists, and was not written by this command"
+            foreign.append((path, cause))
+    if foreign:
+        path, cause = foreign[0]
         more = f", and {len(foreign) - 1} more files are in the way" if foreign[1:] else ""
-        raise InputError(f"{foreign[0]}: {cause}{more}; write elsewhere, or add --overwrite")
+        raise InTheWay(path, cause + more)
+
+
+def write_output(
+    path: Path,
+    content: str | bytes,
+    kind: Kind,
+    overwrite: bool = False,
+    notes: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a command's file and record it. A symbolic link is followed.
+
+    Raises:
+        InTheWay: If the file there is not the command's own, however late it was changed.
+    """
+
+    def check() -> None:
+        if not overwrite and (cause := why_kept(path, kind)):
+            raise InTheWay(path, cause)
+
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")
+    new = Record(hashlib.sha256(content).hexdigest(), kind, dict(notes or {}))
+    with _lock(_record_file(path).parent):
+        check()
+        with atomic(link_target(path), check) as temporary:
+            temporary.write_bytes(content)
+            # Both versions, since the command may be killed before the file is replaced.
+            versions = filter(None, [new, record_of(path)])
+            write_json(_record_file(path), [version._asdict() for version in versions])
+
+
+def why_kept(path: Path, kind: Kind = "graph") -> str | None:
+    """Why the file at ``path`` may not be replaced, or ``None`` if it may or there is none."""
+    if not os.path.lexists(path) or ((record := record_of(path)) and record.kind == kind):
+        return None
+    if any(version.kind == kind for version in versions_of(path)):
+        return "has been edited"
+    return "exists, and was not written by this command"
 
 
 def is_output(path: Path) -> bool:
-    """Whether this is a picture, an export or a page of ours, or a graph file as it was written."""
-    if (suffix := path.suffix.lower()) == ".json":
-        return _passes(lambda path: _is_untouched(read_json(path)), path)
-    return suffix in _SIGNS and _passes(_is_drawn, path)
+    """Whether a command wrote this file, and it has not changed since."""
+    return record_of(path) is not None
 
 
-def _is_drawn(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    start = rb"\A<\?xml[^>]*>\s*<!DOCTYPE svg.*" * (suffix == ".svg")  # which an editor rewrites
-    if suffix in (".png", ".svg", ".pdf") and _has(path, [start + MARK.encode()]):
-        return True
-    if not (signed := _has(path, _SIGNS[suffix])) or suffix != ".png":
-        return signed
-    with Image.open(path) as picture:  # it has the first box's colour, or no graph on the right
-        pixels = np.asarray(picture.convert("RGB"))
-    return bool((pixels == (0xFF, 0xB0, 0)).all(-1).any() or (pixels[:, -240:] == 0xFF).all())
+def is_picture(path: Path) -> bool:
+    """Whether relgraph drew this file, which is then no photo even if it lies among photos."""
+    if path.suffix.lower() != ".png":
+        return path.suffix.lower() in (".svg", ".pdf") and bool(versions_of(path))
+    return has_mark(path) or any(version.kind == "graph" for version in versions_of(path))
 
 
-def is_sheet(path: Path) -> bool:
-    """An earlier contact sheet may lie among the photos. A PNG's title comes before its pixels."""
-    size = {".png": 512, ".svg": 2048, ".pdf": -1}.get(path.suffix.lower())
-    return bool(size) and _passes(lambda path: _has(path, [SHEET.encode()], size), path)
-
-
-def digest(content: Mapping[str, Any]) -> str:
-    """Changes with any edit of a graph file, but not with its spacing or the order of its keys."""
-    rest = {key: value for key, value in content.items() if key != "digest"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _is_untouched(content: dict[str, Any]) -> bool:
-    """An edit of a file from before there were digests cannot be told."""
-    if "digest" in content:
-        return content["digest"] == digest(content)
-    return content.keys() >= _WRITTEN
-
-
-def _has(path: Path, signs: list[bytes], size: int | None = -1) -> bool:
-    with path.open("rb") as file:
-        content = file.read(size)
-    return all(re.search(sign, content, re.DOTALL) for sign in signs)
-
-
-def _passes(test: Callable[[Path], bool], path: Path) -> bool:
-    """A file that cannot be read, or has another layout, fails."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        return path.is_file() and path.stat().st_size < _LARGEST and test(path)
+def has_mark(path: Path) -> bool:
+    """Whether a PNG names relgraph as its creator. An editor may drop that."""
+    with suppress(OSError, SyntaxError, ValueError), PngImageFile(path) as picture:
+        return picture.info.get("Software") == MARK
     return False
+
+
+def record_of(path: Path) -> Record | None:
+    """The record of what the file now holds, if a command wrote that."""
+    if not ((versions := versions_of(path)) and path.is_file()):
+        return None
+    with suppress(OSError), path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+        return next((version for version in versions if version.sha256 == found), None)
+    return None
+
+
+def versions_of(path: Path) -> list[Record]:
+    """What was last written under this name, the latest first. A damaged record is as none."""
+    with suppress(InputError, TypeError):
+        return [Record(**version) for version in read_json(_record_file(path))]
+    return []
+
+
+def _record_file(path: Path) -> Path:
+    """Its name has no suffix, so no search for ``*.json`` or ``*.png`` finds it."""
+    path = link_target(path)
+    return path.parent / RECORDS / hashlib.sha256(os.fsencode(path.name)).hexdigest()[:24]
+
+
+def _lock(records: Path) -> FileLock:
+    """One command at a time writes in a folder. Whoever may write there may keep records too."""
+    if not records.is_dir():
+        records.parent.mkdir(parents=True, exist_ok=True)
+        records.mkdir(exist_ok=True)
+        with suppress(OSError):  # not every file system has permissions
+            shutil.copymode(records.parent, records)
+    return FileLock(records / "lock", mode=0o666)
 
 
 def _identity(path: str | Path) -> tuple[int, int] | None:
@@ -124,3 +171,11 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def digest(content: Mapping[str, Any]) -> str:
+    rest = {key: value for key, value in content.items() if key != "digest"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()[:16]
+
+
+is_sheet = is_picture
