@@ -17,7 +17,7 @@ from relgraph.regions.words import STARTER as OBJECT_MODELS
 from relgraph.relations.export import add_relation_model
 from relgraph.relations.model import SHIPPED
 from relgraph.settings import RUN, load_task_config
-from relgraph.training.card import recorded_terms
+from relgraph.terms import recorded_terms
 from relgraph.training.config import RuntimeConfig
 from relgraph.training.export import exporting
 from relgraph.training.run import MODELS, Run, save_tensors, task_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from relgraph.files import as_path
 from relgraph.regions.config import OWL_VIT
 from relgraph.relations.model import RelationModel
-from relgraph.training.card import recorded_terms
+from relgraph.terms import recorded_terms
 from relgraph.training.config import RuntimeConfig
 from relgraph.training.export import Export, exporting
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from relgraph import __version__
-from relgraph.files import expecting, read_json
+from relgraph.files import read_json
 from relgraph.intervals import FEW_IMAGES
 from relgraph.training.checkpoint import read_position
 from relgraph.training.run import Run
@@ -24,13 +24,6 @@ SHOWN = {
     "recall": "recall",
     "mean_recall": "mean recall",
 }
-
-
-def recorded_terms(folder: Path) -> list[str]:
-    """The terms that a run has noted down. Shipped models and exports have all of theirs."""
-    file = folder / "terms.json"
-    with expecting(file, "a run's record"):
-        return list(map(str, read_json(file)["terms"])) if file.exists() else []
 
 
 def best_scores(run: Run) -> dict[str, Any]:
