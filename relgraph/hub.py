@@ -1,4 +1,4 @@
-"""The Hugging Face hub: runs by name, a model's revision, and why a download failed.
+"""The Hugging Face hub: runs by name, a model's files and revision, and why a download failed.
 
 ``huggingface_hub`` is imported late, so that ``--help`` and runs in folders do not wait for it.
 """
@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 FOLDERS = ("runs", "shared")  # the manual's; from the wrong place, they must not fetch a stranger's
 NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:@([\w./-]+))?")  # owner/name, or owner/name@revision
+COMMIT = re.compile("[0-9a-f]{40}")
 RUN_FILES = ["*.json", "*.yaml", "*.safetensors", "*.txt"]  # no code
 
 
@@ -36,8 +37,11 @@ def find_run(name: str | Path) -> Path:
         folder = Path(
             snapshot_download(repository, revision=revision or None, allow_patterns=RUN_FILES)
         )
-    except (OSError, ValueError) as error:
-        cause = download_advice(repository, revision, error) or str(error).partition("\n")[0]
+    except Exception as error:
+        advice = download_advice(repository, revision, error)
+        if not (advice or isinstance(error, OSError | ValueError)):
+            raise
+        cause = advice or str(error).partition("\n")[0]
         raise InputError(
             f"{name}: no such file or folder here. If you mean the hub's: {cause}"
         ) from error
@@ -57,21 +61,62 @@ def cached_revision(model: str) -> str | None:
     return Path(file).parent.name if isinstance(file, str) else None
 
 
+def download_file(model: str, file: str, revision: str | None) -> Path | None:
+    """A file of a hub model, in the cache; ``None`` if the model has no such file.
+
+    What the cache knows of a commit is final. For a branch it serves if the hub cannot be asked.
+    """
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    cached = try_to_load_from_cache(model, file, revision=revision)  # or a mark of its absence
+    if cached is None or not COMMIT.fullmatch(revision or ""):
+        try:
+            return Path(hf_hub_download(model, file, revision=revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception:
+            if cached is None:
+                raise
+    return Path(cached) if isinstance(cached, str) else None
+
+
 def download_advice(name: str, revision: str | None, error: BaseException) -> str | None:
     """What to do, if ``error`` arose on the way to the hub; ``None`` for any other cause."""
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+    from urllib.request import getproxies
+
+    from huggingface_hub.errors import HfHubHTTPError
 
     name += f" --revision {revision}" if revision else ""
-    for cause in causes(error):
-        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-            return (
-                f"The Hugging Face hub has no `{name}`, or refuses it; "
-                "for a private or gated model, run `hf auth login`."
-            )
-    if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes(error)):
+    chain = list(causes(error))
+    # By name, since the library that raises them is httpx or httpx2, by huggingface_hub's version.
+    kinds = {kind.__name__ for cause in chain for kind in type(cause).__mro__}
+    status = next((c.response.status_code for c in chain if isinstance(c, HfHubHTTPError)), None)
+    if "ProxyError" in kinds or status == 407:
         return (
-            "A name on huggingface.co needs a connection the first time. To work offline, run "
-            f"`hf download {name}` where there is one, and copy the Hugging Face cache (HF_HOME) "
-            "to this machine."
+            "A proxy refused the connection to the Hugging Face hub; check HTTPS_PROXY and its "
+            "password, or ask for huggingface.co to be allowed."
+        )
+    if status in (401, 403, 404):
+        return (
+            f"The Hugging Face hub has no `{name}`, or refuses it; "
+            "for a private or gated model, run `hf auth login`."
+        )
+    if status == 429:
+        return (
+            "The Hugging Face hub limits your requests (HTTP 429); wait a few minutes, or run "
+            "`hf auth login` for a higher limit."
+        )
+    if status:
+        return f"The Hugging Face hub failed with HTTP {status}; try again later."
+    if "FileMetadataError" in kinds:
+        return "What answered is not the Hugging Face hub; check HF_ENDPOINT and your proxy."
+    if "ConnectError" in kinds and "https" in getproxies():
+        return "Cannot connect through your proxy to the Hugging Face hub; check HTTPS_PROXY."
+    if kinds & {"TransportError", "LocalEntryNotFoundError"}:
+        return (
+            "A name on huggingface.co needs a connection the first time. To work offline, "
+            f"run `hf download {name}` where there is one, and copy the Hugging Face cache "
+            "(HF_HOME) to this machine."
         )
     return None

@@ -1,8 +1,10 @@
-"""Loading pretrained models from the Hugging Face hub or a folder."""
+"""Loading pretrained models from the Hugging Face hub or a folder. Nothing else loads one."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors import SafetensorError
@@ -12,6 +14,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
 from transformers.utils import logging
@@ -19,6 +22,7 @@ from transformers.utils import logging
 from relgraph.errors import InputError, if_memory_runs_out, lacks_memory
 from relgraph.files import real_path
 from relgraph.hub import cached_revision, download_advice
+from relgraph.regions.model_files import ModelFiles
 
 
 def load_pretrained(
@@ -26,15 +30,21 @@ def load_pretrained(
 ) -> tuple[Any, Any]:
     """Return a frozen model, and its image processor or other ``reader`` of its input.
 
-    Neither pickles nor remote code are loaded.
+    No pickle is read, and no code is fetched. ``transformers`` gets the weights as a folder: given
+    a hub name without safetensors, it would send the name and token to a conversion service.
     """
-    reader = reader or AutoImageProcessor
-    options = {"revision": revision or "main", "trust_remote_code": False}
     with _loading(name, revision):
+        config = _config(files := ModelFiles(name, revision))
+        files.fetch_weights(getattr(config, "transformers_weights", None))
         model, report = auto_class.from_pretrained(
-            name, use_safetensors=True, output_loading_info=True, **options
+            str(files.folder),
+            config=config,
+            use_safetensors=True,
+            use_kernels=False,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
-        processor = reader.from_pretrained(name, **options)
+        processor = _reader(reader or AutoImageProcessor, files)
     # transformers fills these with random numbers. A backbone's pooler is never used.
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise InputError(f"{name}: its weights lack {missing[0]}, so it cannot serve in this role")
@@ -46,12 +56,9 @@ def load_text_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]
     config = model_config(name, revision)
     if not hasattr(config, "text_config"):
         raise InputError(f"{name}: has no text encoder, as OWL-ViT and SigLIP have")
-    with _loading(name, revision):  # SigLIP's own class would need sentencepiece
-        loader = PreTrainedTokenizerFast if config.model_type == "siglip" else AutoTokenizer
-        tokenizer = loader.from_pretrained(
-            name, revision=revision or "main", trust_remote_code=False
-        )
-    model = load_pretrained(AutoModel, name, revision)[0]
+    # SigLIP's own class would need sentencepiece.
+    reader = PreTrainedTokenizerFast if config.model_type == "siglip" else AutoTokenizer
+    model, tokenizer = load_pretrained(AutoModel, name, revision, reader)
     model.vision_model = None
     return model, tokenizer
 
@@ -76,9 +83,26 @@ def _with_revision(name: str) -> tuple[str, str | None]:
 
 def model_config(name: str, revision: str | None = None) -> Any:
     with _loading(name, revision):
-        return AutoConfig.from_pretrained(
-            name, revision=revision or "main", trust_remote_code=False
-        )
+        return _config(ModelFiles(name, revision))
+
+
+def _config(files: ModelFiles) -> Any:
+    with TemporaryDirectory() as folder:  # AutoConfig chooses the class only for a file
+        Path(folder, "config.json").write_text(json.dumps(files.settings()), "utf-8")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _reader(reader: Any, files: ModelFiles) -> Any:
+    if reader is not AutoImageProcessor:
+        files.check_tokenizer()
+    loaded = reader.from_pretrained(files.name, revision=files.commit, trust_remote_code=False)
+    if isinstance(loaded, PreTrainedTokenizerBase) and len(loaded) <= len(
+        loaded.added_tokens_decoder
+    ):
+        # transformers makes one without words, for which all texts are alike.
+        files.require("tokenizer.json")
+        raise ValueError("Its tokenizer has no words.")
+    return loaded
 
 
 @contextmanager
@@ -89,8 +113,9 @@ def _loading(name: str, revision: str | None) -> Iterator[None]:
     try:
         with if_memory_runs_out(f"{name} does not fit; free some, or choose a smaller model"):
             yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        if lacks_memory(error):
+    except Exception as error:
+        expected = isinstance(error, OSError | ValueError | RuntimeError | SafetensorError)
+        if lacks_memory(error) or not (expected or download_advice(name, revision, error)):
             raise
         raise InputError(
             f"{name}: cannot load this model. {_explained(name, revision, error)}"
