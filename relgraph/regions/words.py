@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 import yaml
+from filelock import FileLock
 from torch import Tensor
 
 from relgraph.devices import announce, choose_dtype, default_device
-from relgraph.errors import InputError
+from relgraph.errors import InputError, lacks_memory
 from relgraph.files import expecting, read_text
+from relgraph.hub import cached_revision
 from relgraph.recipe import Recipe
+from relgraph.regions.config import OWL_VIT, SIGLIP
 from relgraph.runtime import chunks, progress
 from relgraph.training.interrupts import saving
 from relgraph.training.run import open_tensors, save_tensors
@@ -26,6 +30,10 @@ from relgraph.training.run import open_tensors, save_tensors
 log = logging.getLogger(__name__)
 
 STARTER = Path(__file__).parent.parent / "starter_objects"
+SHIPPED_REVISIONS = {  # the commits that made the vectors in that folder
+    OWL_VIT: "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
+    SIGLIP: "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+}
 PROMPT = "a photo of a {}"
 SAVE_SECONDS = 120  # the most work that is lost if embedding is killed
 
@@ -49,42 +57,57 @@ def default_names() -> NameList:
     )
 
 
-def name_vectors(model: str, names: Sequence[str]) -> Tensor:
-    """A unit vector for each name. ``model`` is loaded only for names that were never embedded."""
+def name_vectors(model: str, names: Sequence[str], revision: str | None = None) -> Tensor:
+    """A unit vector for each name. ``model`` is loaded only for names that were never embedded.
+
+    Without a ``revision``, the default encoders are read at the commit of their shipped vectors,
+    so that new names lie among those, and mean the same to every model that has learnt from them.
+    """
+    revision = revision or SHIPPED_REVISIONS.get(model) or cached_revision(model)
+    ships = model in SHIPPED_REVISIONS and revision == SHIPPED_REVISIONS[model]
+    known = _shipped(model) if ships else {}
+    others = {json.dumps([revision, name]): name for name in names if name not in known}
 
     def embed(new: list[str]) -> Iterable[tuple[str, Tensor]]:
-        vectors = F.normalize(embed_texts(model, [PROMPT.format(name) for name in new]))
-        return zip(new, vectors, strict=True)
+        vectors = embed_texts(model, [PROMPT.format(others[key]) for key in new], revision)
+        return zip(new, F.normalize(vectors), strict=True)
 
-    known = _shipped(STARTER / file_name(model))
-    if others := [name for name in names if name not in known]:
-        known = kept_vectors(file_name(model), others, embed) | known
+    if others:
+        kept = kept_vectors(file_name(model), list(others), embed)
+        known = known | {name: kept[key] for key, name in others.items()}
     return torch.stack([known[name] for name in names]).float()
 
 
 def kept_vectors(
     file: str, keys: Sequence[str], embed: Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 ) -> dict[str, Tensor]:
-    """Read a file of the cache, to which ``embed`` adds the ``keys`` that it lacks, in fp16."""
-    kept = _read(cache_folder() / file)
+    """Read a file of the cache, to which ``embed`` adds the ``keys`` that it lacks, in fp16.
+
+    Any number of processes may do so at once. A damaged file is made again.
+    """
+    path, unsaved = cache_folder() / file, dict[str, Tensor]()
+    kept, saved_at = _read_cached(path), time.monotonic()
     new = [key for key in dict.fromkeys(keys) if key not in kept]
-    saved, saved_at = len(kept), time.monotonic()
 
     def save() -> None:
+        if not unsaved:
+            return
         try:
-            if len(kept) > saved:
-                save_vectors(cache_folder() / file, kept)
-        except InputError as error:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(f".{path.name}.lock")):
+                save_vectors(path, _read_cached(path) | unsaved)  # with what others have added
+            unsaved.clear()
+        except (InputError, OSError) as error:
             log.warning("cannot keep the embeddings for next time: %s", error)
 
     with saving(save) as signals:
         for key, vector in embed(new) if new else ():
-            kept[key] = vector.half()
+            kept[key] = unsaved[key] = vector.half()
             if signals:
                 break
             if time.monotonic() - saved_at > SAVE_SECONDS:
                 save()
-                saved, saved_at = len(kept), time.monotonic()
+                saved_at = time.monotonic()
     return kept
 
 
@@ -94,20 +117,27 @@ def shares_space(recipe: Recipe) -> bool:
         return False
     from relgraph.regions.pretrained import model_config
 
-    return model_config(recipe.backbone).model_type == "siglip"
+    config = model_config(recipe.backbone, recipe.revisions.get(recipe.backbone))
+    return config.model_type == "siglip"
 
 
 def embed_texts(model: str, texts: Sequence[str], revision: str | None = None) -> Tensor:
-    """Texts are padded to full length and not masked, as in SigLIP's own training.
+    """Embed texts as SigLIP was trained: in lower case, padded to full length, and not masked.
 
-    CLIP's kind of encoder reads from left to right, so the padding has no effect on it.
+    SigLIP 2's tokenizer leaves the lower-casing to its caller. CLIP's kind of encoder reads from
+    left to right, so the padding has no effect on it.
     """
     device = default_device()
     encoder, tokenizer = _text_encoder(model, revision, device, file_name(model))
     length, rows = encoder.config.text_config.max_position_embeddings, []
     for batch in progress(list(chunks(texts, 16)), "embedding", "batch"):
         tokens = tokenizer(
-            batch, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+            [text.lower() for text in batch],
+            padding="max_length",
+            padding_side="right",
+            max_length=length,
+            truncation=True,
+            return_tensors="pt",
         )
         output = encoder.get_text_features(input_ids=tokens["input_ids"].to(device))
         rows.append(output.pooler_output.float().cpu())
@@ -138,16 +168,34 @@ def file_name(model: str) -> str:
 
 
 def save_vectors(path: Path, vectors: dict[str, Tensor]) -> None:
-    table = torch.stack(list(vectors.values())).half()
-    save_tensors(path, {"vectors": table}, {"names": json.dumps(list(vectors))})
+    table, names = torch.stack(list(vectors.values())).half().cpu(), json.dumps(list(vectors))
+    save_tensors(path, {"vectors": table}, {"names": names, "checksum": _checksum(names, table)})
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        return {}
+def _checksum(names: str, table: Tensor) -> str:
+    return f"{zlib.crc32(table.view(torch.uint8).numpy().data, zlib.crc32(names.encode())):08x}"
+
+
+def _read(path: Path, checked: bool) -> dict[str, Tensor]:
     with open_tensors(path) as file, expecting(path, "a table of vectors"):
-        names, vectors = json.loads(file.metadata()["names"]), file.get_tensor("vectors").clone()
-        return dict(zip(names, vectors, strict=True))
+        about, table = file.metadata(), file.get_tensor("vectors").clone()
+        if checked and about.get("checksum") != _checksum(about["names"], table):
+            raise InputError(f"{path}: is damaged, or from an older release")
+        return dict(zip(json.loads(about["names"]), table, strict=True))
 
 
-_shipped = cache(_read)
+def _read_cached(path: Path) -> dict[str, Tensor]:
+    """Nothing, unless the file has the right checksum. Files without one may be of cased text."""
+    try:
+        return _read(path, checked=True) if path.exists() else {}
+    except (InputError, OSError, RuntimeError) as error:
+        if lacks_memory(error):
+            raise
+        log.debug("making a file of the cache again: %s", error)
+        return {}
+
+
+@cache
+def _shipped(model: str) -> dict[str, Tensor]:
+    path = STARTER / file_name(model)
+    return _read(path, checked=False) if path.is_file() else {}
