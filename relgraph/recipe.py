@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 PHOTOS, IMPORTED, SYNTHETIC = "photos", "imported", "synthetic"
 OWN_BOXES = "annotations"  # the `detector` of regions whose boxes the user gave
+OWL_VIT = "google/owlvit-base-patch32"
 TORCHVISION = "torchvision:"
 FASTER_RCNNS = tuple(
     f"{TORCHVISION}fasterrcnn_{name}"

@@ -10,6 +10,7 @@ from captioning.runs.inputs import RunInputs
 from captioning.runs.location import locate
 from relgraph.errors import InputError
 from relgraph.files import as_path, expecting, read_json, write_json
+from relgraph.io.terms import recorded_terms
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.recipe import OWN_BOXES, PHOTOS
 from relgraph.regions.config import OWL_VIT, SIGLIP, RegionSettings
@@ -17,7 +18,6 @@ from relgraph.regions.words import STARTER as OBJECT_MODELS
 from relgraph.relations.export import add_relation_model
 from relgraph.relations.model import SHIPPED
 from relgraph.settings import RUN, load_task_config
-from relgraph.terms import recorded_terms
 from relgraph.training.config import RuntimeConfig
 from relgraph.training.export import exporting
 from relgraph.training.run import MODELS, Run, save_tensors, task_of

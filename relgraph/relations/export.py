@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from relgraph.files import as_path
+from relgraph.io.terms import recorded_terms
 from relgraph.regions.config import OWL_VIT
 from relgraph.relations.model import RelationModel
-from relgraph.terms import recorded_terms
 from relgraph.training.config import RuntimeConfig
 from relgraph.training.export import Export, exporting
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.files import expecting, read_json
-from relgraph.recipe import Recipe
-from relgraph.regions.config import OWL_VIT
+from relgraph.recipe import OWL_VIT, Recipe
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 _RELATION_MODELS = (_PACKAGE / "starter", _PACKAGE / "starter_coco80")
 _OBJECT_MODELS = _PACKAGE / "starter_objects"
 
