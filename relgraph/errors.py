@@ -1,9 +1,10 @@
-"""The one exception that stands for a user's mistake, checks that raise it, and lack of memory."""
+"""The exception that stands for a user's mistake, checks that raise it, and lack of memory."""
 
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 # PyTorch and the loader of libraries say it only in words.
 _NO_MEMORY = re.compile(
@@ -18,6 +19,14 @@ NOT_A_STORE = "not a region store; make one with `relgraph extract` or `relgraph
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and the cause."""
+
+
+class DamagedFileError(InputError):
+    """A file that relgraph wrote is damaged. Whoever can make it again may delete ``path``."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)  # a loader's worker passes on the message alone
+        self.path = path
 
 
 def require_positive(config: object, *fields: str, or_zero: bool = False) -> None:

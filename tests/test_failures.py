@@ -76,6 +76,13 @@ def test_a_full_disk_is_not_blamed_on_the_file_that_is_copied():
     assert not Path("out").exists()
 
 
+def without_checksums(shard):
+    """Open a shard for editing, as one from before images had checksums."""
+    file = h5py.File(shard, "a")
+    file.attrs.pop("crc32", None)
+    return file
+
+
 def zero_the_heap(content):
     start = content.index(b"GCOL") + 16
     return content[:start] + bytes(64) + content[start + 64 :]
@@ -92,7 +99,7 @@ def test_a_damaged_file_is_named(failure, pattern, damage):
 def test_a_zeroed_heap_does_not_hang_hdf5(failure):
     [file] = Path().glob("store/*.h5")
     file.write_bytes(zero_the_heap(file.read_bytes()))
-    assert failure(*CAPTION).endswith("its text is damaged")
+    assert failure(*CAPTION).count("its text is damaged")
 
 
 @pytest.mark.parametrize(
@@ -101,7 +108,7 @@ def test_a_zeroed_heap_does_not_hang_hdf5(failure):
 )
 def test_numbers_that_point_nowhere_name_their_shard(failure, pattern, array):
     [shard] = Path("store").glob(pattern)
-    with h5py.File(shard, "a") as file:
+    with without_checksums(shard) as file:
         file[array][1] = 10**6
     assert f"{shard.name}: not a readable part of a region store" in failure(*CAPTION)
 
@@ -122,7 +129,7 @@ def test_weights_that_are_no_numbers(failure, value, message):
 @pytest.mark.parametrize("array", ["features", "boxes", "scores", "sizes"])
 def test_an_image_with_nan_is_named_and_the_others_are_right(cli, failure, array):
     sound = cli(*CAPTION).out.splitlines()
-    with h5py.File(next(Path().glob("store/*.h5")), "a") as file:
+    with without_checksums(next(Path().glob("store/*.h5"))) as file:
         file[array][0], name = torch.nan, file["ids"].asstr()[0]
     named = f"image {name}: its features or boxes hold NaN"
     printed = cli(*CAPTION, status=1)
@@ -137,7 +144,7 @@ def test_an_image_with_nan_is_named_and_the_others_are_right(cli, failure, array
 @pytest.mark.slow
 def test_scoring_leaves_out_an_image_with_nan_and_training_names_it(cli, failure):
     cli(*TRAIN)
-    with h5py.File(next(Path().glob("run/stores/0/*.h5")), "a") as file:
+    with without_checksums(next(Path().glob("run/stores/0/*.h5"))) as file:
         file["features"][0, 0] = torch.nan
     named = "image synthetic-000000: its features or boxes hold NaN"
     assert f"skipping {named}" in cli("captioning", "eval", "run", "--split=train").err

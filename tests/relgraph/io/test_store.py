@@ -76,7 +76,9 @@ def plain_rows(shard):
     """Every row of a shard, as h5py and ``make_graph`` give it."""
     with h5py.File(shard) as file:
         ids = file["ids"].asstr()[:]
-        a = {name: torch.from_numpy(file[name][:]) for name in file if file[name].dtype != object}
+        a = {
+            name: torch.from_numpy(file[name][:]) for name in file if file[name].dtype.kind in "fi"
+        }
     first = 0
     for row, image_id in enumerate(ids):
         boxes, cells = (slice(*a[f"{kind}_offsets"][row : row + 2]) for kind in ("box", "cell"))
