@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from relgraph.relations.evaluate import evaluate
     from relgraph.relations.export import export
     from relgraph.relations.train import train_relations
-    from relgraph.transforms import AddDirections
+    from relgraph.transforms import AddDirections, share_names
 
 __version__ = "0.1.0"
 
@@ -51,6 +51,7 @@ __all__ = [
     "nn",
     "prune_edges",
     "save_graph",
+    "share_names",
     "to_networkx",
     "train_relations",
     "training",
@@ -79,6 +80,7 @@ __getattr__, __dir__ = lazy_exports(
         "nn": "nn",
         "prune_edges": "geometry",
         "save_graph": "io.graph_files",
+        "share_names": "transforms",
         "to_networkx": "io.export",
         "train_relations": "relations.train",
         "training": "training",

@@ -1,30 +1,40 @@
 """The scene graph: one ``HeteroData`` per image.
 
-==================  ===============================================================
-``graph["box"]``    ``x`` [k, D], ``xyxy`` [k, 4], ``pos`` [k, 6], ``label``, ``score``,
-                    ``attributes`` [k, 16], padded with -1
-``graph["cell"]``   ``x`` [c, D], ``xyxy`` [c, 4], ``pos`` [c, 6]
-``graph["image"]``  ``x`` [1, D], ``wh`` [1, 2]
-``graph[EDGE]``     ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``
-``graph.image_id``  the image's name or number
-``graph.names``     what ``label``, ``attributes`` and ``predicate`` stand for
-``graph.recipe``    how the boxes and features were made, as JSON
-``graph.photo``     the photo's file, for computing features; empty if unknown
-==================  ===============================================================
+=====================  ===============================================================
+``graph["box"]``       ``x`` [k, D], ``xyxy`` [k, 4], ``pos`` [k, 6], ``label``, ``score``,
+                       ``stated``, ``attributes`` [k, 16], padded with -1
+``graph["cell"]``      ``x`` [c, D], ``xyxy`` [c, 4], ``pos`` [c, 6]
+``graph["image"]``     ``x`` [1, D], ``wh`` [1, 2]
+``graph[EDGE]``        ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``, ``stated``
+``graph.image_id``     the image's name or number
+``graph.names``        what ``label``, ``attributes`` and ``predicate`` stand for
+``graph.recipe``       how the boxes and features were made, as JSON
+``graph.photo``        the photo's file, for computing features; empty if unknown
+``graph.fingerprint``  what that photo looks like; empty if unknown
+``graph.reviewed``     whether a person has gone through the graph
+``graph.terms``        the licence terms of the models that made it, one a line
+``graph.file``         the graph file that it was read from, if any
+``graph.baseline``     its rows as they were made or read, by which edits are noticed
+=====================  ===============================================================
+
+``stated`` says that a person stated or accepted a row; the others are a model's guesses. Read it
+through :func:`settled`, which also notices what has been edited since.
 
 Every attribute is always there, if need be empty: when PyG batches graphs, it silently drops an
 attribute that the first one lacks, and misplaces edges after one that lacks the edge type.
 """
 
+import copy
 import json
 import logging
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -34,14 +44,15 @@ from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
 from relgraph.errors import InputError
 from relgraph.geometry import position_code
+from relgraph.numbering import UNKNOWN, Names, require_same_numbering
 from relgraph.recipe import Recipe
+from relgraph.snapshot import Match, Snapshot, UserKeys
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 EDGE = ("box", "to", "box")
 """The one edge type between boxes: ``graph[EDGE]`` holds a graph's relations."""
-UNKNOWN = -1
 MAX_ATTRIBUTES = 16  # of one box. Graphs batch only if their tensors are equally wide
 
 
@@ -53,23 +64,18 @@ class Direction(IntEnum):
     SELF = 2
 
 
-@dataclass(frozen=True)
-class Names:
-    """The names behind a graph's integer labels."""
-
-    classes: tuple[str, ...] = ()
-    predicates: tuple[str, ...] = ()
-    attributes: tuple[str, ...] = ()
-
-    def of_class(self, label: int) -> str:
-        return "unknown" if label == UNKNOWN else self.classes[label]
-
-    def __repr__(self) -> str:
-        return f"Names({', '.join(f'{len(own)} {kind}' for kind, own in vars(self).items())})"
-
-
 class SceneGraph(HeteroData):
-    """A ``HeteroData`` that prints what it shows, in a few lines."""
+    """A ``HeteroData`` that prints what it shows, in a few lines, and batches only with
+    graphs that number their names as it does.
+    """
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        # PyG has no hook that sees a whole batch, but it sets this once the batch is collated.
+        if key == "_num_graphs" and "names" in self._global_store:
+            ids = self._global_store.get("image_id", count())
+            graphs = zip(ids.tolist() if isinstance(ids, Tensor) else ids, self.names, strict=False)
+            require_same_numbering(graph for graph in graphs if isinstance(graph[1], Names))
+        super().__setattr__(key, value)
 
     def __repr__(self) -> str:
         whole = {"image", "box", "cell"} <= set(self.node_types) and EDGE in self.edge_types
@@ -106,6 +112,7 @@ def make_graph(
     classes: tuple[str, ...],
     *,
     score: Tensor | None = None,
+    stated: Tensor | bool | None = None,
     cells: Tensor | None = None,
     features: Tensor | None = None,
     recipe: Mapping[str, object] | None = None,
@@ -113,6 +120,7 @@ def make_graph(
     """Build a graph that has no edges yet.
 
     ``features`` has a row for the whole image, then one for each box, then one for each cell.
+    Unless ``stated`` says otherwise, boxes with a ``score`` are guesses and those without are not.
     """
     wh = torch.tensor(size, dtype=torch.float32)
     cells = torch.empty(0, 4) if cells is None else cells
@@ -120,21 +128,41 @@ def make_graph(
     features = torch.empty(sum(counts), 0) if features is None else features
     image_x, box_x, cell_x = features.split(counts)
 
-    score = torch.ones(len(xyxy)) if score is None else score
-    box = {"x": box_x, "xyxy": xyxy, "pos": position_code(xyxy, wh), "label": label, "score": score}
+    box = {"x": box_x, "xyxy": xyxy, "pos": position_code(xyxy, wh), "label": label}
+    box |= _who_says(label, score, stated)
     cell = {"x": cell_x, "xyxy": cells, "pos": position_code(cells, wh)}
     box["attributes"] = torch.full((len(xyxy), MAX_ATTRIBUTES), UNKNOWN)
+    none = torch.empty(0, dtype=torch.long)
+    edges = {"edge_index": none.view(2, 0), "predicate": none, "direction": none}
     parts = {"image": {"x": image_x, "wh": wh[None]}, "box": box, "cell": cell}
-    graph = assemble(image_id, Names(classes), json.dumps(recipe or {}), parts)
-    no_edges = torch.empty(2, 0, dtype=torch.long)
-    return set_edges(graph, no_edges, no_edges[0], ())
+    edges |= _who_says(none, None, None)
+    return assemble(image_id, Names(classes), json.dumps(recipe or {}), {**parts, EDGE: edges})
+
+
+def _who_says(
+    rows: Tensor, score: Tensor | None, stated: Tensor | bool | None
+) -> dict[str, Tensor]:
+    stated = score is None if stated is None else stated
+    if not isinstance(stated, Tensor):
+        stated = torch.full_like(rows, stated, dtype=torch.bool)
+    return {"score": torch.ones(len(rows)) if score is None else score, "stated": stated}
 
 
 def assemble(
-    image_id: str | int, names: Names, recipe: str, parts: Mapping[Any, dict[str, Tensor]]
+    image_id: str | int,
+    names: Names,
+    recipe: str,
+    parts: Mapping[Any, dict[str, Tensor]],
+    fingerprint: str = "",
+    terms: str = "",
 ) -> HeteroData:
-    """Put each node or edge type's tensors in a graph."""
+    """Put each node or edge type's tensors in a graph. Rows without ``stated`` are guesses."""
+    for kind in ("box", EDGE):
+        if "stated" not in parts[kind]:
+            parts[kind]["stated"] = torch.zeros(len(parts[kind]["score"]), dtype=torch.bool)
     about = {"image_id": image_id, "names": names, "recipe": recipe, "photo": ""}
+    about |= {"fingerprint": fingerprint, "reviewed": False, "terms": terms, "file": ""}
+    about["baseline"] = _snapshot(names, parts)
     return _restore(about, parts) if _can_restore() else _build(about, parts)
 
 
@@ -182,9 +210,9 @@ def set_attributes(
         if len(own) > MAX_ATTRIBUTES:
             raise InputError(f"box {box} has {len(own)} attributes; the limit is {MAX_ATTRIBUTES}")
         table[box, : len(own)] = torch.tensor([numbers[word] for word in own], dtype=torch.long)
-    graph["box"].attributes = table
+    settle(graph)["box"].attributes = table
     graph.names = replace(graph.names, attributes=names)
-    return graph
+    return take_snapshot(graph, user_keys=graph.baseline.keys)
 
 
 def has_numbers(graph: HeteroData) -> bool:
@@ -263,12 +291,64 @@ def set_edges(
     predicate: Tensor,
     predicates: tuple[str, ...],
     score: Tensor | None = None,
+    stated: Tensor | bool | None = None,
 ) -> HeteroData:
-    """Replace the graph's edges, in place, with forward edges from subject to object."""
-    edges = graph[EDGE]
+    """Replace the graph's edges, in place, with forward edges from subject to object.
+
+    Unless ``stated`` says otherwise, edges with a ``score`` are guesses and those without are not.
+    Nobody has reviewed the result.
+    """
+    edges = settle(graph)[EDGE]
     edges.edge_index = edge_index
     edges.predicate = predicate
     edges.direction = torch.full_like(predicate, Direction.FORWARD)
-    edges.score = torch.ones(len(predicate)) if score is None else score
-    graph.names = replace(graph.names, predicates=predicates)
+    edges.update(_who_says(predicate, score, stated))
+    graph.names, graph.reviewed = replace(graph.names, predicates=predicates), False
+    return take_snapshot(graph, graph.baseline.keys._replace(relations={}))
+
+
+def _snapshot(names: Names, parts: Any) -> Snapshot:
+    boxes, edges = parts["box"], parts[EDGE]
+    tensors = {key: boxes[key] for key in ("xyxy", "label", "score", "attributes") if key in boxes}
+    tensors |= {key: edges[key] for key in ("edge_index", "predicate")}
+    for key, rows in (("box", boxes), ("edge", edges)):
+        if "stated" in rows:
+            tensors[f"{key}_stated"] = rows["stated"]
+    return Snapshot.of(names, tensors | {"wh": parts["image"]["wh"]})
+
+
+def take_snapshot(graph: HeteroData, user_keys: UserKeys | None = None) -> HeteroData:
+    """Take the graph as it is now for unedited. Code that changes a model's guesses calls this."""
+    graph.baseline = replace(_snapshot(graph.names, graph), keys=user_keys or UserKeys())
     return graph
+
+
+def settle(graph: HeteroData) -> HeteroData:
+    """Record, in place, that the rows which have been edited or added are stated."""
+    now, before = _snapshot(graph.names, graph), getattr(graph, "baseline", None)
+    if now == before:
+        return graph
+    parts = {"box": graph["box"], "edge": graph[EDGE]}
+    if before is None:  # put together by hand, so it is read as a hand-written file is
+        for part in parts.values():
+            part.stated = part.get("stated", part.score == 1)
+        return take_snapshot(graph)
+    matches = now.rows().compare(before.rows(), now.arrays["wh"][0])
+    for (name, part), found in zip(parts.items(), matches, strict=True):
+        flags = _carried_over(found, *(s.arrays.get(f"{name}_stated") for s in (now, before)))
+        part.stated = torch.tensor(flags, dtype=torch.bool, device=part.score.device)
+    return take_snapshot(graph, before.keys.following(*matches))
+
+
+def _carried_over(matches: Sequence[Match], flags: Any, earlier: Any) -> list[bool]:
+    """Code that adds or removes rows may have left ``stated`` as it was, and so out of step."""
+    in_step = flags is not None and len(flags) == len(matches) and list(flags) != list(earlier)
+    return [
+        edited or bool(flags[now] if in_step else earlier[row])
+        for now, (row, edited) in enumerate(matches)
+    ]
+
+
+def settled(graph: HeteroData) -> HeteroData:
+    """A copy of one graph, in which the rows that have been edited or added are ``stated``."""
+    return settle(copy.copy(graph))

@@ -3,11 +3,14 @@
 import copy
 import logging
 
+from PIL import Image
 from torch_geometric.data import Batch, HeteroData
 
 from relgraph.errors import InputError
+from relgraph.files import as_path
 from relgraph.geometry import as_boxes, position_code, sides
-from relgraph.graph import EDGE, Direction, moved_boxes, set_edges, without_features
+from relgraph.graph import EDGE, Direction, moved_boxes, set_edges, settled, without_features
+from relgraph.io.fingerprint import require_photo
 from relgraph.io.photos import Photo, open_photo
 from relgraph.io.relations import plain_name
 from relgraph.recipe import Recipe
@@ -48,9 +51,11 @@ class GraphAdapter:
         A graph to ``follow`` needs neither features nor a photo.
         """
         _require_whole(graph)
-        photo = photo or getattr(graph, "photo", "")
+        graph, photo = settled(graph), photo or getattr(graph, "photo", "")
+        if photo and (isinstance(photo, Image.Image) or as_path(photo).exists()):
+            require_photo(graph, photo := open_photo(photo))
         if follow and not (self._fits(graph) or (photo and self.recipe.backbone)):
-            return without_features(copy.copy(graph))
+            return without_features(graph)
         described = self._described(graph, photo)
         if self.predicates is None or graph.names.predicates == self.predicates:
             return described
@@ -115,7 +120,8 @@ class GraphAdapter:
         predicate = edges.predicate.new_tensor(known)
         keep = predicate >= 0
         pairs, score = edges.edge_index[:, forward][:, keep], edges.score[forward][keep]
-        return set_edges(copy.copy(graph), pairs, predicate[keep], predicates, score)
+        stated = edges.stated[forward][keep]
+        return set_edges(copy.copy(graph), pairs, predicate[keep], predicates, score, stated)
 
 
 def _has_features(graph: HeteroData) -> bool:

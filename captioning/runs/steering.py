@@ -10,10 +10,12 @@ from captioning.data.mentions import RELATED, SYNONYM, boxes_named, name_fit
 from captioning.data.outline import Link, Outline, Sentence, Thing, words_of
 from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, Summary, summarise
 from relgraph.errors import InputError
+from relgraph.graph import EDGE, Direction, settled
 from relgraph.io.relations.phrases import ACTORS, WORN
 
 Phrases = str | Sequence[str]  # one string has commas between them
 Objects = str | int | Sequence[str | int]
+Stated = Collection[object]  # of boxes' numbers, and links' subject, predicate and object
 
 MOST_THINGS = 5  # in one sentence
 FROM_GRAPH = 0.65  # the most of a sentence's words, which leaves room for "a" and "is"
@@ -41,14 +43,14 @@ class Request:
 
 def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
     """An outline for each sentence that can be planned before any is written."""
-    whole = Outline.of_graph(graph)
+    whole, stated = _whole(graph)
     chosen = chosen_boxes(graph, request.objects)
     if unnamed := [box for box, name in chosen.items() if not name and request.follow]:
         raise InputError(f"{graph.image_id}: box {unnamed[0]} has no name to say")
     things = (t._replace(name=chosen.get(box, t.name)) for box, t in enumerate(whole.things))
     whole = whole._replace(things=tuple(things))
     if request.follow:
-        outlines = _follow(graph, whole, chosen, max_words)[: request.sentences]
+        outlines = _follow(graph, whole, stated, chosen, max_words)[: request.sentences]
     else:
         outlines = [_about(whole, chosen)]
     if (longest := max(map(_length, outlines))) > max_words:
@@ -57,6 +59,21 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
             f"search.max_words is {max_words}"
         )
     return outlines
+
+
+def _whole(graph: HeteroData) -> tuple[Outline, Stated]:
+    """The graph's outline, in which what a person has stated is certain, and what that is."""
+    whole = Outline.of_graph(graph := settled(graph))
+    boxes, edges = graph["box"].stated.tolist(), graph[EDGE]
+    links = list(
+        zip(whole.links, edges.stated[edges.direction == Direction.FORWARD].tolist(), strict=True)
+    )
+    stated: set[object] = {box for box, flag in enumerate(boxes) if flag}
+    stated |= {link[:3] for link, flag in links if flag}
+    return Outline(
+        tuple(t._replace(score=1.0) if t.box in stated else t for t in whole.things),
+        tuple(link._replace(score=1.0) if flag else link for link, flag in links),
+    ), stated
 
 
 def chosen_boxes(graph: HeteroData, objects: Sequence[str]) -> dict[int, Words]:
@@ -112,11 +129,11 @@ def _about(whole: Outline, chosen: Collection[int]) -> Outline:
 
 
 def _follow(
-    graph: HeteroData, whole: Outline, chosen: Collection[int], max_words: int
+    graph: HeteroData, whole: Outline, stated: Stated, chosen: Collection[int], max_words: int
 ) -> list[Outline]:
     """Every named box, with the relations that are stated or drawn, or else with its best one."""
     named = [box for box, thing in enumerate(whole.things) if thing.name]
-    if not 0 < len(named) <= MAX_SHOWN or sum(k.score >= 1 for k in whole.links) > MAX_SHOWN:
+    if not 0 < len(named) <= MAX_SHOWN or sum(k[:3] in stated for k in whole.links) > MAX_SHOWN:
         raise InputError(
             f"{graph.image_id}: has {len(named)} named boxes; a graph to follow needs 1 to "
             f"{MAX_SHOWN}, and at most as many stated relations"
@@ -125,19 +142,19 @@ def _follow(
     links.sort(key=lambda link: -link.score)
     few, drawn = len(links) < MOST_THINGS, _drawn(summarise(graph, TOP), whole)
     links = [k for k in links if not chosen or k.subject in chosen or k.object in chosen]
-    said = [link for link in links if link.score >= 1 or link in drawn or few]
+    said = [link for link in links if link[:3] in stated or link in drawn or few]
     for link in links:
         if chosen and {*chosen} <= _ends(said):
             break
         known = {whole.things[end][:2] for end in _ends(said)}
         if not {whole.things[end][:2] for end in (link.subject, link.object)} <= known:
             said.append(link)
-    return _parts(whole, said, list(chosen) or named, max_words)
+    return _parts(whole, stated, said, list(chosen) or named, max_words)
 
 
 def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list[Outline]:
     """Up to ``count`` outlines of what the graph's picture shows and ``caption`` left out."""
-    whole = Outline.of_graph(graph)
+    whole, stated = _whole(graph)
     found = boxes_named(Sentence.of_text(caption).outline, whole)
     told = {box for boxes in found for box in boxes}
     names = {whole.things[box].name for box in told} | {()}
@@ -149,7 +166,7 @@ def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list
             names |= ends
     others = {whole.things[box].name: box for box in shown.numbers}
     alone = [box for name, box in others.items() if name not in names]
-    parts = _parts(whole, links, alone, max_words, told)
+    parts = _parts(whole, stated, links, alone, max_words, told)
     return [part for part in parts if _length(part) <= max_words][:count]
 
 
@@ -176,6 +193,7 @@ def _ends(links: Sequence[Link]) -> set[int]:
 
 def _parts(
     whole: Outline,
+    stated: Stated,
     links: Sequence[Link],
     boxes: Sequence[int],
     max_words: int,
@@ -186,7 +204,7 @@ def _parts(
     A box has its attributes only where it is first ``told``. Once the photo has had its say, linked
     boxes go without it, or every sentence would add the same details.
     """
-    things, links, alone = _without_repeats(whole, *_merged(whole, links, boxes))
+    things, links, alone = _without_repeats(whole, stated, *_merged(whole, links, boxes))
     told, parts = set(told), list[Outline]()
 
     def outline(own: Sequence[Link], others: Sequence[int]) -> Outline:
@@ -247,7 +265,11 @@ def _merged(
 
 
 def _without_repeats(
-    whole: Outline, things: dict[int, Thing], links: Sequence[Link], alone: Sequence[int]
+    whole: Outline,
+    stated: Stated,
+    things: dict[int, Thing],
+    links: Sequence[Link],
+    alone: Sequence[int],
 ) -> tuple[dict[int, Thing], list[Link], list[int]]:
     """Leave out the guessed relations and boxes whose words have all been said."""
     said, kept_links, kept_boxes = set[object](), [], []
@@ -260,11 +282,11 @@ def _without_repeats(
         ends = link.subject, link.object
         own = words(link.subject) | words(link.object)
         own.add((link.predicate, *(whole.things[end].name for end in ends)))
-        if link.score >= 1 or not own <= said:
+        if link[:3] in stated or not own <= said:
             kept_links.append(link)
             said |= own
     for box in dict.fromkeys([*alone, *sorted(_ends(links) - _ends(kept_links))]):
-        if whole.things[box].score >= 1 or not words(box) <= said:
+        if box in stated or not words(box) <= said:
             kept_boxes.append(box)
             said |= words(box)
     return things, kept_links, kept_boxes

@@ -11,7 +11,8 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.graph import MAX_ATTRIBUTES
-from relgraph.io.graph_files import graph_from_dict, is_graph_file, json_files, read_graphs
+from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
+from relgraph.io.graph_records import graph_from_dict
 from relgraph.io.photos import full_size
 from relgraph.io.relations import COMPANIONS, AnnotatedImage, read_relations
 from relgraph.io.store import RegionStore, list_shards

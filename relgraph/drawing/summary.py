@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.io.export import graph_to_dict
-from relgraph.regions.words import default_names
+from relgraph.numbering import default_names
 from relgraph.text import printable
 
 TOP = 6
@@ -28,6 +28,7 @@ class Triplet(NamedTuple):
     predicate: str
     object: int
     score: float
+    stated: bool = False
 
 
 @dataclass
@@ -58,6 +59,12 @@ class Summary:
         return lines + [f"also: {', '.join(others)}"] * bool(others)
 
 
+def relations_of(content: dict[str, Any], min_score: float | None) -> list[Triplet]:
+    """The relations of ``graph_to_dict``, without the guesses that score under ``min_score``."""
+    relations = (Triplet(**relation) for relation in content["relations"])
+    return [t for t in relations if t.stated or not min_score or t.score >= min_score]
+
+
 def summarise(
     graph: HeteroData, top: int | None, min_score: float | None = None, also: Sequence[int] = ()
 ) -> Summary:
@@ -71,8 +78,8 @@ def summarise(
 
     Relations that score under ``min_score`` are left out, as are those that go without saying
     ("sink in kitchen") and, if it is unset, those under ``DOUBTFUL``. Where the last two rules
-    would leave none, the strongest is kept. They do not apply with ``top=None``. A relation
-    that scores 1 was stated by someone, and is never too obvious or one subject too many.
+    would leave none, the strongest is kept. They do not apply with ``top=None``. What is
+    stated counts as certain, whatever its score, and is never too obvious or one subject too many.
     The boxes in ``also`` are kept in any case.
     """
     if top is not None and top < 0:
@@ -81,12 +88,12 @@ def summarise(
         raise InputError(f"the lowest score must be from 0 to 1, not {min_score}")
     content = graph_to_dict(graph)
     boxes = content["boxes"]
-    candidates = [
-        Triplet(**r) for r in content["relations"] if not min_score or r["score"] >= min_score
-    ]
+    candidates = relations_of(content, min_score)
+    candidates.sort(key=lambda t: not t.stated)
+    certainty = [1 if box["stated"] else box["score"] for box in boxes]
     relations = len(candidates)
     areas = graph["box"].pos[:, 4:].prod(-1).tolist()
-    weights = [box["score"] * area**SIZE_POWER for box, area in zip(boxes, areas, strict=True)]
+    weights = [sure * area**SIZE_POWER for sure, area in zip(certainty, areas, strict=True)]
 
     def words(t: Triplet) -> tuple[str, ...]:
         return boxes[t.subject]["label"], t.predicate, boxes[t.object]["label"]
@@ -103,19 +110,19 @@ def summarise(
     def claims(t: Triplet) -> set[object]:
         """What no other triplet may have once this one is kept."""
         owned = [("object", t.object)] * (areas[t.object] < areas[t.subject])
-        guessed = [*backdrops(t), *owned] if t.score < 1 else []
+        guessed = [] if t.stated else [*backdrops(t), *owned]
         return {frozenset((t.subject, t.object)), words(t), *guessed}
 
     def strength(t: Triplet) -> float:
         repeats = sum(other.predicate == t.predicate for other in chosen)
-        return t.score * weights[t.subject] * weights[t.object] / 2**repeats
+        return (1 if t.stated else t.score) * weights[t.subject] * weights[t.object] / 2**repeats
 
     chosen: list[Triplet] = []
     if top is None:
         chosen = candidates[:MAX_SHOWN]
     else:
         lowest = DOUBTFUL if min_score is None else min_score
-        telling = [t for t in candidates if t.score >= 1 or (t.score >= lowest and not obvious(t))]
+        telling = [t for t in candidates if t.stated or (t.score >= lowest and not obvious(t))]
         candidates, most = (telling, MAX_SHOWN) if telling else (candidates, 1)
         while candidates and len(chosen) < min(top, most):
             chosen.append(best := max(candidates, key=strength))
@@ -128,10 +135,10 @@ def summarise(
     if top is None:
         order = [*shown, *others[:MAX_SHOWN]]
     else:
-        likely = [box for box in others if boxes[box]["score"] >= DOUBTFUL]
+        likely = [box for box in others if certainty[box] >= DOUBTFUL]
         order = [*shown, *likely[: max(MIN_OBJECTS - len(shown), 0)]] or others[:1]
-    doubtful = min((boxes[box]["score"] for box in order), default=0)
-    large = [box for box in others if areas[box] >= LARGE and boxes[box]["score"] > doubtful]
+    doubtful = min((certainty[box] for box in order), default=0)
+    large = [box for box in others if areas[box] >= LARGE and certainty[box] > doubtful]
     order = list(dict.fromkeys(order + large[:MAX_SHOWN]))
     order.sort(key=lambda box: sum(boxes[box]["xyxy"][::2]))
     labels, counts, ranks = [printable(box["label"]) for box in boxes], Counter[str](), {}
@@ -145,7 +152,7 @@ def summarise(
         [list(map(printable, boxes[box].get("attributes", []))) for box in order],
         [boxes[box]["xyxy"] for box in order],
         [
-            Triplet(order.index(t.subject), printable(t.predicate), order.index(t.object), t.score)
+            Triplet(order.index(t.subject), printable(t.predicate), order.index(t.object), *t[3:])
             for t in chosen
         ],
         len(chosen) == relations and len(order) == len(boxes),

@@ -6,19 +6,18 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
-from relgraph.graph import EDGE, Direction, attribute_words
+from relgraph.graph import EDGE, Direction, attribute_words, settled
 from relgraph.text import printable
 
 if TYPE_CHECKING:
     import networkx as nx
 
-VERSION = 1  # of graph files
+VERSION = 2  # of graph files
 
 
 def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
-    """The layout of ``relgraph graph --json``. Relations come with the highest score first."""
-    if len(graph["image"].wh) != 1:
-        raise InputError("this is a batch of graphs; give one, such as batch[0]")
+    """What people read of a graph. Relations come with the highest score first."""
+    graph = one_graph(graph)
     boxes, edges = graph["box"], graph[EDGE]
     width, height = (int(n) if n.is_integer() else n for n in decimals(graph["image"].wh)[0])
     order = edges_by_score(graph)
@@ -26,12 +25,14 @@ def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
         "image_id": graph.image_id,
         "width": width,
         "height": height,
+        "reviewed": bool(getattr(graph, "reviewed", False)),
         "boxes": [
-            {"label": graph.names.of_class(label), "score": score, "xyxy": xyxy}
+            {"label": graph.names.of_class(label), "score": score, "stated": stated, "xyxy": xyxy}
             | ({"attributes": words} if words else {})
-            for label, score, xyxy, words in zip(
+            for label, score, stated, xyxy, words in zip(
                 boxes.label.tolist(),
                 decimals(boxes.score),
+                boxes.stated.tolist(),
                 decimals(boxes.xyxy),
                 attribute_words(graph),
                 strict=True,
@@ -39,14 +40,23 @@ def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
         ],
         "relations": [
             {"subject": a, "predicate": graph.names.predicates[name], "object": b, "score": score}
-            for (a, b), name, score in zip(
+            | {"stated": stated}
+            for (a, b), name, score, stated in zip(
                 edges.edge_index[:, order].t().tolist(),
                 edges.predicate[order].tolist(),
                 decimals(edges.score[order]),
+                edges.stated[order].tolist(),
                 strict=True,
             )
         ],
     }
+
+
+def one_graph(graph: HeteroData) -> HeteroData:
+    """Refuse a batch, and return a copy of the graph in which edited rows are stated."""
+    if len(graph["image"].wh) != 1:
+        raise InputError("this is a batch of graphs; give one, such as batch[0]")
+    return settled(graph)
 
 
 def edges_by_score(graph: HeteroData) -> Tensor:
@@ -63,9 +73,10 @@ def decimals(values: Tensor) -> list[Any]:
 def to_networkx(graph: HeteroData) -> "nx.MultiDiGraph":
     """Return a scene graph's boxes and relations as a ``networkx.MultiDiGraph``.
 
-    Nodes are box numbers, with ``label``, ``score``, ``x1``, ``y1``, ``x2``, ``y2`` and, if they
-    have any, ``attributes``: one string, with commas between them, so that every writer of networkx
-    takes it. Edges run from subject to object, with ``predicate`` and ``score``.
+    Nodes are box numbers, with ``label``, ``score``, ``stated``, ``x1``, ``y1``, ``x2``, ``y2``
+    and, if they have any, ``attributes``: one string, with commas between them, so that every
+    writer of networkx takes it. Edges run from subject to object, with ``predicate``, ``score``
+    and ``stated``.
     """
     import networkx as nx
 
@@ -96,12 +107,12 @@ def to_dot(graph: HeteroData) -> str:
     nodes = [
         f'  {number} [label={_quoted(box["label"])}, score="{box["score"]}"'
         + (f", attributes={_quoted(', '.join(box['attributes']))}" if "attributes" in box else "")
-        + "];"
+        + f", stated={str(box['stated']).lower()}];"
         for number, box in enumerate(content["boxes"])
     ]
     edges = [
         f"  {r['subject']} -> {r['object']} [label={_quoted(r['predicate'])}, "
-        f'score="{r["score"]}"];'
+        f'score="{r["score"]}", stated={str(r["stated"]).lower()}];'
         for r in content["relations"]
     ]
     head = [f"digraph {_quoted(str(graph.image_id))} {{", "  node [shape=box, style=rounded];"]

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Photo = str | Path | Image.Image
 MAX_PIXELS = 150_000_000
 KEPT_PIXELS = 4096**2  # the most that a detector can be set to see
-_FULL_SIZE = "relgraph size"
+_FULL_SIZE, _FILE = "relgraph size", "relgraph file"
 _HEIC = (".heic", ".heif")
 _DAMAGE = (OSError, SyntaxError, ValueError, TypeError, RuntimeError, EOFError, struct.error)
 
@@ -103,12 +103,19 @@ def open_photo(photo: Photo) -> Image.Image:
         size, factor = image.size, _factor(image)
         if factor > 1:  # a JPEG can be decoded small
             image.draft(None, (max(size[0] // factor, 1), max(size[1] // factor, 1)))
-        return _as_shown(image, size)
+        shown = _as_shown(image, size)
+    shown.info[_FILE] = str(photo)
+    return shown
 
 
 def full_size(photo: Image.Image) -> tuple[int, int]:
     """The width and height of what :func:`open_photo` was given."""
     return photo.info.get(_FULL_SIZE, photo.size)
+
+
+def photo_file(photo: Image.Image) -> str:
+    """The file that :func:`open_photo` was given, if any, for a message."""
+    return photo.info.get(_FILE, "")
 
 
 def size_on_disk(path: Path) -> tuple[int, int]:

@@ -15,9 +15,11 @@ from relgraph.errors import InputError
 from relgraph.geometry import as_boxes
 from relgraph.graph import box_names, make_graph, without_features
 from relgraph.hub import cached_revision, is_hub_name
+from relgraph.io.fingerprint import fingerprint, require_photo
 from relgraph.io.photos import Photo, open_photo, photo_name, photo_path
 from relgraph.io.units import warn_of_misfit
 from relgraph.labelling.labellers import MotifsLabeller
+from relgraph.numbering import default_numbering, numbered
 from relgraph.recipe import OWN_BOXES, Recipe
 from relgraph.regions.config import (
     PRESETS,
@@ -90,15 +92,16 @@ def graph_from_boxes(
     if len(size) != 2 or not all(0 < side < math.inf for side in size):
         raise InputError(f"size must be a width and a height above 0, not {size}")
     warn_of_misfit("graph_from_boxes", boxes.tolist(), size)
-    classes = tuple(dict.fromkeys(labels))
-    numbers = torch.tensor([classes.index(label) for label in labels], dtype=torch.long)
+    numbers, classes = numbered(labels, default_numbering().classes)
     labeller = _labeller(model)
     if photo is None:
         return labeller(make_graph("boxes", size, boxes, numbers, classes))
     recipe = labeller.model.regions(RegionConfig(OWN_BOXES)).recipe()
     graph = make_graph(photo_name(photo), size, boxes, numbers, classes, recipe=recipe.settings)
-    graph.photo = photo_path(photo)
-    return labeller(shared_extractor(recipe).with_features(graph, open_photo(photo)))
+    image = open_photo(photo)
+    require_photo(graph, image)
+    graph.photo, graph.fingerprint = photo_path(photo), fingerprint(image)
+    return labeller(shared_extractor(recipe).with_features(graph, image))
 
 
 def _labeller(model: str | Path | None) -> MotifsLabeller:

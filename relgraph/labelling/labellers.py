@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +18,7 @@ from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.recipe import Recipe
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import chunks
+from relgraph.terms import joined_terms, run_terms
 
 STORED = "edges:"
 LABEL_BATCH = 64
@@ -46,6 +48,10 @@ class MotifsLabeller:
     @property
     def predicates(self) -> tuple[str, ...]:
         return self.model.names.predicates
+
+    @cached_property
+    def _terms(self) -> list[str]:
+        return run_terms(self.model.run.path)
 
     @property
     def name(self) -> str:
@@ -91,6 +97,9 @@ class MotifsLabeller:
             )
             keep = score >= settings.threshold
             set_edges(graph, pairs[:, keep], predicate[keep], self.predicates, score[keep])
+            graph.terms = "\n".join(
+                joined_terms(getattr(graph, "terms", "").splitlines(), self._terms)
+            )
         return list(graphs)
 
     def likely(self, graph: HeteroData, subject: int, obj: int) -> list[str]:

@@ -34,9 +34,8 @@ class SpatialLabeller:
     def __call__(self, graph: HeteroData) -> HeteroData:
         xyxy = graph["box"].xyxy.cpu()[: None if Recipe(graph.recipe).has_boxes else 0]
         pairs = prune_edges(xyxy)
-        return set_edges(
-            graph, pairs, spatial_predicates(xyxy[pairs[0]], xyxy[pairs[1]]), PREDICATES
-        )
+        predicate = spatial_predicates(xyxy[pairs[0]], xyxy[pairs[1]])
+        return set_edges(graph, pairs, predicate, PREDICATES, stated=False)
 
 
 def spatial_predicates(subject: Tensor, obj: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch_geometric.data import HeteroData
 
 from relgraph.drawing.sources import drawables
-from relgraph.drawing.summary import TOP, summarise
+from relgraph.drawing.summary import TOP, relations_of, summarise
 from relgraph.errors import InputError
 from relgraph.files import as_path
 from relgraph.graph import attribute_words, box_names, with_numbers
@@ -54,18 +54,18 @@ def triplets(
     Args:
         graph: One scene graph.
         top: How many to choose, as ``relgraph graph`` does; ``None`` for every relation.
-        min_score: Leave out those that score less; see :func:`draw_graph`.
+        min_score: Leave out the guesses that score less; see :func:`draw_graph`.
     """
     if top is None:
-        rows = [tuple(relation.values()) for relation in graph_to_dict(graph)["relations"]]
+        rows = relations_of(graph_to_dict(graph), min_score)
     else:
         shown = summarise(graph, top, min_score)
-        rows = [(shown.numbers[a], p, shown.numbers[b], score) for a, p, b, score in shown.triplets]
+        box = shown.numbers
+        rows = [t._replace(subject=box[t.subject], object=box[t.object]) for t in shown.triplets]
     names = box_names(graph)
     return [
         Triplet(names[a], predicate, names[b], score, (a, b), graph.image_id)
-        for a, predicate, b, score in rows
-        if not min_score or score >= min_score
+        for a, predicate, b, score, _ in rows
     ]
 
 

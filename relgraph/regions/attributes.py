@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from relgraph.numbering import ATTRIBUTE_GROUPS as GROUPS
+from relgraph.numbering import ATTRIBUTES
 from relgraph.regions.config import OWL_VIT
 from relgraph.regions.words import STARTER, default_names, name_vectors
 from relgraph.training.run import load_tensors
@@ -17,13 +19,6 @@ if TYPE_CHECKING:
     from relgraph.regions.backbone import View
 
 WEIGHTS = STARTER / "attributes.safetensors"
-GROUPS = {
-    "size": "large small",
-    "age": "young old",
-    "colour": "black white gray brown tan red orange yellow green blue purple pink blond",
-    "material": "wooden metal plastic glass stone brick concrete leather wicker denim",
-}
-ATTRIBUTES = tuple(word for words in GROUPS.values() for word in words.split())
 # Anything is larger or older than something, so these need a fair chance that a caption says them.
 LEAST_REMARKABLE = {"size": 0.4, "age": 0.5}
 LEVELS = 4  # of red, green and blue in a box's histogram

@@ -16,6 +16,7 @@ from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.geometry import MAX_BOXES, as_boxes, grid_cells, position_code
 from relgraph.graph import box_names, make_graph, set_attributes
 from relgraph.hub import cached_revision
+from relgraph.io.fingerprint import fingerprint
 from relgraph.io.photos import full_size
 from relgraph.recipe import FASTER_RCNNS, OWN_BOXES, Recipe
 from relgraph.regions.attributes import ATTRIBUTES, AttributeModel
@@ -277,6 +278,7 @@ class RegionExtractor:
                 boxes.label,
                 (self.boxes or self.detector).classes,
                 score=boxes.score,
+                stated=bool(self.boxes) and boxes.score == 1,
                 cells=cells[key],
                 features=features.get(key),
                 recipe=self.recipe.settings,
@@ -285,6 +287,7 @@ class RegionExtractor:
             if key not in faults
         ]
         for graph in graphs:
+            graph.fingerprint = fingerprint(photos[graph.image_id])
             if self.attribute_model:
                 key = graph.image_id
                 xyxy = graph["box"].xyxy / _shrunk(photos[key])

@@ -8,7 +8,7 @@ import torch
 from torch_geometric.data import Batch
 
 from relgraph import EDGE, AddDirections, InputError, load_graph, save_graph, to_networkx
-from relgraph.graph import Names
+from relgraph.graph import Names, box_names
 from relgraph.io.graph_files import output_path
 
 FIRST_LAYOUT = {
@@ -54,9 +54,11 @@ def test_json_loads_back_to_the_same_graph(random_graph, tmp_path, seed):
 def test_a_file_with_only_boxes_and_relations_loads(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(FIRST_LAYOUT), "utf-8-sig")
     graph = load_graph(tmp_path / "a.json")
-    assert (graph.names.classes, triples(graph)) == (("person", "horse"), [(0, 1, "riding")])
+    assert (box_names(graph), triples(graph)) == (["person", "horse"], [(0, 1, "riding")])
     save_graph(graph, tmp_path / "b.json")
-    assert FIRST_LAYOUT.items() <= json.loads((tmp_path / "b.json").read_text()).items()
+    saved = json.loads((tmp_path / "b.json").read_text())
+    for key in ("boxes", "relations"):
+        assert saved[key] == [row | {"stated": False} for row in FIRST_LAYOUT[key]]
 
 
 @pytest.mark.parametrize("number", [str, float])
@@ -106,7 +108,7 @@ def test_a_graph_with_more_boxes_than_features_is_saved_without_them(random_grap
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"recipe": [1]}, "recipe must be"),
         ({"image_id": [1]}, "image_id must be"),
         ({"width": 0}, "above 0"),
