@@ -13,12 +13,13 @@ from transformers import DynamicCache
 from captioning.data.vocabulary import END, SPECIAL
 from captioning.nn import Decoder, Memory, Pieces, Sequences, register_decoder, store_only_trained
 from captioning.nn.layers.attention import as_bias
-from captioning.nn.layers.fast import Dropout, Linear
+from captioning.nn.layers.fast import Dropout, Linear, linear
 from captioning.nn.layers.memory import Trace
 from relgraph import InputError
 from relgraph.regions.pretrained import load_language_model
 
 HELD_BACK = 5.0  # from the first logits of punctuation, which captions are stripped of
+NO_CAP = 2.0**40  # a soft cap that changes nothing
 PREFIX, PADDING = -1, -2  # in place of a caption's number
 
 
@@ -62,6 +63,10 @@ class LanguageModel(Decoder):
         model, tokenizer = load_language_model(pretrained)
         takes = inspect.signature(model.base_model.forward).parameters
         _require_attention(model, takes, pretrained)
+        if getattr(model.config, "attn_logit_softcapping", None):  # fused attention has no cap
+            model.set_attn_implementation("eager")
+        logit_scale, soft_cap = _scale_and_cap(model, pretrained)
+        self._plain_head = (logit_scale, soft_cap) == (1, NO_CAP)
         self._cache_name = "cache" if "cache" in takes else "past_key_values"  # by its version
         self.pieces = pieces = Pieces(tokenizer)
         # To the model, our start token is a colon and our end token a full stop.
@@ -72,8 +77,9 @@ class LanguageModel(Decoder):
         self.width, size = head.in_features, self.embedding.embedding_dim
 
         # GPT-2's logits share an offset of about -100, at which bf16 cannot tell them apart.
+        offset = head.weight.mean(0) if soft_cap == NO_CAP else 0
         self.output = Linear(self.width, len(ids))
-        self.output.weight = nn.Parameter(head.weight[ids] - head.weight.mean(0), False)
+        self.output.weight = nn.Parameter(head.weight[ids] - offset, False)
         wordless = [not any(map(str.isalnum, text)) for text in ["", "", "end", "", *pieces.texts]]
         own = 0 if head.bias is None else head.bias[ids]
         self.output.bias = nn.Parameter(own - HELD_BACK * torch.tensor(wordless))
@@ -90,6 +96,10 @@ class LanguageModel(Decoder):
         if lora:
             _add_lora(self.body, lora)
         store_only_trained(self)
+        if not self._plain_head:  # saved, since the weights have learnt with them
+            self.logit_scale = nn.Buffer(torch.tensor(logit_scale))
+            self.soft_cap = nn.Buffer(torch.tensor(soft_cap))
+            self.register_load_state_dict_pre_hook(_plain_unless_saved)
 
     def train(self, mode: bool = True) -> Self:
         """The language model's own dropout stays off."""
@@ -128,7 +138,12 @@ class LanguageModel(Decoder):
         return hidden, LanguageState(state.cache, visible.flatten(0, 1), state.position + 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.output(hidden)
+        if self._plain_head:
+            logits = self.output(hidden)
+        else:
+            raw = linear(hidden, self.output.weight)
+            capped = _capped(raw.float() * self.logit_scale, self.soft_cap)
+            logits = (capped + self.output.bias).to(raw.dtype)
         logits[..., END] += hidden @ self.end * self.width**-0.5
         return logits
 
@@ -162,6 +177,46 @@ def _require_attention(model: Any, takes: Collection[str], name: str) -> None:
             f"{name}: the decoder lm needs a model of attention layers alone that takes "
             "position_ids, such as GPT-2, Llama or Qwen"
         )
+
+
+def _capped(logits: Tensor, cap: Tensor | float) -> Tensor:
+    return cap * (logits / cap).tanh()
+
+
+@torch.no_grad()
+def _scale_and_cap(model: Any, name: str) -> tuple[float, float]:
+    """Measure how the model's own forward pass scales and caps its logits.
+
+    A config does not tell: Granite divides by ``logits_scaling``, and HyperCLOVA X multiplies.
+    """
+    head, tokens = model.get_output_embeddings(), torch.arange(1, 4)[None]
+    hidden, given = model.base_model(tokens).last_hidden_state, []
+
+    def response(value: float) -> float:
+        def replace_output(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            given.append(inputs[0])
+            return torch.full_like(output, value)
+
+        with head.register_forward_hook(replace_output):
+            return float(model(tokens).logits.median())
+
+    slope, top = response(1 / NO_CAP) * NO_CAP, response(NO_CAP)
+    scale = slope * float(given[0].norm() / hidden.norm())  # some scale the head's input
+    cap = top if top < slope * NO_CAP / 2 else NO_CAP
+    ours = _capped(F.linear(hidden, head.weight) * scale, cap)
+    ours += 0 if head.bias is None else head.bias
+    if not torch.allclose(ours, model(tokens).logits, rtol=1e-3, atol=1e-3):
+        raise InputError(
+            f"{name}: the decoder lm needs a model whose logits are one linear layer, scaled or "
+            "capped at most, as in GPT-2, Llama, Qwen or Gemma"
+        )
+    return float(f"{scale:.6g}"), cap
+
+
+def _plain_unless_saved(_: nn.Module, weights: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    """A run that saved no scale or cap was trained without them."""
+    weights.setdefault(f"{prefix}logit_scale", torch.tensor(1.0))
+    weights.setdefault(f"{prefix}soft_cap", torch.tensor(NO_CAP))
 
 
 def _add_lora(body: nn.Module, rank: int) -> None:

@@ -22,7 +22,7 @@ from captioning.objectives.cross_entropy import CrossEntropy
 from captioning.objectives.reward import Reward
 from captioning.objectives.words import policy_losses
 from captioning.search import sampling
-from captioning.search.decode import decode
+from captioning.search.decode import decode, stepper_for
 from captioning.training import contract, train
 from relgraph import InputError, RegionStore
 from relgraph.regions import pretrained
@@ -72,6 +72,68 @@ def test_it_equals_the_stock_model_on_each_caption_alone(lm, name, tiny_lms, bat
             )
     found = (output.logits - decoder.output.bias)[:, 4:]
     torch.testing.assert_close(found.log_softmax(-1), torch.cat(wanted).log_softmax(-1))
+
+
+SCALED = {
+    "granite": {"logits_scaling": 8.0, "embedding_multiplier": 3.0},
+    "cohere": {"logit_scale": 0.0625},
+    "gemma2": {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.1, "head_dim": 8},
+}
+
+
+@pytest.fixture
+def with_llamas_tokenizer(tiny_lms, tmp_path):
+    def save(kind, **settings):
+        folder = shutil.copytree(tiny_lms / "llama", tmp_path / kind)
+        llama = hf.AutoConfig.from_pretrained(folder).to_dict()
+        sizes = ["vocab_size", "hidden_size", "intermediate_size", "initializer_range"]
+        sizes += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+        config = hf.AutoConfig.for_model(kind, **{key: llama[key] for key in sizes} | settings)
+        hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.mark.parametrize("kind", SCALED)
+def test_logits_are_scaled_and_capped_as_the_model_does(lm, with_llamas_tokenizer, batch, kind):
+    folder = with_llamas_tokenizer(kind, **SCALED[kind])
+    model = lm(folder, lora=0)
+    stock = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    decoder, output = model.decoder, model(batch)
+    rows = torch.cat(list(output.memory.branches.values()), -1)[0, output.memory.mask[0]]
+    tokens = torch.tensor([START, 9, 5, 7])
+    x = [decoder.first[None], decoder.project(rows) * decoder.scale]
+    x += [decoder.embedding.weight[[START]]]
+    x += [stock.get_input_embeddings()(torch.tensor(decoder.pieces.ids)[tokens[1:] - 4])]
+    wanted = stock(inputs_embeds=torch.cat(x)[None]).logits[0, -4:, decoder.pieces.ids]
+    wanted = (wanted + decoder.output.bias[4:]).log_softmax(-1)
+    torch.testing.assert_close(output.logits[0, 4:].log_softmax(-1), wanted[0])
+    with torch.no_grad():
+        stepper = stepper_for(model, batch.scenes, SearchConfig(), beams=1)
+        steps = [stepper.step(token.expand(len(batch.scenes), 1))[0, 0, 4:] for token in tokens]
+    torch.testing.assert_close(torch.stack(steps).log_softmax(-1), wanted)
+
+
+@pytest.mark.parametrize("check", contract.CHECKS)
+def test_the_contract_with_a_cap(lm, with_llamas_tokenizer, check):
+    check(lm(with_llamas_tokenizer("gemma2", head_dim=8)))
+
+
+@pytest.mark.parametrize("kind", ["granite", "gemma2"])
+def test_weights_that_learnt_without_a_scale_or_cap_stay_so(lm, with_llamas_tokenizer, kind):
+    folder = with_llamas_tokenizer(kind, **SCALED[kind])
+    old, again = lm(folder).decoder, lm(folder).decoder
+    weights = {k: v for k, v in old.state_dict().items() if k not in ("logit_scale", "soft_cap")}
+    old.load_state_dict(weights)
+    again.load_state_dict(old.state_dict())
+    hidden = torch.randn(3, 16)
+    torch.testing.assert_close(again.logits(hidden), old.output(hidden))
+
+
+def test_a_head_of_several_layers_is_refused(lm, with_llamas_tokenizer):
+    with pytest.raises(InputError, match="logits are one linear layer"):
+        lm(with_llamas_tokenizer("bert", is_decoder=True))
 
 
 def test_a_step_never_waits_for_the_device(lm, batch):
