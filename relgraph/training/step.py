@@ -43,6 +43,10 @@ class Learner:
             )
         make = stage.optimizer or partial(adam, config=stage.config)
         self.optimizer = make(self.parameters)
+        if device.type == "mps":
+            # Before PyTorch 2.13, its fused kernels take `grad_scale` and `found_inf` and ignore
+            # them. Without this claim, gradients are divided, and overflows skipped, beforehand.
+            self.optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self._shares = [group["lr"] / stage.config.lr for group in self.optimizer.param_groups]
         self.accelerator = Accelerator(
             cpu=processes().device.type == "cpu",
