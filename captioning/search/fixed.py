@@ -163,6 +163,7 @@ def _overwrite(buffers: State, state: State) -> None:
             old.copy_(new)
 
 
+@torch.inference_mode(False)  # or only searches in that mode could overwrite it
 def _buffer(tensor: Tensor) -> Tensor:
     buffer = tensor.detach().clone(memory_format=torch.contiguous_format)
     torch._dynamo.mark_static_address(buffer, guard=False)

@@ -131,6 +131,19 @@ def test_one_compiled_graph_serves_every_word_and_later_searches(build, graphs, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["visrelnet", "feedback"])
+def test_a_compiled_search_under_inference_mode_leaves_the_next_one_whole(
+    build, batch, compiler, name
+):
+    members = [(build(**MODELS[name]), batch.scenes)]
+    wanted = decode(members, SearchConfig(min_words=5, max_words=6))
+    for inference in (True, False, True):
+        with torch.inference_mode(inference):
+            found = decode(members, SearchConfig(min_words=5, max_words=6, compile=True))
+        torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiled_searches_reuse_their_buffers_but_never_share_them(build, batch, compiler):
     model, config = build(), SearchConfig(max_words=6, compile=True)
