@@ -86,6 +86,18 @@ function currentCard() {
   return [...document.querySelectorAll("article")].reduce((a, b) => (seen(b) > seen(a) ? b : a));
 }
 
+/** A paragraph with an element for each word. To a browser these have no direction, so marks give them their words'. */
+function paragraph(name, elements) {
+  let mark = "";
+  const marks = elements.map(({ textContent: word }) => {
+    const [letter] = word.match(/\p{L}/u) ?? [];
+    if (letter) mark = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/.test(letter) ? "\u200f" : "\u200e";
+    return letter || /\p{N}/u.test(word) ? mark : "";
+  });
+  if (new Set(marks.filter(Boolean)).size < 2) return html("p", { class: name, dir: "auto" }, elements);
+  return html("p", { class: `${name} mixed`, dir: "auto" }, elements.map((element, n) => [marks[n], element, marks[n]]));
+}
+
 function sentences(scene, on, chosen, choose) {
   const [dropped, added] = differences(scene.draft ?? [], scene.words.map(({ word }) => word));
   const buttons = scene.words.map(({ word, explicit_share: share }, step) => {
@@ -106,7 +118,7 @@ function sentences(scene, on, chosen, choose) {
     });
     return button;
   });
-  const caption = html("p", { class: "caption", dir: "auto" }, buttons);
+  const caption = paragraph("caption", buttons);
   caption.onpointerleave = () => choose({ pointed: null });
   if (!scene.draft) return caption;
 
@@ -117,7 +129,7 @@ function sentences(scene, on, chosen, choose) {
   });
   return html(
     "div", { class: "revised" },
-    html("h3", {}, "Draft"), html("p", { class: "draft", dir: "auto" }, draft),
+    html("h3", {}, "Draft"), paragraph("draft", draft),
     html("h3", {}, "Revision"), caption,
   );
 }

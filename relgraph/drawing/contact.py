@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
+from relgraph.drawing.direction import directed
 from relgraph.drawing.figure import picture_file
 from relgraph.drawing.sheet import FAINT_INK, INK, Look, font, font_warnings
 from relgraph.errors import InputError
@@ -37,6 +38,7 @@ def contact_sheet(
     def write(x: float, y: float, text: str, room: float, look: Look, colour: str = INK) -> None:
         most, text = int(room / DPI * 72 / (0.64 * look.points)), printable(text)
         text = text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+        text = directed(text)
         axes.text(
             x, y, text, font=font(look), va="center", color=colour, parse_math=False, usetex=False
         )

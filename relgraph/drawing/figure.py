@@ -18,6 +18,7 @@ from matplotlib.path import Path as Curve
 from PIL import Image
 from torch_geometric.data import HeteroData
 
+from relgraph.drawing.caption import place_caption
 from relgraph.drawing.layout import Array, Plan, arrange
 from relgraph.drawing.sheet import Half, Label, Look, font_warnings
 from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
@@ -27,7 +28,6 @@ from relgraph.files import as_path, buffered, link_target
 from relgraph.graph import require_numbers
 from relgraph.io.outputs import MARK, require_free
 from relgraph.io.photos import Photo, open_photo
-from relgraph.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,6 @@ DPI = 160
 NODE = Look(13, (0.12, 0.06), 0.13, weight="bold")
 TAG = Look(10.5, (0.045, 0.012), 0.02, weight="bold")
 PREDICATE = Look(12, (0.03, 0.01), 0.04, style="italic")
-CAPTION = Look(15, style="italic")
-PHRASE = CAPTION._replace(padding=(0.04, 0.01), rounding=0.05)
 
 
 class _Picture(Figure):
@@ -140,7 +138,7 @@ def _draw(
         canvas = diagram.plan.size
     size, corners = _join(np.array([frame, canvas]), stacked)
     spans = [(m["span"][0], m["span"][1], _colour(summary.numbers.index(m["box"]))) for m in boxed]
-    words, height = _caption(caption or "", spans, size[0] - 2 * MARGIN)
+    words, height = place_caption(caption or "", spans, size[0] - 2 * MARGIN)
     foot = height + MARGIN if words else 0
     sheet = size + np.array([0, foot])
     if figure is None:
@@ -292,43 +290,3 @@ def _attributes(words: list[str]) -> str:
         if len(lines := textwrap.wrap(text, 20, break_on_hyphens=False)) <= 2:
             return "\n".join(lines).replace("\N{NO-BREAK SPACE}", " ")
     return ""
-
-
-def _caption(
-    text: str, spans: Sequence[tuple[int, int, str]], width: float
-) -> tuple[list[tuple[Label, Array, str]], float]:
-    """Wrap a caption to fit ``width`` inches, with each of its ``spans`` on a colour.
-
-    Returns the labels, each with its centre from the middle of the top, and their whole height.
-    """
-    if not spans:
-        label = _wrapped(text, CAPTION, width)
-        return [(label, label.size * (0, 0.5), "none")] * bool(label.text), label.size[1]
-    pieces, end = list[tuple[str, str]](), 0
-    for start, stop, colour in [*sorted(spans), (len(text), len(text), "none")]:
-        pieces += [
-            *((word, "none") for word in text[end:start].split()),
-            (text[start:stop], colour),
-        ]
-        end = stop
-    lines: list[list[tuple[Label, str]]] = [[]]
-    for words, colour in (piece for piece in pieces if piece[0].strip()):
-        label = _wrapped(words, PHRASE, width)
-        if lines[-1] and sum(other.size[0] for other, _ in lines[-1]) + label.size[0] > width:
-            lines.append([])
-        lines[-1].append((label, colour))
-    placed, top = [], 0.0
-    for line in lines:
-        sizes = np.array([label.size for label, _ in line])
-        centres = sizes[:, 0].cumsum() - sizes[:, 0] / 2 - sizes[:, 0].sum() / 2
-        middle, top = top + sizes[:, 1].max() / 2, top + sizes[:, 1].max() + 0.04
-        for x, (label, colour) in zip(centres, line, strict=True):
-            placed.append((label, np.array([x, middle]), colour))
-    return placed, top
-
-
-def _wrapped(text: str, look: Look, width: float) -> Label:
-    text, letters = printable(text), int(width * 9)
-    while (label := Label(textwrap.fill(text, letters), look)).size[0] > width and letters > 1:
-        letters = int(0.9 * letters)
-    return label

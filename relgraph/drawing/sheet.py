@@ -21,6 +21,7 @@ from matplotlib.path import Path as Curve
 from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Bbox
 
+from relgraph.drawing.direction import directed, has_right_to_left
 from relgraph.drawing.layout import Array
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,12 @@ NOTE = Look(9.5)  # attributes and scores
 class Label:
     """Text on a plate, with a lighter ``note`` underneath, and the inches that they take."""
 
-    def __init__(self, text: str, look: Look, note: str = "") -> None:
+    def __init__(
+        self, text: str, look: Look, note: str = "", right_to_left: bool | None = None
+    ) -> None:
+        if look.style == "italic" and has_right_to_left(text):  # that face has no Arabic
+            look = look._replace(style="normal")
+        text, note = directed(text, right_to_left), directed(note)
         self.text, self.look, self.note = text, look, note
         width, self.text_height = _measure(text, look)
         note_width, note_height = _measure(note, NOTE) if note else (0.0, 0.0)

@@ -347,3 +347,19 @@ def test_what_cannot_be_explained(cli, project, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["broken.jpg"]
     cli("captioning", "caption", tmp_path, photo, *model, "--explain", tmp_path, status=1)
     assert [scene["image_id"] for scene in data_of(tmp_path)["scenes"]] == ["00.png"]
+
+
+@pytest.mark.parametrize(
+    ("words", "order"),
+    [("איש BMW 5 לבן", [3, 1, 2, 0]), ("says שלום עולם here", [0, 2, 1, 3])],
+)
+def test_words_of_both_directions_are_in_reading_order(explain, visit, tmp_path, words, order):
+    explanation = explain(duplex={})
+    explanation["draft"] = words.split()
+    for step, word in zip(explanation["words"], words.split(), strict=True):
+        step["word"] = word
+    write_page(tmp_path / "explanations.html", [(explanation, None)], "")
+    page = visit(tmp_path)
+    for selector in (".word", ".draft span"):
+        lefts = [element.bounding_box()["x"] for element in page.locator(selector).all()]
+        assert sorted(range(4), key=lefts.__getitem__) == order
