@@ -1,8 +1,12 @@
 """Finding photos: what ``captioning search`` does."""
 
 import heapq
+import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
+
+from filelock import FileLock
 
 from captioning.retrieval.retriever import Match, Retriever
 from captioning.retrieval.zero_shot import (
@@ -11,10 +15,10 @@ from captioning.retrieval.zero_shot import (
     require_text_space,
     stored_vectors,
 )
-from relgraph.errors import InputError
+from relgraph.errors import DamagedFileError, InputError
 from relgraph.files import Paths, as_path, as_paths, real_path
 from relgraph.graph import with_numbers
-from relgraph.io.outputs import is_sheet, require_free
+from relgraph.io.outputs import is_picture, require_free
 from relgraph.io.photos import find_photos, photos_for, skip_broken
 from relgraph.io.store import RegionStore
 from relgraph.labelling.stores import label_store
@@ -25,6 +29,8 @@ from relgraph.regions.config import SIGLIP, located
 from relgraph.regions.extraction import fill_store
 from relgraph.runtime import progress
 from relgraph.splits import fingerprint
+
+log = logging.getLogger(__name__)
 
 MAX_SHEET = 100
 
@@ -53,15 +59,17 @@ def search_photos(
         top: How many to return.
         sheet: Also save them as one picture, in a file such as ``found.png``.
         backbone: For ``photos``, another SigLIP model than the default.
-        overwrite: Let the ``sheet`` replace a file that is not an earlier sheet.
+        overwrite: Let the ``sheet`` replace a file of yours, such as an edited sheet.
     """
     triplet = triplet or (has_gap(query) and not run)
     _check(query, bool(photos), bool(store), bool(run), triplet, top, sheet, backbone)
-    found = {key: path for key, path in find_photos(as_paths(photos)).items() if not is_sheet(path)}
+    found = {
+        key: path for key, path in find_photos(as_paths(photos)).items() if not is_picture(path)
+    }
     if photos and not found:
-        raise InputError("the only photos there are contact sheets")
+        raise InputError("the only photos there are pictures that relgraph drew")
     store, sheet = store and as_path(store), sheet and as_path(sheet)
-    require_free(as_paths(sheet or None), found.values(), overwrite, is_sheet)
+    require_free(as_paths(sheet or None), found.values(), overwrite, "sheet")
     if triplet:
         hits = find_triplets(query, Path(store or ""), top=top)
         matches = [Match(t.image_id, t.score, {" ".join(t[:3]): t.score}) for t in hits]
@@ -78,7 +86,7 @@ def search_photos(
 
         notes = [", ".join([f"{m.score:.3f}", *m.concepts]) for m in matches]
         cells = [(m.photo, str(m.image_id), note) for m, note in zip(matches, notes, strict=True)]
-        contact_sheet(query, cells, Path(sheet))
+        contact_sheet(query, cells, Path(sheet), overwrite)
     return matches
 
 
@@ -130,15 +138,32 @@ def _by_run(
     model: Retriever, query: str, store: str | Path | None, photos: Mapping[str, Path], top: int
 ) -> list[Match]:
     """Photos go into a store in the cache: one for each folder and recipe."""
-    text, rows = model.read(query), None
-    if not store:
-        model.recipe.require_photos_fit(model.run.path)
-        name, path = next(iter(photos.items()))
-        folder = real_path(path.absolute().parents[name.count("/")])
-        store = words.cache_folder() / "stores" / fingerprint([str(folder), model.recipe.text])
-        broken = fill_store(photos, store, model.regions, revisions=model.recipe.revisions)
-        skip_broken(broken, len(photos))
-        ids = (label_store(store, model.labeller) if model.labeller else RegionStore(store)).ids
-        rows = [row for row, key in enumerate(ids) if key in photos and key not in broken]
-    graphs = with_numbers(model.stored_graphs(Path(store), rows))
-    return model.search(text, progress(graphs, "searching", "image"), top)
+    text = model.read(query)
+
+    def search(path: Path, rows: list[int] | None = None) -> list[Match]:
+        graphs = with_numbers(model.stored_graphs(path, rows))
+        return model.search(text, progress(graphs, "searching", "image"), top)
+
+    if store:
+        return search(Path(store))
+    model.recipe.require_photos_fit(model.run.path)
+    name, path = next(iter(photos.items()))
+    folder = real_path(path.absolute().parents[name.count("/")])
+    cached = words.cache_folder() / "stores" / fingerprint([str(folder), model.recipe.text])
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cached.with_suffix(".lock")):  # another search's new photos would shift the rows
+        try:
+            return search(cached, _cached_rows(model, photos, cached))
+        except DamagedFileError as error:
+            log.warning("%s: is damaged, so this cache is made again", error.path)
+            shutil.rmtree(cached)
+            return search(cached, _cached_rows(model, photos, cached))
+
+
+def _cached_rows(model: Retriever, photos: Mapping[str, Path], store: Path) -> list[int]:
+    """Bring the cached store up to date, and return these photos' rows in it."""
+    revisions = model.recipe.revisions
+    broken = fill_store(photos, store, model.regions, revisions=revisions, track=False)
+    skip_broken(broken, len(photos))
+    ids = (label_store(store, model.labeller) if model.labeller else RegionStore(store)).ids
+    return [row for row, key in enumerate(ids) if key in photos and key not in broken]

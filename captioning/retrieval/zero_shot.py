@@ -85,7 +85,11 @@ def photo_vectors(backbone: str, photos: Mapping[str, Path]) -> Iterator[tuple[s
 
 
 def _stamp(path: Path) -> list[object]:
-    """Changes with the file. Hashing its content would read every photo for each query."""
+    """Changes with the file. Hashing its content would read every photo for each query.
+
+    A copy can keep another file's size and modification time, but not its inode's change time.
+    """
     if not path.exists():  # a dead link; opening it names the cause
         return [str(path)]
-    return [str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns]
+    file = path.stat()
+    return [str(path.resolve()), file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino]

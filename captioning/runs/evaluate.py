@@ -1,6 +1,5 @@
 """Scoring a model on captioned images."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +21,7 @@ from captioning.data.synthetic import shuffle_edge_labels, verb_accuracy
 from captioning.runs.inputs import RunInputs
 from captioning.runs.trained import TrainedModel
 from captioning.runs.writer import SEARCH_BATCH
-from relgraph.files import read_text, real_path, write_text
+from relgraph.files import real_path
 from relgraph.graph import with_numbers
 from relgraph.runtime import chunks, progress
 from relgraph.training.cluster import spread
@@ -79,20 +78,6 @@ def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Exampl
     if examples:
         model.require_predicates(examples[0].store)
     return examples
-
-
-def write_results(path: Path, examples: Sequence[Example], captions: Sequence[str]) -> None:
-    """Write a COCO results file, in ASCII, which pycocotools reads in any locale."""
-    ids = (example.image.typed_id for example in examples)
-    rows = [{"image_id": i, "caption": text} for i, text in zip(ids, captions, strict=True)]
-    write_text(path, json.dumps(rows, indent=1))
-
-
-def is_results_file(path: Path) -> bool:
-    """Whether :func:`write_results` wrote this. References may have the same keys."""
-    rows = json.loads(text := read_text(path))
-    own = {row["image_id"]: {key: row[key] for key in ("image_id", "caption")} for row in rows}
-    return bool(own) and text == json.dumps(list(own.values()), indent=1)
 
 
 def caption_examples(

@@ -116,4 +116,5 @@ def ground_words(model: TrainedModel) -> None:
     matcher = model.network.encoder.matcher
     if matcher and (rows := matcher.missing()):
         words = [model.vocabulary.words[row - len(SPECIAL)] for row in rows]
-        matcher.fill(rows, embed_texts(model.regions.backbone, words))
+        backbone = model.regions.backbone
+        matcher.fill(rows, embed_texts(backbone, words, model.recipe.revisions.get(backbone)))

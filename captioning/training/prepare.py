@@ -172,7 +172,7 @@ def _recipe(source: CaptionSet, settings: RegionSettings, opened: Recipe) -> Rec
     unset = not settings.given()
     chosen = RegionConfig.chosen(settings, "fast")
     recorded = settings.given().keys() >= {"detector", "backbone", "grid"}
-    starters = [RegionConfig(), *[RegionConfig(**PRESETS["open"])] * recorded]
+    starters = [RegionConfig(), RegionConfig(**PRESETS["open"])] if recorded else []
     gives_way = not settings.preset and chosen in starters
     if stored.imported:
         if not (unset or gives_way):

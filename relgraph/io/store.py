@@ -18,6 +18,7 @@ from relgraph.errors import NOT_A_STORE, InputError
 from relgraph.files import as_path, read_text, write_text
 from relgraph.graph import Names
 from relgraph.io.ids import ByImage
+from relgraph.io.photo_folders import deleted_photos, record_photos
 from relgraph.io.shards import Shard, write_regions
 from relgraph.recipe import Recipe
 
@@ -30,7 +31,8 @@ class RegionStore(Dataset):
     """The scene graphs in a store, read from disk on demand.
 
     Images are in the order of their ids, integers first. ``store[0]`` is the first, and
-    ``store["a.jpg"]`` the one with that id; give an integer id as text.
+    ``store["a.jpg"]`` the one with that id; give an integer id as text. Photos that have been
+    deleted from their folder are left out.
 
     Args:
         path: A folder made by ``relgraph extract`` or ``relgraph import``.
@@ -53,7 +55,7 @@ class RegionStore(Dataset):
         self._shards = [Shard(shard) for shard in list_shards(self.path)]
         if not self._shards:
             raise InputError(f"{path}: {NOT_A_STORE}")
-        self._rows, self._names = _index(self._shards)
+        self._rows, self._names = _index(self._shards, deleted_photos(self.path))
         self._must_warn = False
         if edges == "auto":
             names = [first] if (first := first_edges(self.path)) else self._labellers()
@@ -155,7 +157,7 @@ def just_filled(path: Path) -> RegionStore:
     return store
 
 
-def _index(shards: Sequence[Shard]) -> tuple[np.ndarray, str]:
+def _index(shards: Sequence[Shard], deleted: set[str]) -> tuple[np.ndarray, str]:
     """Each image's shard, row, kind of id, and the place of that id in one long string.
 
     Two objects in all, so forked workers share them instead of copying an object per image.
@@ -164,6 +166,7 @@ def _index(shards: Sequence[Shard]) -> tuple[np.ndarray, str]:
         str(image_id): (image_id, number, row)
         for number, shard in enumerate(shards)
         for row, image_id in enumerate(shard.ids())
+        if str(image_id) not in deleted
     }
     names = sorted(newest, key=lambda name: (isinstance(newest[name][0], str), newest[name][0]))
     rows, stop = np.empty((len(names), 5), np.int32), 0
@@ -236,6 +239,13 @@ def add_shard(
         write_regions(
             store / f"regions-{number:06d}-{uuid.uuid4().hex[:12]}.h5", graphs, hashes, recipe
         )
+
+
+def note_photos(store: Path, photos: Mapping[str, Path]) -> None:
+    """Record where stored photos lie. A store that cannot be written works without that."""
+    if photos and list_shards(store):
+        with suppress(OSError), _locked(store):
+            record_photos(store, photos)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from relgraph.io.store import (
     RegionStore,
     add_shard,
     just_filled,
+    note_photos,
     require_recipe,
     stored_hashes,
     stored_recipe,
@@ -85,10 +86,12 @@ def fill_store(
     precision: Precision = "auto",
     device: torch.device | None = None,
     revisions: Mapping[str, str] | None = None,
+    track: bool = True,
 ) -> dict[str, str]:
     """Store the photos that are new or have changed, and return a message for each broken one.
 
-    A store goes on with the revisions that it began with; ``revisions`` are for a new one.
+    A store goes on with the revisions that it began with; ``revisions`` are for a new one. With
+    ``track`` it records the photos' folder, and so leaves out those that are deleted from there.
     """
     pinned = stored_recipe(store).revisions or revisions
     extractor = RegionExtractor(
@@ -100,6 +103,8 @@ def fill_store(
     stored = stored_hashes(store)
     hashes = {image_id: _hash(image_id, path, boxes) for image_id, path in photos.items()}
     missing = {key: path for key, path in photos.items() if stored.get(key) != hashes[key]}
+    if track:
+        note_photos(store, {key: path for key, path in photos.items() if key not in missing})
     if not missing:
         return {}
 
@@ -132,6 +137,8 @@ def fill_store(
             if len(pending) >= SHARD_ROWS or time.monotonic() - flushed_at > SHARD_SECONDS:
                 flush()
                 flushed_at = time.monotonic()
+    if track:
+        note_photos(store, {key: path for key, path in missing.items() if key not in broken})
     warn_of_unfound(config.names, seen)
     for image_id in broken.keys() & stored.keys():
         broken[image_id] += " (the store still holds its earlier version)"

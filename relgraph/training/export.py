@@ -94,7 +94,7 @@ def exporting(run: Run, out: Path, overwrite: bool = False) -> Iterator[Export]:
         files = sorted(filter(Path.is_file, folder.rglob("*")), key=lambda f: f.name == "run.json")
         targets = [out / file.relative_to(folder) for file in files]
         replaced = [*_earlier_export(out), *targets]
-        require_free(replaced, [run.path, *export._copies], overwrite, lambda _: False)
+        require_free(replaced, [run.path, *export._copies], overwrite)
         for path in replaced:
             path.unlink(missing_ok=True)
         for file, target in zip(files, targets, strict=True):

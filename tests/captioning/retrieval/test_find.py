@@ -1,7 +1,9 @@
 """Search without training, by triplet, and with CEDAR on top of the backbone."""
 
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import pytest
@@ -85,6 +87,60 @@ def test_a_second_query_extracts_only_what_has_changed(photos, siglip, seen, cap
     assert len(seen) == 1 and after["00.png"] == before["01.png"] and len(after) == 8
     assert "bad.jpg: not a photo" in caplog.text
     assert {path.suffix for path in photos.iterdir()} == {".png", ".jpg"}  # nothing is put there
+
+
+def test_a_photo_replaced_by_one_of_the_same_size_and_time_is_read_again(photos, siglip):
+    def search():
+        return scores(search_photos(QUERY, photos=photos, backbone=str(siglip), top=99))
+
+    def write(name, colour):
+        Image.new("RGB", (40, 30), colour).save(photos / name)
+        os.utime(photos / name, (0, 0))
+
+    write("a.bmp", "red")
+    write("b.bmp", "blue")
+    before = search()
+    write("a.bmp", "blue")
+    assert before["a.bmp"] != pytest.approx(before["b.bmp"], abs=2e-3)
+    assert search()["a.bmp"] == pytest.approx(before["b.bmp"], abs=2e-3)
+
+
+def test_a_store_does_not_offer_a_deleted_photo(photos, store):
+    best, second = search_photos(QUERY, store=store, top=2)
+    (photos / best.image_id).unlink()
+    assert search_photos(QUERY, store=store, top=1) == [second]
+
+
+@pytest.fixture
+def run(store, tmp_path):
+    rows = [f"{n:02d}.png,a {('red', 'green', 'blue')[n % 3]} photo" for n in range(9)]
+    (tmp_path / "captions.csv").write_text("\n".join(["image,caption", *rows]))
+    settings = {"graph.labeller": "spatial", "text.min_count": 1}
+    settings |= {"model.width": 16, "rank.epochs": 1}
+    data = {"captions": tmp_path / "captions.csv", "store": store}
+    captioning.train_retriever("cedar_flickr8k", tmp_path / "run", **data, settings=settings)
+    return tmp_path / "run"
+
+
+def test_a_runs_damaged_cache_is_made_again(run, photos, tmp_path):
+    expected = search_photos("red", run=run, photos=photos)
+    for pattern in ("regions-*.h5", "edges-*.h5"):
+        [shard] = (tmp_path / "cache").rglob(pattern)
+        shard.write_bytes(shard.read_bytes()[:-200] + bytes(200))
+        assert search_photos("red", run=run, photos=photos) == expected
+        assert not shard.exists()
+
+
+def test_two_searches_at_once_share_a_runs_cache(run, photos, seen):
+    def search(files):
+        return scores(search_photos("red", run=run, photos=files))
+
+    files = sorted(photos.iterdir())
+    expected = scores(search_photos("red", run=run, store=photos.with_name("store")))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(search, [files[:6], files[3:]])
+    assert (len(first), len(second), len(seen)) == (6, 6, 9)
+    assert first | second == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_sheet_has_each_photo_and_text_stays_text(cli, photos, store, tmp_path):
