@@ -57,7 +57,7 @@ def write_arrays(
                 file.create_dataset(name, data=array, chunks=chunks, fletcher32=True)
             else:
                 file[name] = array
-            if name not in by_image:
+            if name not in by_image or array.dtype.kind == "S":  # text may be read either way
                 file[name].attrs["crc32"] = _crc32([array])
 
 
@@ -101,7 +101,7 @@ class ArrayFile:
         """For a subclass to read more while the file is open."""
 
     def strings(self, name: str) -> list[str]:
-        """An array of text, which is empty if the file lacks it."""
+        """A whole array of text, which is empty if the file lacks it."""
         with self._hdf5() as file:
             return [text.decode() for text in whole(file, name)] if name in file else []
 

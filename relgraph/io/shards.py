@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.geometry import position_code
-from relgraph.graph import EDGE, MAX_ATTRIBUTES, UNKNOWN, Direction, Names, assemble
+from relgraph.graph import EDGE, MAX_ATTRIBUTES, UNKNOWN, Direction, Names, assemble, settled
 from relgraph.io.arrays import VERSION as VERSION
 from relgraph.io.arrays import ArrayFile, Spans, text_array, whole, write_arrays
+from relgraph.io.terms import edge_terms, joined_terms
+from relgraph.numbering import KINDS, numbered
+from relgraph.recipe import OWN_BOXES, SYNTHETIC
 
 _POSITION = position_code(torch.eye(4), torch.ones(2)).numpy()  # the code is a linear map
 
@@ -24,6 +27,7 @@ _POSITION = position_code(torch.eye(4), torch.ones(2)).numpy()  # the code is a 
 def write_regions(
     path: Path, graphs: Sequence[HeteroData], hashes: Sequence[str], recipe: Mapping[str, Any]
 ) -> None:
+    graphs = list(map(settled, graphs))
     labels, classes = _joined([(g["box"].label, g.names.classes) for g in graphs])
     table, attributes = _joined([(g["box"].attributes, g.names.attributes) for g in graphs])
     arrays: dict[str, Any] = {
@@ -41,6 +45,9 @@ def write_regions(
         "cell_offsets": np.cumsum([0] + [graph["cell"].num_nodes for graph in graphs]),
         "cells": torch.cat([graph["cell"].xyxy for graph in graphs]),
     }
+    arrays["stated"] = torch.cat([graph["box"].stated for graph in graphs])
+    if any(fingerprints := [getattr(graph, "fingerprint", "") for graph in graphs]):
+        arrays["fingerprints"] = text_array(fingerprints)
     about = {"recipe": recipe, "classes": classes}
     if attributes:
         arrays["attributes"], about["attributes"] = table, attributes
@@ -49,28 +56,29 @@ def write_regions(
 
 def _joined(parts: Sequence[tuple[Tensor, tuple[str, ...]]]) -> tuple[Tensor, tuple[str, ...]]:
     """Join graphs' numbers under one list of names: the first graph's, then any that it lacks."""
-    names, joined = list(parts[0][1]), []
-    for numbers, own in parts:
-        if own != parts[0][1]:
-            known = set(names)
-            names += [name for name in dict.fromkeys(own) if name not in known]
-            places = {name: place for place, name in enumerate(names)}
-            numbers = torch.tensor([*map(places.get, own), UNKNOWN])[numbers]
+    names, joined = parts[0][1], []
+    for numbers, listed in parts:
+        if listed != parts[0][1]:
+            places, names = numbered(listed, names)
+            numbers = torch.tensor([*places.tolist(), UNKNOWN])[numbers]
         joined.append(numbers)
-    return torch.cat(joined).int(), tuple(names)
+    return torch.cat(joined).int(), names
 
 
 def write_edges(path: Path, graphs: Iterable[HeteroData], source: str | None = None) -> None:
     """Write the graphs' edges, holding on to nothing else. ``source`` identifies their file."""
     edges, about = [], dict[str, Any]({"source": source} if source else {})
-    for graph in graphs:
+    for graph in map(settled, graphs):
         edges.append(graph[EDGE])
+        terms = getattr(graph, "terms", "").splitlines()
+        about["terms"] = joined_terms(about.get("terms", ()), terms)
         about.setdefault("predicates", graph.names.predicates)
     arrays: dict[str, Any] = {
         "offsets": np.cumsum([0] + [len(edge.predicate) for edge in edges]),
         "pairs": torch.cat([edge.edge_index.t() for edge in edges]).int(),
         "predicates": torch.cat([edge.predicate for edge in edges]).int(),
         "scores": torch.cat([edge.score for edge in edges]),
+        "stated": torch.cat([edge.stated for edge in edges]),
     }
     write_arrays(path, arrays, about, (_edge_spans(arrays, row) for row in range(len(edges))))
 
@@ -85,7 +93,8 @@ def _region_spans(offsets: Mapping[str, np.ndarray], row: int) -> Spans:
     boxes, cells = _span(offsets["box_offsets"], row), _span(offsets["cell_offsets"], row)
     features = row + boxes[0] + cells[0], 1 + boxes[1] + cells[1]
     of_boxes = dict.fromkeys(("boxes", "labels", "scores", "attributes", "stated"), boxes)
-    return {"sizes": (row, 1), "features": features, **of_boxes, "cells": cells}
+    of_image = dict.fromkeys(("sizes", "fingerprints"), (row, 1))
+    return {**of_image, "features": features, **of_boxes, "cells": cells}
 
 
 def _edge_spans(offsets: Mapping[str, np.ndarray], row: int) -> Spans:
@@ -100,6 +109,20 @@ class Shard(ArrayFile):
         self.about, self.names, self.recipe = _parse(about)
         self._offsets = {name: whole(file, name) for name in file if name.endswith("offsets")}
         _check_layout(file, self._offsets)
+        self._joint_names, self._numbers = self.names, dict[str, np.ndarray]()
+
+    @cached_property
+    def terms(self) -> list[str]:
+        """Those of the models that made these edges."""
+        return edge_terms(self.about.get("terms"), self.names.predicates)
+
+    def number_as(self, names: Names) -> None:
+        """Give graphs these lists, which have all of this shard's names, in place of its own."""
+        for kind in KINDS:
+            listed, joint = getattr(self.names, kind), getattr(names, kind)
+            if listed != joint[: len(listed)]:
+                self._numbers[kind] = np.append(numbered(listed, joint)[0].numpy(), UNKNOWN)
+        self._joint_names = names
 
     def ids(self) -> list[str | int]:
         with self._hdf5() as file:
@@ -110,9 +133,7 @@ class Shard(ArrayFile):
     def graph(self, row: int, image_id: str | int, edges: "Shard | None" = None) -> HeteroData:
         """What ``make_graph`` and ``set_edges`` would build, at a fraction of their cost."""
         rows = self._read(row, image_id, _region_spans(self._offsets, row))
-        wh, x, label = rows["sizes"], rows["features"], rows["labels"]
-        boxes = len(label)
-        self._check(image_id, label, UNKNOWN, len(self.names.classes))
+        wh, x, boxes = rows["sizes"], rows["features"], len(rows["boxes"])
         scale = np.concatenate([wh, wh], axis=1)
         with np.errstate(all="ignore"):  # whoever uses a row with NaN names it
             box, cell = (
@@ -120,44 +141,65 @@ class Shard(ArrayFile):
                 for kind, features in (("boxes", x[1 : 1 + boxes]), ("cells", x[1 + boxes :]))
             )
         if "attributes" in rows:
-            self._check(image_id, rows["attributes"], UNKNOWN, len(self.names.attributes))
-            box["attributes"] = rows["attributes"].astype(np.int64)
+            box["attributes"] = self._labels(image_id, rows["attributes"], "attributes", UNKNOWN)
         else:
             box["attributes"] = np.full((boxes, MAX_ATTRIBUTES), UNKNOWN, np.int64)
-        related = edges._edges(row, image_id, boxes) if edges else _no_edges()
+        box["label"] = self._labels(image_id, rows["labels"], "classes", UNKNOWN)
+        users = self.about.get("recipe", {}).get("detector") == OWN_BOXES
+        box |= {"score": rows["scores"], "stated": _stated(rows, users)}
         parts: dict[Any, dict[str, np.ndarray]] = {
             "image": {"x": x[:1], "wh": wh},
-            "box": box | {"label": label.astype(np.int64), "score": rows["scores"]},
+            "box": box,
             "cell": cell,
-            EDGE: {
-                "edge_index": related["pairs"].T.astype(np.int64, order="C"),
-                "predicate": related["predicates"].astype(np.int64),
-                "direction": np.full(len(related["pairs"]), Direction.FORWARD.value, np.int64),
-                "score": related["scores"],
-            },
+            EDGE: edges._edges(row, image_id, boxes) if edges else _no_edges(),
         }
-        names = replace(self.names, predicates=edges.names.predicates if edges else ())
+        predicates = edges._joint_names.predicates if edges else ()
+        names = replace(self._joint_names, predicates=predicates)
         tensors = {
             kind: {name: torch.from_numpy(array) for name, array in arrays.items()}
             for kind, arrays in parts.items()
         }
-        return assemble(image_id, names, self.recipe, tensors)
+        fingerprint = rows["fingerprints"][0].decode() if "fingerprints" in rows else ""
+        terms = "\n".join(edges.terms) if edges else ""
+        return assemble(image_id, names, self.recipe, tensors, fingerprint, terms)
 
     def _edges(self, row: int, image_id: str | int, boxes: int) -> dict[str, np.ndarray]:
         if row + 1 >= len(self._offsets["offsets"]):
             raise self._damaged("it has too few rows")
         rows = self._read(row, image_id, _edge_spans(self._offsets, row))
         self._check(image_id, rows["pairs"], 0, boxes)
-        self._check(image_id, rows["predicates"], 0, len(self.names.predicates))
-        return rows
+        users = "source" in self.about or self.path.parent.name == SYNTHETIC
+        return {
+            "edge_index": rows["pairs"].T.astype(np.int64, order="C"),
+            "predicate": self._labels(image_id, rows["predicates"], "predicates", 0),
+            "direction": np.full(len(rows["pairs"]), Direction.FORWARD.value, np.int64),
+            "score": rows["scores"],
+            "stated": _stated(rows, users),
+        }
+
+    def _labels(self, image_id: str | int, stored: np.ndarray, kind: str, low: int) -> np.ndarray:
+        """Stored classes, attributes or predicates, as the graph numbers them."""
+        self._check(image_id, stored, low, len(getattr(self.names, kind)))
+        return self._numbers[kind][stored] if kind in self._numbers else stored.astype(np.int64)
 
     def _check(self, image_id: str | int, numbers: np.ndarray, low: int, stop: int) -> None:
         if numbers.size and not low <= numbers.min() <= numbers.max() < stop:
             raise self._damaged(f"the row of image {image_id} is damaged")
 
 
+def _stated(rows: Mapping[str, np.ndarray], from_user: bool) -> np.ndarray:
+    """A shard that does not record it has a score of 1 for what a user's file stated."""
+    return rows["stated"] if "stated" in rows else (rows["scores"] == 1) & from_user
+
+
 def _no_edges() -> dict[str, np.ndarray]:
-    return {"pairs": np.empty((0, 2)), "predicates": np.empty(0), "scores": np.empty(0, np.float32)}
+    return {
+        "edge_index": np.empty((2, 0), np.int64),
+        "predicate": np.empty(0, np.int64),
+        "direction": np.empty(0, np.int64),
+        "score": np.empty(0, np.float32),
+        "stated": np.empty(0, bool),
+    }
 
 
 def _check_layout(file: h5py.File, offsets: Mapping[str, np.ndarray]) -> None:
@@ -174,9 +216,10 @@ def _check_layout(file: h5py.File, offsets: Mapping[str, np.ndarray]) -> None:
         shapes |= {"labels": (boxes,), "scores": (boxes,)}
         shapes["features"] = images + boxes + cells, file["features"].shape[1]
         shapes |= {"attributes": (boxes, MAX_ATTRIBUTES)} if "attributes" in file else {}
+    shapes |= {"stated": shapes["scores"]} if "stated" in file else {}
     for name, shape in shapes.items():
         array = file[name]
-        number = array.dtype.kind in "fiu" and array.dtype.isnative and array.dtype.itemsize <= 8
+        number = array.dtype.kind in "fiub" and array.dtype.isnative and array.dtype.itemsize <= 8
         beyond = (array.id.get_offset() or 0) + array.id.get_storage_size() > file.id.get_filesize()
         if array.shape != shape or not number or beyond:
             raise ValueError(f"its array `{name}` is damaged")

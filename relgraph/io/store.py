@@ -20,6 +20,8 @@ from relgraph.graph import Names
 from relgraph.io.ids import ByImage
 from relgraph.io.photo_folders import deleted_photos, record_photos
 from relgraph.io.shards import Shard, write_regions
+from relgraph.io.terms import joined_terms, region_terms
+from relgraph.numbering import KINDS, numbered
 from relgraph.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -74,6 +76,7 @@ class RegionStore(Dataset):
             None if edges is None else Shard(edges_path(shard.path, edges))
             for shard in self._shards
         ]
+        self._lists = _share_names([*self._shards, *filter(None, self._edges)])
 
     @property
     def ids(self) -> list[str | int]:
@@ -88,7 +91,7 @@ class RegionStore(Dataset):
     @property
     def predicates(self) -> tuple[str, ...]:
         """The names of the predicates in the chosen set of edges."""
-        return self._edges[0].names.predicates if self._edges[0] else ()
+        return self._lists.predicates
 
     @property
     def edge_sets(self) -> list[str]:
@@ -99,10 +102,6 @@ class RegionStore(Dataset):
             for name in names
             if all(edges_path(shard.path, name).exists() for shard in self._shards)
         ]
-
-    def _name_lists(self) -> list[Names]:
-        """Each shard's names; shards may differ in their classes and attributes."""
-        return [shard.names for shard in self._shards]
 
     def _labellers(self) -> list[str]:
         """Every labeller that has written edges here, if only for some images."""
@@ -155,6 +154,19 @@ def just_filled(path: Path) -> RegionStore:
         return RegionStore(path, first)
     store._must_warn = True
     return store
+
+
+def _share_names(shards: Sequence[Shard]) -> Names:
+    """Number all shards' names alike, so that their graphs batch. The first keeps its numbers."""
+    lists = dict.fromkeys(KINDS, tuple[str, ...]())
+    for names in dict.fromkeys(shard.names for shard in shards):
+        for kind, known in lists.items():
+            listed = getattr(names, kind)
+            lists[kind] = numbered(listed, known)[1] if known else listed
+    joint = Names(**lists)
+    for shard in shards:
+        shard.number_as(joint)
+    return joint
 
 
 def _index(shards: Sequence[Shard], deleted: set[str]) -> tuple[np.ndarray, str]:
@@ -218,14 +230,22 @@ def stored_hashes(store: Path) -> dict[str, str]:
     return hashes
 
 
+def store_terms(store: RegionStore) -> list[str]:
+    """The terms of the models that made its boxes and its chosen edges."""
+    edges = (shard.terms for shard in store._edges if shard)
+    return joined_terms(*edges, region_terms(Recipe.of(**store.recipe)))
+
+
+def row_strings(store: RegionStore, name: str) -> list[str]:
+    """The ``hashes`` or ``fingerprints``, for each index that ``store.get`` takes, or ``""``."""
+    shards = [shard.strings(name) for shard in store._shards]
+    return [shards[n][row] if shards[n] else "" for n, row in store._rows[:, :2].tolist()]
+
+
 def row_checksums(store: RegionStore) -> np.ndarray:
     """For each index that ``store.get`` takes, a number that changes with its content hash."""
-    shards = [
-        np.array([zlib.crc32(digest.encode()) for digest in shard.strings("hashes")], np.uint32)
-        for shard in store._shards
-    ]
-    starts = np.cumsum([0, *map(len, shards)])
-    return np.concatenate(shards)[starts[store._rows[:, 0]] + store._rows[:, 1]]
+    hashes = row_strings(store, "hashes")
+    return np.array([zlib.crc32(digest.encode()) for digest in hashes], np.uint32)
 
 
 def add_shard(

@@ -68,7 +68,9 @@ def file_terms(path: Path) -> list[str]:
         with suppress(InputError, OSError), expecting(file, "a graph file"):  # its reader says so
             content = read_json(file) if is_graph_file(file) else []
             for record in content if isinstance(content, list) else [content]:
-                edges = edge_terms(record.get("terms"), record.get("predicates", ()))
+                unrecorded = int(record.get("version", 1)) < 2
+                listed = record.get("predicates", ()) if unrecorded else ()
+                edges = edge_terms(record.get("terms"), listed)
                 boxes = region_terms(Recipe.of(**record.get("recipe") or {}))
                 terms = joined_terms(terms, edges, boxes)
     return terms

@@ -126,7 +126,8 @@ def test_a_runs_damaged_cache_is_made_again(run, photos, tmp_path):
     expected = search_photos("red", run=run, photos=photos)
     for pattern in ("regions-*.h5", "edges-*.h5"):
         [shard] = (tmp_path / "cache").rglob(pattern)
-        shard.write_bytes(shard.read_bytes()[:-200] + bytes(200))
+        content = shard.read_bytes()
+        shard.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
         assert search_photos("red", run=run, photos=photos) == expected
         assert not shard.exists()
 
@@ -162,7 +163,7 @@ def test_the_sheet_has_each_photo_and_text_stays_text(cli, photos, store, tmp_pa
 def test_a_sheet_among_the_photos_is_no_photo(cli, photos, siglip):
     flags = ["--backbone", siglip, "--sheet", photos / "found.png"]
     first = cli("captioning", "search", QUERY, "--photos", photos, *flags).out
-    assert cli("captioning", "search", QUERY, "--photos", *photos.iterdir(), *flags).out == first
+    assert cli("captioning", "search", QUERY, "--photos", *photos.glob("*.png"), *flags).out == first
 
 
 def test_a_query_with_a_gap_is_a_triplet(cli, store):

@@ -1,14 +1,18 @@
 import pickle
+import shutil
 from pathlib import Path
 
 import h5py
 import pytest
 import torch
+from PIL import Image
 from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader
 
 from relgraph import EDGE, AddDirections, InputError, RegionStore
-from relgraph.graph import make_graph
+from relgraph.graph import Names, make_graph, set_attributes
+from relgraph.io.export import graph_to_dict
+from relgraph.io.fingerprint import fingerprint, require_photo
 from relgraph.io.shards import write_edges
 from relgraph.io.store import add_shard, edges_path, list_shards
 
@@ -109,6 +113,44 @@ def test_a_batch_equals_a_plain_h5py_read(layout, tmp_path, random_graph):
     plain, order = list(plain_rows(shard)), torch.randint(30, (50,)).tolist()
     for index, graph in zip(order, RegionStore(tmp_path, None).__getitems__(order), strict=True):
         assert_same(graph, plain[index])
+
+
+def test_shards_with_other_names_batch_under_one_list(tmp_path, random_graph):
+    graphs = [random_graph(4, 5, image_id=key) for key in "ab"]
+    graphs[1].names = Names(("cat", "dog", "person"), ("under", "behind", "on", "near"))
+    graphs[1]["box"].label[0] = -1
+    for graph, word in zip(graphs, ("red", "tall"), strict=True):
+        add(tmp_path, [set_attributes(graph, [[word], [], [], []])])
+    store = RegionStore(tmp_path)
+    for stored, graph in zip(store, graphs, strict=True):
+        assert graph_to_dict(stored) == graph_to_dict(graph)
+    [batch] = DataLoader(store, batch_size=2)
+    assert batch.names[1].classes == ("person", "horse", "dog", "cat")
+    assert store.predicates == ("on", "riding", "near", "under", "behind")
+
+
+def test_a_store_keeps_who_said_what_and_knows_its_photos(tmp_path, random_graph):
+    graph = random_graph(3, 2)
+    photo, other = (Image.effect_noise((120, 101), 80) for _ in range(2))
+    graph.fingerprint, graph.terms = fingerprint(photo), "For research.\nFor fun."
+    graph["box"].stated[1] = graph[EDGE].stated[0] = True
+    graph["box"].score[2] = 1
+    add(tmp_path, [graph])
+    [stored] = RegionStore(tmp_path)
+    assert stored["box"].stated.tolist() == [False, True, False]
+    assert stored[EDGE].stated.tolist() == [True, False]
+    assert stored.terms == graph.terms
+    require_photo(stored, photo.resize((60, 60)))
+    with pytest.raises(InputError, match="made for another photo"):
+        require_photo(stored, other)
+
+
+@pytest.mark.parametrize(("name", "stated"), [("synthetic", True), ("spatial", False)])
+def test_in_an_old_shard_only_a_users_score_of_1_is_stated(tmp_path, cases, name, stated):
+    store = shutil.copytree(cases.parent / "formats/run-3/store", tmp_path / "store")
+    (store / "edges/synthetic").rename(store / "edges" / name)
+    graph = RegionStore(store)[0]
+    assert set(graph[EDGE].stated.tolist()) == {stated} and not graph["box"].stated.any()
 
 
 def test_integer_ids_stay_integers(tmp_path, random_graph):
