@@ -10,6 +10,7 @@ from benchmarking.meter import Job
 from benchmarking.workload import Case
 from relgraph.devices import choose_dtype
 from relgraph.io.photos import find_photos
+from relgraph.regions.pretrained import load_pretrained
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REQUEST = [
@@ -22,9 +23,9 @@ MOST_TOKENS = 30
 def photo(case: Case) -> Job:
     """Greedy search, without image splitting, and no further than the first full stop."""
     paths, device = list(find_photos([str(case.photos)]).values()), torch.device(case.device)
-    processor = AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
-    model = AutoModelForImageTextToText.from_pretrained(NAME, dtype=choose_dtype("auto", device))
-    model.to(device)
+    model, processor = load_pretrained(AutoModelForImageTextToText, NAME, reader=AutoProcessor)
+    processor.image_processor.do_image_splitting = False
+    model.to(device, choose_dtype("auto", device))
     chat = [{"role": "user", "content": REQUEST}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     ends = [*processor.tokenizer.convert_tokens_to_ids([".", "<end_of_utterance>"])]
