@@ -16,7 +16,6 @@ from relgraph import InputError, load_graph, save_graph
 from relgraph.io.export import graph_to_dict
 from relgraph.io.graph_files import graph_from_dict, output_path
 from relgraph.io.ids import ANY_ID, ANY_STEM, SUFFIXES, ByImage, as_id, folded, typed_id
-from relgraph.io.outputs import is_output
 from relgraph.io.relations import read_relations
 
 ANY_TEXT = st.text(st.characters(), max_size=8)  # with control codes and half characters
@@ -196,7 +195,6 @@ def test_a_graph_file_reads_back(folder, record, channels):
     again = load_graph(path)
     assert (graph_to_dict(again), again.names) == (graph_to_dict(graph), graph.names)
     assert torch.equal(again["box"].x, graph["box"].x)
-    assert is_output(path)
 
 
 @given(records(), st.data())

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from relgraph.errors import InputError
+from relgraph.io.folders import in_other_folder, without_server
 
 T = TypeVar("T")
 Key = Callable[[str], str]
@@ -24,6 +25,7 @@ PHOTO_ENDING = re.compile(rf"{SUFFIX}$")
 _LAST_SUFFIX = re.compile(rf"(?<=[^/]){SUFFIX}\Z")
 _NUMBER = re.compile(r"(?i:coco_\w+_)?0*([0-9]+)")
 _COCO = re.compile(r"(coco_\w+_)?[0-9]{12}")
+_UPLOAD = re.compile(r"^(?!(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__)(?=.)")  # but not a date
 
 
 def as_id(value: object, strict: bool = False) -> str:
@@ -83,6 +85,19 @@ def _folded_id(name: str) -> str:
     return folded(_short_id(name))
 
 
+def _decoded(name: str) -> str:
+    return folded(without_server(name))
+
+
+def _decoded_stem(name: str) -> str:
+    return _stem(_decoded(name))
+
+
+def _as_uploaded(file: str) -> str:
+    """Label Studio puts a random prefix before a file's name, and drops its spaces and signs."""
+    return re.sub(r"[^-\w.]", "", _UPLOAD.sub("", file).replace(" ", "_"))
+
+
 def _coco_number(name: str) -> str:
     """For a bare number, or one of COCO's names. ``42.jpg`` is another data set's photo."""
     counts = _last(name).isdecimal() or _COCO.fullmatch(_folded_stem(name))
@@ -117,9 +132,11 @@ def _flickr(key: Key) -> list[tuple[Key, Key]]:
 
 EXACT: Rule = _same(str)
 # 42 finds COCO_val2014_000000000042.jpg and 42.png, and so does 42.jpg.
-ANY_ID: Rule = _same(str, _short_id, folded, _folded_id) + _flickr(_folded_id)
+ANY_ID: Rule = _same(str, _short_id, folded, _folded_id, _decoded_stem) + _flickr(_folded_id)
 # a.jpg finds x/A.png, but 42.jpg does not find COCO's.
-ANY_STEM: Rule = _same(str, folded, _folded_stem) + _flickr(_folded_stem) + _same(_coco_number)
+ANY_STEM: Rule = (
+    _same(str, folded, _folded_stem, _decoded_stem) + _flickr(_folded_stem) + _same(_coco_number)
+)
 SHORT_ID: Rule = _same(_short_id, _folded_id)
 LISTED_ID: Rule = _same(listed_id)
 NO_FOLDERS: Rule = [(_last, str)]  # a.jpg finds x/a.jpg, but y/a.jpg does not
@@ -150,15 +167,19 @@ class ByImage(Generic[T]):
         return next(filter(None, (self._under(key, ask(str(name))) for key, ask in rule)), [])
 
     def get(self, name: str | int, rule: Rule = ANY_ID) -> T | None:
-        """The value for ``name``, if any. Folders decide among several; else it is an error."""
-        name, names = str(name), list[str]()
+        """The value for ``name``, if any. Folders decide among several; else it is an error.
+
+        A name of another folder does not count. A value that is a path says where its photo is.
+        """
+        name = str(name)
         for key, ask in rule:
+            names = list[str]()
             for folders in range(_depth(name) + 1):
                 if not (closer := self._under(key, _folders(name, folders) + ask(name), folders)):
                     break
                 if len(names := closer) == 1:
                     break
-            if names:
+            if names := self._in_folder_of(name, names):
                 value = self._values[names[0]]
                 if rival := next(
                     (n for n in islice(names, 1, None) if self._values[n] != value), None
@@ -170,21 +191,35 @@ class ByImage(Generic[T]):
     def only(self, name: str | int, rule: Rule) -> T | None:
         """The value for ``name``, if it has exactly one match."""
         names = self.matches(name, rule)
-        return self._values[names[0]] if len(names) == 1 else None
+        alone = len(names) == 1 and self._in_folder_of(str(name), names)
+        return self._values[names[0]] if alone else None
+
+    def _in_folder_of(self, name: str, known: Iterable[str]) -> list[str]:
+        def fits(other: str) -> bool:
+            path = value if isinstance(value := self._values[other], Path) else None
+            return name == other or not in_other_folder(name, other, path)
+
+        return list(filter(fits, known))
 
     def near(self, name: str | int) -> str:
         """What to add to the message that ``name`` was not found; empty if nothing is like it."""
         names = self.matches(name, _same(_folded_id, _letters))
         listed = " and ".join(names[:2]) + f", of {len(names)}" * (len(names) > 2)
+        if len(names) == 1 and _differ_in_folders(str(name), names[0]):
+            listed += ", of another folder; if it is the same photo, name the folders alike"
         return f" (near {'matches' if names[1:2] else 'match'}: {listed})" if names else ""
 
-    def of_photos(self, photos: Mapping[str, Path | None], nested: bool = False) -> dict[str, T]:
+    def of_photos(
+        self, photos: Mapping[str, Path | None], nested: bool = False, any_folder: bool = False
+    ) -> dict[str, T]:
         """Each photo's value, by its id. A stored photo has no path.
 
         A photo and a name go together if the name is the photo's id or, failing that, if each is
         the other's only best match, counted from the end of the path. With ``nested``, one may
         have more folders in front than the other, but not different ones. What is left over is
-        tried in any letter case and Unicode form, then without a suffix, then as COCO's number.
+        tried in any letter case and Unicode form, then without a suffix, then as COCO's number,
+        then as a labelling tool writes it. A name does not go with a photo in another folder,
+        unless ``any_folder`` leaves that check to the caller.
         """
         found: dict[str, str] = {}
         taken: set[str] = set()
@@ -192,7 +227,10 @@ class ByImage(Generic[T]):
             if len(found) in (len(photos), len(self._values)):
                 break
             for image_id, name in _pairs(photos, self._names, spell, whole):
-                if image_id not in found and name not in taken and _may_be(image_id, name):
+                if image_id in found or name in taken or not _may_be(image_id, name):
+                    continue
+                alike = any_folder or spell(name) == spell(image_id)
+                if alike or not in_other_folder(name, image_id, photos[image_id]):
                     found[image_id] = name
                     taken.add(name)
         return {image_id: self._values[name] for image_id, name in found.items()}
@@ -213,15 +251,36 @@ _SPELLINGS: list[Key] = [
     folded,
     lambda name: _bare(folded(name)),
     lambda name: "".join(folded(name).rpartition("/")[:2]) + _folded_id(name),
+    lambda name: _bare(_decoded(name)),
+    lambda name: "".join(_decoded(name).rpartition("/")[:2]) + _as_uploaded(_decoded_stem(name)),
 ]
 
 
 def _may_be(one: str, other: str) -> bool:
     """Whether two names that one of the spellings makes equal can be one photo's."""
+    exported = one, other
     names = one, other = folded(_last(one)), folded(_last(other))
-    if one == other or _bare(one) == other or one == _bare(other):
+    if _same_file(one, other) or _is_exported(*exported) or _is_exported(*exported[::-1]):
         return True
-    return any(map(str.isdecimal, names)) or all(_COCO.fullmatch(_bare(name)) for name in names)
+    numbers = any(map(str.isdecimal, names)) or all(_COCO.fullmatch(_bare(n)) for n in names)
+    return numbers and _folded_id(one) == _folded_id(other)
+
+
+def _same_file(one: str, other: str) -> bool:
+    return one == other or _bare(one) == other or one == _bare(other)
+
+
+def _is_exported(name: str, photo: str) -> bool:
+    """Whether ``name`` is what a labelling tool made of the photo's."""
+    name, photo = _last(_decoded(name)), folded(_last(photo))
+    if _UPLOAD.match(name) and not _UPLOAD.match(photo):
+        name, photo = _as_uploaded(name), _as_uploaded(photo)
+    return _same_file(name, photo)
+
+
+def _differ_in_folders(one: str, other: str) -> bool:
+    same = _same_file(folded(_last(one)), folded(_last(other)))
+    return same and _folders(one, _depth(one)) != _folders(other, _depth(other))
 
 
 def _pairs(

@@ -1,27 +1,38 @@
 """Lists of class names, as users save or type them."""
 
 import csv
+import os
 import re
 from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.files import read_json, read_text
+from relgraph.io.class_lists import YAML, read_class_list
 
 HEADINGS = ("name", "names", "class", "classes", "labels")
 REMARKS = ("# ", "sep=", "```")  # begin lines that hold no name
+STRUCTURED = (*YAML, ".json", ".data", ".pbtxt")
+_FILE = re.compile(r"\.(txt|csv|tsv|names|labels|json|ya?ml|data|pbtxt|xml|xlsx?)$", re.IGNORECASE)
+_MARKUP = re.compile(r"[\[{<]|[\w\"']+(:( |$)| = )|- ")  # begins a line of a config
+_FILES = (
+    "Names are read from text with one on each line, a JSON list, a COCO file, "
+    "a YOLO data.yaml, darknet's obj.data, or a .pbtxt label map"
+)
 
 
 def names_to_look_for(given: str) -> list[str]:
     """``--names``: a file, or names with commas between them."""
     path = Path(given)
-    if re.search(r"\.(txt|csv|tsv|json|names)$", given, re.I) or (
-        "," not in given and path.is_file()
-    ):
-        if path.suffix.lower() == ".json":
-            return read_names(path)
-        rows = [row for row in _rows(path) if not row[0].startswith(REMARKS)]
-        return rows[0] if len(rows) == 1 else _checked([row[0] for row in rows], path)
-    return re.split("[,;]", given)
+    if not (_FILE.search(given) or ("," not in given and os.path.isfile(given))):  # noqa: PTH113
+        return re.split("[,;]", given)
+    if path.suffix.lower() in STRUCTURED:
+        if not (names := read_class_list(path).names):
+            raise InputError(f"{path}: has no `names`. {_FILES}")
+        return [name for name in names.values() if name != "__background__"]
+    rows = [row for row in _rows(path) if not row[0].startswith(REMARKS)]
+    if markup := next((row[0] for row in rows if _MARKUP.match(row[0])), None):
+        raise InputError(f"{path}: has the line {markup!r:.80}, which is not a name. {_FILES}")
+    return rows[0] if len(rows) == 1 else _checked([row[0] for row in rows], path)
 
 
 def _rows(path: Path) -> list[list[str]]:

@@ -16,7 +16,7 @@ from relgraph.regions.detections import Detections, clipped
 
 
 class OwnBoxes:
-    """Every box is kept, in the file's order, except for crowd regions and boxes without area."""
+    """Every box is kept, in the file's order, but for those that a warning counts."""
 
     def __init__(self, paths: Sequence[Path], photos: Mapping[str, Path]) -> None:
         read = BoxFiles(paths, photos)

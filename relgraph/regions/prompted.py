@@ -1,8 +1,9 @@
 """Photo to boxes for any names, with a text-prompted detector: OWL-ViT or OWLv2."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -10,7 +11,9 @@ from torch import Tensor
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers import AutoModelForZeroShotObjectDetection
 
+from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES
+from relgraph.hub import cached_revision
 from relgraph.io.relations.phrases import ACTORS
 from relgraph.regions.config import DetectorConfig
 from relgraph.regions.detections import (
@@ -21,8 +24,10 @@ from relgraph.regions.detections import (
     require_finite,
     same_place,
 )
-from relgraph.regions.pretrained import load_pretrained
-from relgraph.regions.words import default_names, name_vectors
+from relgraph.regions.pretrained import load_pretrained, load_text_encoder
+from relgraph.regions.words import PROMPT, default_names, name_vectors
+
+log = logging.getLogger(__name__)
 
 
 class Proposals(NamedTuple):
@@ -53,6 +58,10 @@ class PromptedDetector:
         model, self.processor = load_pretrained(
             AutoModelForZeroShotObjectDetection, config.detector, revision
         )
+        self.revision = revision or cached_revision(config.detector)
+        if config.names:
+            tokenizer = load_text_encoder(config.detector, self.revision)[1]
+            check_names(config.names, tokenizer, model.config.text_config.max_position_embeddings)
         towers = getattr(model, model.config.model_type)
         towers.text_model = None  # names come embedded
         self.model = model.to(device)
@@ -63,7 +72,7 @@ class PromptedDetector:
 
     @cached_property
     def queries(self) -> Tensor:
-        return name_vectors(self.config.detector, self.classes).to(self.device)
+        return name_vectors(self.config.detector, self.classes, self.revision).to(self.device)
 
     def __call__(self, photos: Sequence[Image.Image]) -> list[Detections]:
         return [self.select(boxes, self.config) for boxes in self.propose(photos)]
@@ -92,7 +101,8 @@ class PromptedDetector:
         maps = self._feature_maps([canvas])
 
         def propose(name: str | None) -> Proposals:
-            queries = name_vectors(self.config.detector, [name]) if name else self.queries
+            model = self.config.detector
+            queries = name_vectors(model, [name], self.revision) if name else self.queries
             return self._proposals([photo], [canvas], maps, queries.to(self.device))[0]
 
         return propose
@@ -142,3 +152,31 @@ class PromptedDetector:
         maps = self.model.image_embedder(pixels, interpolate_pos_encoding=True)[0]
         self._last = resized, maps
         return maps
+
+
+def check_names(names: Sequence[str], tokenizer: Any, length: int) -> None:
+    """Refuse names that the text encoder cannot tell apart, and say which it reads only in part.
+
+    It reads ``length`` tokens, prompt included. A Chinese character takes up to three.
+    """
+    prompts = [PROMPT.format(name) for name in names]
+    whole = tokenizer(prompts, verbose=False)["input_ids"]
+    read = tokenizer(prompts, truncation=True, max_length=length)["input_ids"]
+    seen: dict[tuple[int, ...], str] = {}
+    cut: dict[str, str] = {}
+    for name, tokens, kept in zip(names, whole, read, strict=True):
+        if len(kept) < len(tokens):
+            text = tokenizer.decode(kept, skip_special_tokens=True)
+            cut[name] = text.removeprefix(PROMPT.format("")).rstrip("\ufffd ")
+        if (first := seen.setdefault(tuple(kept), name)) != name:
+            cause = "are the same tokens for the detector"
+            if part := cut.get(name):
+                cause = f"are too long: the detector reads {length} tokens, which end at {part!r}"
+            raise InputError(
+                f"the names {first!r} and {name!r} {cause}, so they become one and the first "
+                "would take every box. Use shorter names, or English ones, that differ early"
+            )
+    if cut:
+        shown = ", ".join(f"{name!r} as {part!r}" for name, part in list(cut.items())[:5])
+        message = "%d names are too long for the detector's %d tokens, so it reads %s; shorten them"
+        log.warning(message, len(cut), length, shown)

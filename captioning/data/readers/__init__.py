@@ -20,7 +20,9 @@ from captioning.data.readers.records import (
     read_json_list,
     read_json_object,
 )
+from captioning.data.readers.sidecars import Sidecars, find_sidecars, read_sidecars
 from captioning.data.readers.table import find_table, read_table
+from captioning.data.readers.tasks import is_task_list, read_tasks
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.reading import Faults, head
@@ -48,8 +50,9 @@ _NOT_TEXT = {".xlsx", ".xls", ".ods", ".numbers", ".parquet"}
 def read_captions(
     path: Path, skip_corrupt: bool = False, columns: Columns = None
 ) -> list[CaptionedImage]:
-    """Read a caption file, or a folder that holds one. Images without a caption are left out.
+    """Read a caption file, or a folder that holds one, or has a ``.txt`` beside each photo.
 
+    Images without a caption are left out.
     A corrupt row raises an ``InputError``, or with ``skip_corrupt`` is left out with a warning.
     """
     return list(read_catalogue(path, skip_corrupt, columns))
@@ -57,15 +60,15 @@ def read_captions(
 
 def read_catalogue(path: Path, skip_corrupt: bool = False, columns: Columns = None) -> Catalogue:
     """As :func:`read_captions`, without holding the captions in memory."""
+    sidecars: Sidecars = {}
     if path.is_dir():
-        if (files := caption_files(path)) and files[0].parent != path:
+        files, sidecars = _in_folder(path)
+        if files and files[0].parent != path:
             return _read_splits(files, skip_corrupt, columns)
-        if len(files) != 1:
-            found = ", ".join(file.name for file in files[:5]) or "no caption file"
-            raise InputError(f"{path}: is a folder with {found}; name the caption file")
-        path = files[0]
+        path = _only_source(path, files, sidecars)
     faults = Faults(path, skip_corrupt)
-    images = _read_file(faults, tuple(as_columns(columns).items()))
+    named = tuple(as_columns(columns).items())
+    images = read_sidecars(sidecars, faults) if sidecars else _read_file(faults, named)
     faults.report()
     bare = [image.file_name for image in images if not image.captions]
     if len(bare) == len(images):
@@ -84,7 +87,7 @@ def _read_file(faults: Faults, named: Named) -> Catalogue:
     number, line = start[0][0], start[0][1].strip()
     if suffix in (".json", ".jsonl", ".ndjson") or line.startswith(("{", "[{")) or line == "[":
         if line.startswith("["):
-            return read_json_list(faults, named)
+            return (read_tasks if is_task_list(faults.path) else read_json_list)(faults, named)
         if suffix in (".jsonl", ".ndjson") or _has_lines(start, named):
             return read_json_lines(faults, named)
         if not named and is_karpathy(path):
@@ -112,9 +115,38 @@ def _has_lines(start: list[tuple[int, str]], named: Named) -> bool:
 
 def caption_files(folder: Path) -> list[Path]:
     """The files that a folder may stand for."""
+    files, sidecars = _in_folder(folder)
+    return [*files, *filter(None, sidecars.values())]
+
+
+def _in_folder(folder: Path) -> tuple[list[Path], Sidecars]:
+    """Its files with many photos' captions, and those with one photo's."""
     files = next(filter(None, (_files(folder, names) for names in _NAMES)), [])
     parts = [file for file in _files(folder, [f"*/{name}" for name in _NAMES[1]]) if _split(file)]
-    return files or parts or _files(folder, _OTHER_NAMES)
+    if files or parts:
+        return files or parts, {}
+    sidecars = find_sidecars(folder)
+    # img2dataset also keeps a JSON file beside each photo.
+    of_photos = {name for key in sidecars for name in (key, key.rpartition(".")[0])}
+    return [file for file in _files(folder, _OTHER_NAMES) if file.stem not in of_photos], sidecars
+
+
+def _only_source(folder: Path, files: list[Path], sidecars: Sidecars) -> Path:
+    """The folder's one caption file, or the folder itself if its photos have theirs."""
+    found = ", ".join(file.name for file in files[:5])
+    if files and sidecars:
+        raise InputError(
+            f"{folder}: has both {found} and .txt files beside its photos; "
+            "name the caption file, or move it away to use the .txt files"
+        )
+    if files[1:]:
+        raise InputError(f"{folder}: is a folder with {found}; name the caption file")
+    if not (files or sidecars):
+        raise InputError(
+            f"{folder}: is a folder with no caption file (.csv, .tsv, .json, .jsonl, captions.txt "
+            "or a Flickr token file), and no photo has a .txt with captions beside it"
+        )
+    return files[0] if files else folder
 
 
 def _files(folder: Path, patterns: list[str]) -> list[Path]:

@@ -23,7 +23,7 @@ _FILES = "filename imagename imagefilename imagefile imagepath image img photo p
 _FILES += " filepath path"
 _IDS = "imageid cocoid imgid photoid"
 _CAPTIONS = "caption text sentence raw description captiontext comment"
-_UNUSED = {"isrejected", "isprecanned", "rejected", "precanned", "ignore"}
+_UNUSED = {"isrejected", "isprecanned", "rejected", "precanned", "ignore", "wascancelled"}
 
 # Failing those, what a name of a few words contains.
 _OF_IMAGE = r"image|photo(?!grapher)|picture|file ?name|\b(img|pic|file|path)s?\b"
@@ -123,7 +123,9 @@ def find_fields(
     stems = [name.rstrip("0123456789").removesuffix("s") for name in names]
     groups = ([n for n, stem in enumerate(stems) if stem == choice] for choice in _CAPTIONS.split())
     captions: list[int] = chosen.get("caption") or next(filter(None, groups), [])
-    captions = captions or having(_OF_CAPTION, but=rf"{_NUMBER}|{_REMARK}|\b(file|path)$")
+    if not captions:  # Label Studio's template has the photo under `captioning`
+        likely = having(_OF_CAPTION, but=rf"{_NUMBER}|{_REMARK}|\b(file|path)$")
+        captions = [n for n in likely if at(kinds or (), n) not in ("photo", "url")]
     file, image_id = chosen.get("image") or whole(_FILES), chosen.get("id") or whole(_IDS)
     ids, photos = image_id or whole("id"), holding("photo", _OF_IMAGE)
     if guessed := not (file or (ids and (photos[1:] or ids[0] in photos))):

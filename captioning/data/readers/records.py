@@ -34,6 +34,7 @@ from relgraph.io.reading import Faults, Member, lines, members, rows
 
 _WRAPPERS = {"data", "dataset", "splits", "annotations", "captions", "images", *SPLITS}
 _ABOUT = {"info", "version", "name", "description", "dataset", "license", "licenses", "type"}
+OF_REGIONS = "texts about a region, and not the whole photo"
 _MOST_LISTS = 20  # more keys than this are ids
 _LAYOUTS = (
     "JSON is read as a list of records, such a list under a key or under each split, a map from "
@@ -51,7 +52,9 @@ def captions_of(fields: Fields, values: Sequence[Any], faults: Faults) -> list[s
     cells = [cell for column in fields.captions if (cell := at(values, column)) is not None]
     captions = []
     for item in (c for cell in cells or [None] for c in (cell if type(cell) is list else [cell])):
-        if isinstance(item, dict) and (inner := find_fields((*item, "image_id"), kinds=())):
+        if isinstance(item, dict) and "original_width" in item:  # as Label Studio marks them
+            faults.left_out[OF_REGIONS] += 1
+        elif isinstance(item, dict) and (inner := find_fields((*item, "image_id"), kinds=())):
             captions += captions_of(inner, list(item.values()), faults)
         else:
             captions += usable(item, faults)
@@ -226,11 +229,23 @@ def fields_of(row: object, named: Named) -> Fields:
     return fields
 
 
+def _is_unlabelled_task(row: object, named: Named) -> bool:
+    """Label Studio's JSON-MIN has no key for a text area that was left empty."""
+    return isinstance(row, dict) and "annotation_id" in row and not _fields(row, named)
+
+
 def _read_objects(faults: Faults, named: Named, objects: Iterable[tuple[str, Any]]) -> Catalogue:
-    images = Catalogue()
+    images, unlabelled = Catalogue(), None
     for place, row in objects:
         keys, values = (tuple(row), list(row.values())) if isinstance(row, dict) else ((), [])
         known = find_fields((*keys, "caption"))
         with faults.at(place, image=known and known.image(values)):
-            add_record(images, fields_of(row, named), values, faults)
+            if _is_unlabelled_task(row, named):
+                faults.left_out["tasks without a caption"] += 1
+                unlabelled = place, row
+            else:
+                add_record(images, fields_of(row, named), values, faults)
+    if unlabelled and not images:  # then the text area has a name that is not known
+        with faults.at(unlabelled[0]):
+            fields_of(unlabelled[1], named)
     return images

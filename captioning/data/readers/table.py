@@ -198,7 +198,15 @@ def _name_or_number(cell: str) -> str | int:
 
 
 def _list_or_text(cell: str) -> Any:
-    """A list of captions, as JSON, Python or NumPy prints one, or else the cell itself."""
+    """A list of captions, as JSON, Python or NumPy prints one, or else the cell itself.
+
+    Label Studio writes several as an object: ``{"text": [...]}``.
+    """
+    if cell.startswith(("{", "[")) and cell.endswith(("}", "]")) and "{" in cell:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                if isinstance(value := parse(cell), dict | list):
+                    return value
     if not _LIST.fullmatch(cell):
         return cell
     with suppress(ValueError):

@@ -91,19 +91,29 @@ def from_corner_pixels(values: object) -> Box:
 
 def read_voc(path: Path) -> tuple[str, tuple[float, float] | None, list[tuple[list[str], Box]]]:
     """The photo's name, its size, and each box with its names, from a Pascal VOC file."""
+    root = xml_root(path)
+    objects = [
+        ([(name.text or "").strip() for name in item.iterfind("name")], voc_box(box))
+        for item in root.iterfind("object")
+        if (box := item.find("bndbox")) is not None and item.findtext("deleted") != "1"
+    ]
+    return root.findtext("filename", "").strip(), voc_size(root), objects
+
+
+def xml_root(path: Path) -> ElementTree.Element:
     try:
-        root = ElementTree.parse(path).getroot()
+        return ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, LookupError) as error:
         raise ValueError(f"{path.name} is not valid XML: {error}") from error
-    objects = []
-    for item in root.iterfind("object[bndbox]"):
-        if item.findtext("deleted") == "1":
-            continue
-        sides = {side.tag: side.text or "" for side in item.iterfind("bndbox/*")}
-        box = from_corner_pixels([sides[key] for key in ("xmin", "ymin", "xmax", "ymax")])
-        objects.append(([(name.text or "").strip() for name in item.iterfind("name")], box))
-    size = stated_size({side.tag: side.text for side in root.iterfind("size/*")})
-    return root.findtext("filename", "").strip(), size, objects
+
+
+def voc_box(bndbox: ElementTree.Element) -> Box:
+    sides = {side.tag: side.text or "" for side in bndbox}
+    return from_corner_pixels([sides[key] for key in ("xmin", "ymin", "xmax", "ymax")])
+
+
+def voc_size(root: ElementTree.Element) -> tuple[float, float] | None:
+    return stated_size({side.tag: side.text for side in root.iterfind("size/*")})
 
 
 def stated_name(row: Mapping[str, Any]) -> str | None:

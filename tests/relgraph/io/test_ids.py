@@ -24,7 +24,7 @@ def random_paths(rng, files):
     return list(dict.fromkeys(map("/".join, paths)))
 
 
-def paired_by_loops(photos, names, nested):
+def paired_by_loops(photos, names):
     def fit(key, name):
         ours, theirs = name.split("/"), str(photos[key] or key).split("/")
         shared = [n for n in range(1, len(ours) + 1) if ours[-n:] == theirs[-n:]]
@@ -39,8 +39,16 @@ def paired_by_loops(photos, names, nested):
         key: name
         for name in names
         if (key := only_best({key: fit(key, name) for key in photos if chosen[key] == name}))
-        and (not nested or f"/{key}".endswith(f"/{name}") or f"/{name}".endswith(f"/{key}"))
+        and one_ends_the_other(key, name)
+        and ("/" in key or "/" not in name or not photos[key] or fit(key, name) > 1)
     }
+
+
+def one_ends_the_other(one, other):
+    if "COCO" in one:  # which is the same photo in any folder
+        return True
+    ours, theirs = (name.split("/")[-2::-1] for name in (one, other))
+    return all(a == b for a, b in zip(ours, theirs, strict=False))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -51,7 +59,7 @@ def test_photos_pair_with_names_as_in_plain_loops(nested):
         folder = rng.choice([None, Path("/x"), Path("/y/z")])
         photos = {key: folder and folder / key for key in keys}
         found = ByImage((name, name) for name in names).of_photos(photos, nested)
-        assert found == paired_by_loops(photos, names, nested)
+        assert found == paired_by_loops(photos, names)
 
 
 def test_ids_are_found_as_in_plain_loops():
@@ -63,11 +71,14 @@ def test_ids_are_found_as_in_plain_loops():
         index = ByImage((name, name) for name in known)
         for name in asked:
             same = [n for n in known if image_of[Path(n).name] == image_of[Path(name).name]]
-            only = same[0] if len(same) == 1 else None
+            only = same[0] if len(same) == 1 and one_ends_the_other(name, same[0]) else None
             assert index.only(name, SHORT_ID) == only
             for depth in range(2, len(Path(name).parts) + 1):  # folders decide among several
                 folders = Path(name).parts[-depth:-1]
                 same = [n for n in same if Path(n).parts[-depth:-1] == folders] or same
+                if len(same) == 1:
+                    break
+            same = [n for n in same if one_ends_the_other(name, n)]
             only = same[0] if len(same) == 1 else None
             if name not in known and len(same) > 1:
                 with pytest.raises(InputError, match="could be"):

@@ -143,7 +143,10 @@ YOLO, NAMES = "1 0.5 0.5 0.5 0.6\n", "person\nred horse\n"
         {"obj_train_data/00.txt": YOLO, "obj.names": NAMES, "train.txt": "data/00.png"},
         {"labels/train/00.txt": f"\ufeff{YOLO}\r\n", "data.yaml": "names: [person, red horse]"},
         {"00.txt": "1 0.25 0.2 0.75 0.2 0.5 0.8", "data.yaml": "names: {1: red horse}"},
-        {"00.txt": "1 .5 .5 .5 .6 .1 .1 2", "data.yaml": "{names: [a, red horse], kpt_shape: [1]}"},
+        {
+            "00.txt": "1 .5 .5 .5 .6 .1 .1 2",
+            "data.yaml": "{names: [a, red horse], kpt_shape: [1,3]}",
+        },
     ],
     ids=[
         "labelimg voc",
@@ -185,11 +188,11 @@ def test_each_split_of_a_yolo_folder_has_its_own_labels(tmp_path, write_photos, 
         ({"00.txt": "\n2 .5 .5 .1 .1", "classes.txt": NAMES}, "line 2: class 2 is not listed"),
         ({"00.xml": voc("00.png")[:-9]}, "00.xml.*not valid XML"),
         ({"00.xml": voc("00.png", xmin=35)}, "object 1 has the inverted box"),
-        ({"0 0.xml": voc("")}, r"none of these photos, such as 00.png \(near match: own/0 0\)"),
+        ({"0 0.xml": voc("")}, r"none of these photos, such as 00.png \(near match: .*own/0 0\)"),
         ({"00.xml": '<?xml version="1.0" encoding="ANSI"?><a/>'}, "00.xml.*unknown encoding"),
         (
             {"README.txt": "", "a.json": ""},
-            "none of these photos.*Pascal VOC.*name a COCO file itself",
+            r"none of these photos.*1 .txt, 1 .json; if .*a.json has the boxes, name that.*VOC",
         ),
     ],
 )

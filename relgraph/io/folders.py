@@ -1,0 +1,120 @@
+"""Telling whether a name's folders rule out a photo that has the same file name.
+
+Cameras and labelling tools use the same file names again, so ``day1/IMG_1.jpg`` is not
+``day2/IMG_1.jpg``. But data sets get moved, and ``labels/train`` is for ``images/train``. So
+folders are compared by their *subjects*: their names, less the words for a kind of file.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import unquote
+
+PHOTO_WORDS = "image img photo pic picture jpegimage jpg jpeg png frame"
+LABEL_WORDS = "label labeltxt annotation annot anno ann box boxe bbox xml txt json gt"
+_OTHER_WORDS = "data dataset file obj all raw original resized small full yolo voc coco dota"
+_KINDS = frozenset(f"{PHOTO_WORDS} {LABEL_WORDS} {_OTHER_WORDS}".split())
+# CVAT's export, and the two halves of Visual Genome, whose users merge them.
+_NO_SUBJECT = re.compile(r"obj_train_data|vg_100k(_2)?")
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+# Label Studio's own addresses, a host, or a drive.
+_SERVER = re.compile(r".*/local-files/\?d=|.*\bdata/upload/(\d+/)?|\w\w+:/+[^/]*/|[a-z]:/", re.I)
+# COCO's and Flickr's photos have one name each in the whole world.
+_UNIQUE = re.compile(
+    r"(\bcoco_\w+_\d{12}|(train|val|test|unlabeled)201\d/\d{12}|\b\d{7,}_[0-9a-f]{10})(\.\w+)?$",
+    re.IGNORECASE,
+)
+
+Folders = tuple[str, ...]
+
+
+def absolute(path: Path) -> Path:
+    """Without ``..``, but with the names that the user knows: links are not followed."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def without_server(name: str) -> str:
+    """The path in a URL, or in an address that Label Studio gave a photo, with ``%20`` decoded."""
+    name = name.replace("\\", "/")
+    server = _SERVER.match(name)
+    return unquote(name[server.end() :] if server else name)
+
+
+def in_other_folder(name: str, image_id: str, photo: Path | None = None) -> bool:
+    """Whether a name that a file states is for another folder than the photo's.
+
+    Args:
+        name: The path that a caption, box or relation file gives.
+        image_id: The photo's path inside the folder that the user gave.
+        photo: Where it is, unless it is only known from a store.
+    """
+    named = _folders(name)
+    if not named or _UNIQUE.search(name.replace("\\", "/")):
+        return False
+    if _UNIQUE.search(image_id) and re.search(r"\d{12}", name):  # COCO's, in another spelling
+        return False
+    if _first_difference(named, _folders(image_id)):
+        return True
+    return photo is not None and _is_elsewhere(named, absolute(photo).parent)
+
+
+def labels_other_folder(labels: Path, photos: Path) -> bool:
+    """Whether a folder of label files is for another folder of photos, judged by where both lie.
+
+    Users name such folders freely, so two names that merely differ are not enough.
+    """
+    labels, photos = absolute(labels), absolute(photos)
+    if not (pair := _first_difference(labels.parts, photos.parts)):
+        return False
+    parallel = (
+        _is_kind(labels.parent.name, LABEL_WORDS)
+        and _is_kind(photos.parent.name, PHOTO_WORDS)
+        and pair == (subject(labels.name), subject(photos.name))
+    )
+    return parallel or _of_one_series(*pair)
+
+
+@lru_cache(maxsize=4096)
+def subject(folder: str) -> str:
+    """``Train_Images`` and ``train2017`` give "train", and ``labels`` gives nothing."""
+    folder = unicodedata.normalize("NFC", folder).casefold()
+    if _NO_SUBJECT.fullmatch(folder):
+        return ""
+    folder = re.sub(r"\b(train|val|test)20\d\d\b", r"\1", folder)
+    words = re.findall(r"[^\W\d_]+|\d+", folder)
+    return " ".join(_SPLITS.get(w, w) for w in words if w.removesuffix("s") not in _KINDS)
+
+
+def _is_kind(folder: str, words: str) -> bool:
+    return folder.lower().removesuffix("s") in words.split()
+
+
+def _folders(name: str) -> Folders:
+    if "/" not in name and "\\" not in name:
+        return ()
+    return tuple(filter(None, without_server(name).split("/")[:-1]))
+
+
+def _first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
+    """The innermost two subjects that differ. One path may have more in front."""
+    subjects = (filter(None, map(subject, reversed(folders))) for folders in (ours, theirs))
+    return next(((a, b) for a, b in zip(*subjects, strict=False) if a != b), None)
+
+
+def _is_elsewhere(named: Folders, folder: Path) -> bool:
+    """Only the innermost folders must agree outright, since those above change with a move."""
+    if not (pair := _first_difference(named, folder.parts)):
+        return False
+    if pair == (subject(named[-1]), subject(folder.name)) or _of_one_series(*pair):
+        return True
+    return any(os.path.isdir(above.joinpath(*named)) for above in folder.parents[:3])  # noqa: PTH112
+
+
+def _of_one_series(one: str, other: str) -> bool:
+    """Two splits, or names that differ only in a number or a last letter: ``cam a``, ``cam b``."""
+    pattern = rf"\d+|(?<= )[a-z]$|\b({'|'.join(_SPLITS)})\b"
+    return re.sub(pattern, "#", one) == re.sub(pattern, "#", other)

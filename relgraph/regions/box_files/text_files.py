@@ -1,0 +1,182 @@
+"""A text file for each photo: YOLO's rows of shares, or DOTA's rows of corners in pixels.
+
+A YOLO row is a class; then a box, a box and key points, or a polygon; then perhaps a score, and
+perhaps a track id. One row seldom shows which, so a folder's rows are judged together.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from relgraph.errors import InputError
+from relgraph.files import read_text
+from relgraph.io.class_lists import YAML, ClassList
+from relgraph.io.folders import absolute
+from relgraph.io.ids import as_id
+from relgraph.io.reading import head
+from relgraph.io.units import SLACK
+from relgraph.regions.box_files.records import Classes, PhotoBoxes, around, from_centre
+from relgraph.regions.box_files.yolo_classes import classes_for
+
+_ROWS = (
+    "A YOLO row has a class number, then x, y, width and height, or a polygon, as shares from 0 to "
+    "1. A DOTA row has four corners in pixels, then a class name"
+)
+_REMARK = re.compile(r"#|imagesource:|gsd:|acquisition dates?:", re.IGNORECASE)
+_OTHER_FILES = 100  # of a folder, read beside those of the photos to judge its rows
+_ROUNDING = 0.01
+_COCO_POINTS = 17 * 3  # what Ultralytics' own pose models give
+
+Row = Sequence[float]
+"""The numbers after the class."""
+
+
+class Layout(NamedTuple):
+    """What a folder's rows hold."""
+
+    polygons: bool = False
+    key_points: int = 0
+    """How many numbers they take."""
+    tracked: bool = False
+
+
+def read_text_files(folder: Path, photos: Sequence[PhotoBoxes], classes: Classes) -> list[Path]:
+    """Fill in the boxes of some of a folder's files. Return the class lists that were read."""
+    numeric = [(photo, rows) for photo in photos if (rows := _read_lines(photo, classes))]
+    if not numeric:
+        return []
+    listed, files = classes_for(folder, numeric[0][0].file)
+    labels = {key: classes.number(name) for key, name in listed.names.items()}
+    rows = [values[1:] for _, rows in numeric for _, values in rows]
+    layout = _layout(folder, rows + _other_rows(folder, photos), listed)
+    for photo, numbered in numeric:
+        photo.size = (1, 1)
+        for place, (label, *values) in numbered:
+            with photo.reading(place):
+                xyxy, score = _yolo_box(values, layout)
+                if (key := as_id(label)) not in labels:
+                    raise ValueError(f"class {key} is not listed in {listed.file}")
+                photo.add(place, xyxy, labels[key], score, "a negative width or height")
+    return files
+
+
+def has_rows(file: Path) -> bool:
+    """Whether a file holds boxes, unlike the lists and notes that lie among labels."""
+    with suppress(InputError):
+        starts = (line.split()[:5] for _, line in head(file))
+        return any(len(cells) == 5 and _numbers(cells) for cells in starts)
+    return False
+
+
+def _read_lines(photo: PhotoBoxes, classes: Classes) -> list[tuple[str, Row]]:
+    """Add the file's DOTA rows, which need nothing else, and return the YOLO ones."""
+    rows: list[tuple[str, Row]] = []
+    for number, line in enumerate(read_text(photo.file).splitlines(), start=1):
+        if not (cells := line.split()) or _REMARK.match(line.strip()):
+            continue
+        with photo.reading(place := f"line {number}"):
+            if values := _numbers(cells):
+                rows.append((place, values))
+            elif len(cells) > 8 and (corners := _numbers(cells[:8])) and not _numbers(cells[8:9]):
+                words = cells[8:-1] if cells[-1] in ("0", "1", "2") else cells[8:]  # its difficulty
+                xyxy = around(zip(corners[::2], corners[1::2], strict=True))
+                photo.add(place, xyxy, classes.number(" ".join(words)))
+            else:
+                raise ValueError(f"found {line.strip()!r:.80}. {_ROWS}")
+    if rows and photo.boxes:
+        photo.fault = "there are both YOLO and DOTA rows"
+    return rows
+
+
+def _numbers(cells: Sequence[str]) -> list[float] | None:
+    with suppress(ValueError):
+        return list(map(float, cells))
+    return None
+
+
+def _other_rows(folder: Path, photos: Sequence[PhotoBoxes]) -> list[Row]:
+    read, rows = {photo.file.name for photo in photos}, list[Row]()
+    others = (file for file in sorted(folder.glob("[!.]*.txt")) if file.name not in read)
+    for file in islice(others, _OTHER_FILES):
+        with suppress(InputError):
+            lines = (_numbers(line.split()) for line in read_text(file).splitlines())
+            rows += [values[1:] for values in lines if values and len(values) > 4]
+    return rows
+
+
+def _layout(folder: Path, rows: Sequence[Row], listed: ClassList) -> Layout:
+    """Go by what the data set's YAML, or the folder that Ultralytics wrote to, says."""
+    run = re.search(r"runs/(detect|segment|obb|pose)/([^/]+)/labels$", absolute(folder).as_posix())
+    task = listed.task or (run[1] if run else None)
+    long = [row for row in rows if len(row) > 5]
+    lasts = [row[-1] for row in long or [row for row in rows if len(row) == 5]]
+    whole = all(last.is_integer() for last in lasts)
+    if listed.key_points:
+        after = [row[-1] for row in rows if len(row) > 4 + listed.key_points]
+        return Layout(False, listed.key_points, all(last.is_integer() for last in after))
+    if not long:
+        return Layout(tracked=whole)
+    lengths, boxes = set(map(len, long)), all(_is_box(row[:4]) for row in long)
+    if task in ("pose", None) and _has_visibility(long):
+        return Layout(key_points=min(lengths) - 4)
+    if task == "pose" and min(lengths) - 4 - _COCO_POINTS in range(3):
+        return Layout(False, _COCO_POINTS, whole)
+    yaml = listed.file if listed.file.suffix in YAML else folder / "data.yaml"
+    shape = f"`kpt_shape: [POINTS, 2]` (3 with their visibility), in {yaml}"
+    if task == "pose":
+        raise InputError(f"{folder}: nothing says where its rows' key points end. Write {shape}")
+    if task == "detect" or (
+        task is None and lengths == {6} and whole and (boxes or max(lasts) > 1)
+    ):
+        return Layout(tracked=whole)
+    odd = all(length % 2 for length in lengths)
+    tracked = whole and (odd or max(lasts) > 1 or bool(run and run[2].startswith("track")))
+    if task or not boxes or max(lengths) > min(lengths) + 1 or all(map(_is_outline, long)):
+        return Layout(polygons=True, tracked=tracked)
+    raise InputError(
+        f"{folder}: rows of {min(lengths) + 1} numbers are ambiguous: they may be polygons, or "
+        f"boxes followed by key points. Write `task: segment` for polygons, or for key points {shape}"
+    )
+
+
+def _is_box(values: Row) -> bool:
+    return all(-_ROUNDING <= side <= 1 + _ROUNDING for side in from_centre(*values))
+
+
+def _has_visibility(rows: Sequence[Row]) -> bool:
+    """Whether each row is a box and points that end in 0, 1 or 2. No share can be 2."""
+    flags = {flag for row in rows for flag in row[6::3]}
+    return flags in ({2}, {0, 2}, {1, 2}, {0, 1, 2}) and all(len(row) % 3 == 1 for row in rows)
+
+
+def _is_outline(row: Row) -> bool:
+    """Whether it ends where it began, or is a turned rectangle, whose diagonals share a middle."""
+    if len(row) in (8, 9, 10) and all(
+        abs(row[n] + row[n + 4] - row[n + 2] - row[n + 6]) < _ROUNDING for n in (0, 1)
+    ):
+        return True
+    return len(row) > 6 and row[:2] == row[-2:]
+
+
+def _yolo_box(values: Row, layout: Layout) -> tuple[list[float], float]:
+    if layout.polygons and len(values) > 5:
+        end = (len(values) - layout.tracked) // 2 * 2
+        shape, rest = values[:end], values[end:]
+    else:
+        shape, rest = values[:4], values[4 + layout.key_points :]
+    if len(shape) < 4 or not all(1 - SLACK <= value <= SLACK for value in shape):
+        raise ValueError(f"found {' '.join(f'{v:g}' for v in values):.60} after the class. {_ROWS}")
+    if rest and rest[-1].is_integer() and (layout.tracked or len(rest) == 2):
+        rest = rest[:-1]
+    if len(rest) > 1 or 4 < len(values) < 4 + layout.key_points:
+        expected = f"a box, {layout.key_points} for key points, and at most a score and a track id"
+        raise ValueError(f"has {len(values)} numbers after the class; expected {expected}")
+    xyxy = (
+        from_centre(*shape)
+        if len(shape) == 4
+        else around(zip(shape[::2], shape[1::2], strict=True))
+    )
+    return xyxy, rest[0] if rest else 1.0
