@@ -62,6 +62,10 @@ def in_other_folder(name: str, image_id: str, photo: Path | None = None) -> bool
     return photo is not None and _is_elsewhere(named, absolute(photo).parent)
 
 
+def differ_in_subject(one: Path, other: Path) -> bool:
+    return bool(_first_difference(absolute(one).parts, absolute(other).parts))
+
+
 def labels_other_folder(labels: Path, photos: Path) -> bool:
     """Whether a folder of label files is for another folder of photos, judged by where both lie.
 

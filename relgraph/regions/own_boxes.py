@@ -29,6 +29,10 @@ class OwnBoxes:
         parts = entry and [entry.size, entry.boxes, entry.labels, entry.scores, entry.fault]
         return json.dumps([self.classes, parts])
 
+    def stated(self, image_id: str) -> torch.Tensor:
+        """Whether a person drew each of the photo's boxes: those that their file gives no score."""
+        return torch.tensor(self._entries[image_id].stated, dtype=torch.bool)
+
     def __call__(self, image_id: str, photo: Image.Image) -> Detections:
         """The photo's boxes, scaled to it if it is a resized copy of the one that was annotated."""
         if (entry := self._entries.get(image_id)) is None:

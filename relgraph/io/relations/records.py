@@ -31,6 +31,12 @@ class AnnotatedImage:
     """The same photo's id in COCO, where the file states it."""
     attributes: dict[int, list[str]] = field(default_factory=dict, repr=False)
     """Words such as "red", by box number."""
+    guesses: set[int] = field(default_factory=set, repr=False)
+    """The places in ``triples`` of a model's guesses, which no person has stated or accepted."""
+    reviewed: bool = field(default=True, repr=False)
+    graph_file: str = field(default="", repr=False)
+    fingerprint: str = field(default="", repr=False)
+    """What its photo looks like, where a graph file records that."""
 
     def add_box(self, box: Box, label: str) -> int:
         if not all(abs(side) <= MAX_COORDINATE for side in box):

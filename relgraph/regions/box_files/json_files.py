@@ -64,6 +64,10 @@ def _described(value: object) -> str:
     return f"the keys {[*value]!r:.150}" if isinstance(value, dict) else f"{value!r:.60}"
 
 
+def _score(row: dict[str, Any]) -> float | None:
+    return None if row.get("score") is None else float(row["score"])
+
+
 def _read_coco(file: Path, classes: Classes) -> list[PhotoBoxes]:
     labels: dict[str, int] = {}
     for _, row in rows(file, "categories"):
@@ -85,7 +89,7 @@ def _read_coco(file: Path, classes: Classes) -> list[PhotoBoxes]:
             if float(row.get("iscrowd") or row.get("ignore") or 0):
                 photo.left_out.append(("regions that are marked `iscrowd` or `ignore`", which))
                 continue
-            box, score = list(map(float, row["bbox"])), float(row.get("score", 1))
+            box, score = list(map(float, row["bbox"])), _score(row)
         xyxy = [box[0], box[1], box[0] + box[2], box[1] + box[3]] if len(box) == 4 else []
         photo.add(which, xyxy, label, score, f"the bbox {box}, which is not x, y, width, height")
     return list(photos.values())
@@ -102,8 +106,7 @@ def _read_labelme(file: Path, content: dict[str, Any], classes: Classes) -> Phot
                 xyxy = around_ellipse(x, y, radius, radius)
             else:
                 xyxy = around(shape["points"])
-            score = 1 if shape.get("score") is None else float(shape["score"])
-            photo.add(place, xyxy, classes.number(class_name(shape["label"])), score)
+            photo.add(place, xyxy, classes.number(class_name(shape["label"])), _score(shape))
     return photo
 
 

@@ -2,10 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from relgraph.errors import InputError
-from relgraph.io.folders import absolute, in_other_folder, labels_other_folder, subject
+from relgraph.io.fingerprint import fingerprint, same_photo
+from relgraph.io.folders import (
+    absolute,
+    differ_in_subject,
+    in_other_folder,
+    labels_other_folder,
+    subject,
+)
 from relgraph.io.ids import ByImage
 from relgraph.regions.box_files.records import PhotoBoxes
 
@@ -17,6 +25,7 @@ class Pairing:
         self._listed: dict[str, PhotoBoxes] = {}
         self._files: dict[str, PhotoBoxes] = {}
         self._inside: dict[PhotoBoxes, str] = {}
+        self._apart: dict[tuple[Path, Path], bool] = {}  # by the labels' and the photos' folder
 
     def add_listed(self, entries: Sequence[PhotoBoxes]) -> None:
         """Add photos that a file lists by name."""
@@ -60,12 +69,20 @@ class Pairing:
         return {key: found[key] for key in photos if key in found}
 
     def _fits(self, entry: PhotoBoxes, image_id: str, photo: Path) -> bool:
-        if absolute(entry.file).parent == absolute(photo).parent:
-            return True
-        return not (
-            in_other_folder(self._inside[entry], image_id, photo)
-            or labels_other_folder(entry.file.parent, photo.parent)
-        )
+        """Whether the labels may be for the photo's folder. One photo is looked at for each."""
+        if (folders := (entry.file.parent, photo.parent)) not in self._apart:
+            self._apart[folders] = differ_in_subject(*folders) and (
+                labels_other_folder(*folders) or _has_other_photo(entry.file, photo)
+            )
+        return not (self._apart[folders] or in_other_folder(self._inside[entry], image_id, photo))
+
+
+def _has_other_photo(labels: Path, photo: Path) -> bool:
+    """Whether a different picture of this name lies beside the labels, or in their ``images``."""
+    for place in (absolute(labels).with_suffix("").as_posix(), _photo_path(labels)):
+        with suppress(InputError):  # it is not there, or cannot be read
+            return not same_photo(fingerprint(Path(place + photo.suffix)), fingerprint(photo))
+    return False
 
 
 def _photo_path(file: Path) -> str:

@@ -36,25 +36,33 @@ class PhotoBoxes:
     boxes: list[list[float]] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    stated: list[bool] = field(default_factory=list)
+    """Whether a person drew each box: one with a score or a track id is a model's."""
     fault: str | None = None
     left_out: list[tuple[str, str]] = field(default_factory=list)
     """For each object that gets no box: its kind, in the plural, and its place in the file."""
 
     def add(
-        self, place: str, xyxy: Sequence[float], label: int, score: float = 1.0, shown: str = ""
+        self,
+        place: str,
+        xyxy: Sequence[float],
+        label: int,
+        score: float | None = None,
+        shown: str = "",
     ) -> None:
         """Add a box. ``shown`` is how a message describes it, if it is not a box."""
         sane = xyxy and all(abs(side) <= MAX_COORDINATE for side in xyxy)
         if not sane or (least := min(xyxy[2] - xyxy[0], xyxy[3] - xyxy[1])) < 0:
             self.fault = f"{place} has {shown or f'the inverted box {list(xyxy)}'}"
-        elif not 0 <= score <= 1:
+        elif score is not None and not 0 <= score <= 1:
             self.fault = f"{place} has the score {score}, which is not between 0 and 1"
         elif least == 0:
             self.left_out.append(("empty boxes", place))
         else:
             self.boxes.append(list(xyxy))
             self.labels.append(label)
-            self.scores.append(score)
+            self.scores.append(1.0 if score is None else score)
+            self.stated.append(score is None)
 
     @contextmanager
     def reading(self, place: str) -> Iterator[None]:

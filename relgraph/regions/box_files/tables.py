@@ -72,7 +72,7 @@ def read_table(file: Path, classes: Classes, photos: Mapping[str, Path]) -> list
             photo.size = stated_size(values) or photo.size
             if row["class"] or values.keys() - {"width", "height"}:
                 label = classes.number(class_name(row["class"]))
-                photo.add(place, _box(values, columns), label, values.get("score", 1.0))
+                photo.add(place, _box(values, columns), label, values.get("score"))
     if max((side for p in listed.values() for box in p.boxes for side in box), default=2) <= SLACK:
         for photo in listed.values():  # they are shares, as in Open Images
             photo.size = (1, 1)

@@ -138,7 +138,8 @@ def _layout(folder: Path, rows: Sequence[Row], listed: ClassList) -> Layout:
         return Layout(polygons=True, tracked=tracked)
     raise InputError(
         f"{folder}: rows of {min(lengths) + 1} numbers are ambiguous: they may be polygons, or "
-        f"boxes followed by key points. Write `task: segment` for polygons, or for key points {shape}"
+        f"boxes followed by key points. Write `task: segment` for polygons, "
+        f"or for key points {shape}"
     )
 
 
@@ -161,7 +162,7 @@ def _is_outline(row: Row) -> bool:
     return len(row) > 6 and row[:2] == row[-2:]
 
 
-def _yolo_box(values: Row, layout: Layout) -> tuple[list[float], float]:
+def _yolo_box(values: Row, layout: Layout) -> tuple[list[float], float | None]:
     if layout.polygons and len(values) > 5:
         end = (len(values) - layout.tracked) // 2 * 2
         shape, rest = values[:end], values[end:]
@@ -169,6 +170,7 @@ def _yolo_box(values: Row, layout: Layout) -> tuple[list[float], float]:
         shape, rest = values[:4], values[4 + layout.key_points :]
     if len(shape) < 4 or not all(1 - SLACK <= value <= SLACK for value in shape):
         raise ValueError(f"found {' '.join(f'{v:g}' for v in values):.60} after the class. {_ROWS}")
+    score = 1.0 if rest else None  # a tracker's box is a model's, even without a score
     if rest and rest[-1].is_integer() and (layout.tracked or len(rest) == 2):
         rest = rest[:-1]
     if len(rest) > 1 or 4 < len(values) < 4 + layout.key_points:
@@ -179,4 +181,4 @@ def _yolo_box(values: Row, layout: Layout) -> tuple[list[float], float]:
         if len(shape) == 4
         else around(zip(shape[::2], shape[1::2], strict=True))
     )
-    return xyxy, rest[0] if rest else 1.0
+    return xyxy, rest[0] if rest else score

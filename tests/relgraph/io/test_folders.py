@@ -150,3 +150,16 @@ def test_labels_that_are_left_without_a_photo_are_counted(tmp_path, caplog):
 )
 def test_names_as_label_studio_writes_them(name, photo, fits):
     assert bool(ByImage([(name, 1)]).of_photos({photo: Path("/x") / photo}, nested=True)) == fits
+
+
+@pytest.mark.parametrize(
+    ("labels", "own"), [("kitchen", "kitchen"), ("kitchen/labels", "kitchen/images")]
+)
+def test_labels_that_have_photos_go_only_with_copies_of_those(tmp_path, labels, own):
+    put(tmp_path / labels / "a.xml", VOC.format("a.jpg"))
+    put(tmp_path / own / "a.jpg")
+    put(tmp_path / "copies/a.jpg")
+    put(tmp_path / "garden/a.jpg", turn=60)
+    assert BoxFiles([tmp_path / labels], find_photos([tmp_path / "copies"])).found["a.jpg"].boxes
+    with pytest.raises(InputError, match="lists none of these photos"):
+        BoxFiles([tmp_path / labels], find_photos([tmp_path / "garden"]))

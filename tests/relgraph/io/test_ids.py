@@ -1,5 +1,6 @@
 import math
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,10 @@ def test_ids_are_found_as_in_plain_loops():
                     break
             same = [n for n in same if one_ends_the_other(name, n)]
             only = same[0] if len(same) == 1 else None
+            if not same:  # what a less close spelling finds must still be of the same folder
+                with suppress(InputError):
+                    assert one_ends_the_other(name, index.get(name) or name)
+                continue
             if name not in known and len(same) > 1:
                 with pytest.raises(InputError, match="could be"):
                     index.get(name)

@@ -306,3 +306,9 @@ def test_any_rows_are_read_or_refused(tmp_path_factory, pieces, name, headed):
         boxes = read_written(tmp_path_factory.mktemp("rows"), files, name.split("/")[0])
         for _, (x1, y1, x2, y2), score in boxes:
             assert 0 <= x1 <= x2 <= 200 and 0 <= y1 <= y2 <= 100 and 0 <= score <= 1
+
+
+def test_only_a_box_without_a_score_or_track_id_is_stated(tmp_path):
+    read_written(tmp_path, NAMES | {"labels/a.txt": f"0 {BOX}\n0 {BOX} 1\n0 {BOX} 0.5 3"})
+    boxes = OwnBoxes([tmp_path / "labels"], find_photos([tmp_path / "images"]))
+    assert boxes.stated("a.jpg").tolist() == [True, False, False]
