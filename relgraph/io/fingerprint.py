@@ -5,6 +5,7 @@ It is the photo in grey, 16 pixels square. ``tools/check_fingerprints.py`` measu
 
 import base64
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,10 +18,12 @@ if TYPE_CHECKING:
     from torch_geometric.data import HeteroData
 
 SIDE = 16
-MAX_DISTANCE = 0.3
+MAX_DISTANCE = 0.25
+MAX_SPOT = 40  # grey levels at any one place, as where a fixed camera sees another object
 NOISE = 1.0  # grey levels; fainter detail counts for little
 MAX_SHADE = 16  # grey levels between two photos that have no detail to go by
 TURN_RATIO = 0.5  # a photo is turned if turning it back leaves less than this of its distance
+TURN_MARGIN = 0.01  # so that a symmetric photo is not
 
 
 def fingerprint(photo: Photo) -> str:
@@ -59,7 +62,7 @@ def require_match(
     image, cause = open_photo(photo), None
     if recorded:
         cause = _difference(recorded, fingerprint(image))
-    if not cause and size and _is_on_its_side(size, full_size(image)):
+    elif size and _is_on_its_side(size, full_size(image)):
         cause = (
             "its width and height are swapped; "
             "the boxes must be those of the upright photo, after EXIF rotation"
@@ -76,28 +79,41 @@ def _is_on_its_side(size: tuple[float, float], found: tuple[int, int]) -> bool:
 
 def _difference(recorded: str, found: str) -> str | None:
     """Why the photo that was found is not the recorded one, if it is not."""
-    a, b = _pixels(recorded), _pixels(found)
-    upright = distance(a, b)
-    turns = [np.rot90(side, quarters) for side in (b, b.T) for quarters in range(4)][1:]
-    turned = min(distance(a, turn) for turn in turns)
-    if turned <= MAX_DISTANCE and turned + 0.01 < TURN_RATIO * upright:
+    a, b = _pixels([recorded]), _pixels([found])[0]
+    turns = np.stack([np.rot90(side, quarters) for side in (b, b.T) for quarters in range(4)])
+    upright, *others = _distances(a, turns)[0]
+    if min(others) <= MAX_DISTANCE and min(others) + TURN_MARGIN < TURN_RATIO * upright:
         return "that is a rotated or mirrored copy of the photo that the graph was made for"
-    blank = max(_detail(a).std(), _detail(b).std()) < NOISE
-    if upright > MAX_DISTANCE or (blank and abs(a.mean() - b.mean()) > MAX_SHADE):
+    blank = _detail(np.stack([a[0], b])).std() < NOISE
+    shaded = blank and abs(a.mean() - b.mean()) > MAX_SHADE
+    if upright > MAX_DISTANCE or shaded or _worst_spot(a[0], b) > MAX_SPOT:
         return "the graph was made for another photo"
     return None
 
 
-def distance(a: np.ndarray, b: np.ndarray) -> float:
-    """0 for two small pictures with the same detail, and about 1 for unrelated ones."""
-    a, b = _detail(a), _detail(b)
-    return float(np.sqrt(((a - b) ** 2).mean() / ((a**2 + b**2).mean() + 2 * NOISE**2)))
+def _worst_spot(a: np.ndarray, b: np.ndarray) -> float:
+    """The largest difference of a pixel, once brightness and contrast are evened out."""
+    a, b = a - a.mean(), b - b.mean()
+    return float(abs(a - b * (a.std() + NOISE) / (b.std() + NOISE)).max())
 
 
-def _pixels(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), np.uint8).reshape(SIDE, SIDE).astype(float)
+def distances(first: Sequence[str], second: Sequence[str]) -> np.ndarray:
+    """For each pair of fingerprints: 0 if they have the same detail, about 1 if unrelated."""
+    return _distances(_pixels(first), _pixels(second))
+
+
+def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    a, b = _detail(first), _detail(second)
+    energy = (a**2).sum(1)[:, None] + (b**2).sum(1)
+    return np.sqrt((energy - 2 * a @ b.T).clip(min=0) / (energy + 2 * a.shape[1] * NOISE**2))
+
+
+def _pixels(prints: Sequence[str]) -> np.ndarray:
+    pixels = np.frombuffer(b"".join(map(base64.b64decode, prints)), np.uint8)
+    return pixels.reshape(-1, SIDE, SIDE).astype(np.float32)
 
 
 def _detail(pixels: np.ndarray) -> np.ndarray:
     """The steps between neighbours. Sky over ground, which many photos share, counts for little."""
-    return np.concatenate([np.diff(pixels, axis=0).ravel(), np.diff(pixels, axis=1).ravel()])
+    steps = (np.diff(pixels, axis=axis).reshape(-1, SIDE * (SIDE - 1)) for axis in (1, 2))
+    return np.concatenate(list(steps), axis=1)

@@ -24,6 +24,7 @@ from relgraph.graph import (
 )
 from relgraph.io.export import VERSION, decimals, edges_by_score, graph_to_dict, one_graph
 from relgraph.io.fingerprint import checked_fingerprint
+from relgraph.io.terms import edge_terms
 from relgraph.numbering import KINDS, default_numbering, numbered
 from relgraph.recipe import STALE
 from relgraph.snapshot import Rows, UserKeys
@@ -51,8 +52,7 @@ def graph_record(graph: HeteroData) -> Record:
         relation.update(keys.relations.get(number, {}))
     record["fingerprint"] = getattr(graph, "fingerprint", "")
     record["written"] = Rows(rows.boxes, [rows.relations[number] for number in order]).to_json()
-    if terms := getattr(graph, "terms", ""):
-        record["terms"] = terms.splitlines()
+    record["terms"] = getattr(graph, "terms", "").splitlines()
     return record | dict(keys.top)
 
 
@@ -83,7 +83,7 @@ def with_stated(content: Record) -> Record:
     """
     content = _without_clashes(content)
     graph = graph_from_dict({key: value for key, value in content.items() if key != "edge_order"})
-    result = content | {"reviewed": graph.reviewed}
+    result = content | {"reviewed": graph.reviewed, "terms": graph.terms.splitlines()}
     for key, kind in (("boxes", "box"), ("relations", EDGE)):
         rows = zip(content[key], graph[kind].stated.tolist(), strict=True)
         result[key] = [row | {"stated": stated} for row, stated in rows]
@@ -147,7 +147,7 @@ def graph_from_dict(record: Record) -> HeteroData:
     stated = torch.cat([graph["box"].stated, graph[EDGE].stated])
     graph.reviewed = _flag(record, "reviewed", bool(len(stated) and stated.all()))
     graph.fingerprint = checked_fingerprint(record.get("fingerprint"))
-    graph.terms = "\n".join(_texts(record.get("terms", []), "terms"))
+    graph.terms = "\n".join(_terms(record))
     top = {key: value for key, value in record.items() if key not in TOP_KEYS}
     keys = UserKeys(top, _user_keys(boxes, BOX_KEYS), _user_keys(relations, RELATION_KEYS))
     return take_snapshot(graph, keys)
@@ -191,6 +191,13 @@ def _flag(row: Record, key: str, default: bool) -> bool:
     if (value := row.get(key, default)) not in (True, False):
         raise InputError(f"`{key}` must be true or false, without quotes, not {value!r:.60}")
     return bool(value)
+
+
+def _terms(record: Record) -> Sequence[str]:
+    """Version 1 records none, but its list of predicates shows a shipped model."""
+    if "terms" in record:
+        return _texts(record["terms"], "terms")
+    return edge_terms(None, listed) if isinstance(listed := record.get("predicates"), list) else ()
 
 
 def _user_keys(rows: Sequence[Record], ours: set[str]) -> dict[int, Record]:

@@ -14,11 +14,11 @@ from torch_geometric.transforms import BaseTransform
 from relgraph.errors import InputError
 from relgraph.geometry import prune_edges
 from relgraph.graph import has_numbers, set_edges
+from relgraph.io.terms import joined_terms, run_terms
 from relgraph.labelling.spatial import SpatialLabeller
 from relgraph.recipe import Recipe
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import chunks
-from relgraph.terms import joined_terms, run_terms
 
 STORED = "edges:"
 LABEL_BATCH = 64

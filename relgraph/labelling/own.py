@@ -15,14 +15,18 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError
 from relgraph.geometry import best_matches
 from relgraph.graph import EDGE, set_edges
+from relgraph.io.fingerprint import same_photo
 from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
 from relgraph.io.ids import ByImage
 from relgraph.io.relations import AnnotatedImage, iter_relations
 from relgraph.io.shards import Shard, write_edges
 from relgraph.io.store import RegionStore, edges_path, keep_first_edges, list_shards, shard_graphs
+from relgraph.io.terms import file_terms, joined_terms
 from relgraph.runtime import progress
 
 log = logging.getLogger(__name__)
+
+Edge = tuple[int, int, int]  # subject, object, predicate
 
 
 @dataclass(eq=False)
@@ -31,6 +35,9 @@ class _Annotation:
     size: tuple[float, float] | None
     triples: list[tuple[int, str, int]]
     scores: list[float]
+    stated: list[bool]
+    file: str
+    fingerprint: str
 
 
 class OwnEdges:
@@ -40,15 +47,17 @@ class OwnEdges:
         digest, names = hashlib.sha256(), set[str]()
         keyed: list[list[tuple[str, _Annotation]]] = [[], [], []]
         for path in paths:
-            for image, scores in _read(path, skip_corrupt):
+            for image, annotation in _read(path, skip_corrupt):
                 keys = image.file_name, image.image_id, image.coco_id
-                digest.update(repr([image, keys, image.size, scores]).encode())
-                boxes = np.array(image.boxes, np.float32).reshape(-1, 4)
-                annotation = _Annotation(boxes, image.size, image.triples, scores)
+                digest.update(repr([image, keys, image.size, annotation.scores]).encode())
+                # Stores hold the digests of version 1 files, whose scores said what was stated.
+                if annotation.stated != [score >= 1 for score in annotation.scores]:
+                    digest.update(repr(annotation.stated).encode())
                 for items, key in zip(keyed, keys, strict=True):
                     items += [(key, annotation)] if key else []
                 names.update(predicate for _, predicate, _ in image.triples)
         self.source, self.predicates = digest.hexdigest(), tuple(sorted(names))
+        self._terms = "\n".join(joined_terms(*map(file_terms, paths)))
         self._numbers = {name: number for number, name in enumerate(self.predicates)}
         self._tables = [
             ByImage(items) for items in keyed[:2] if items and len(dict(items)) == len(items)
@@ -69,6 +78,11 @@ class OwnEdges:
             edges: dict[_Annotation, int] = {}
             for table, count in zip(self._tables, counts, strict=True):
                 if image := table.get(graph.image_id):
+                    if _of_other_photo(image, graph):
+                        raise InputError(
+                            f"{image.file}: was made for another photo than the store's "
+                            f"{graph.image_id}, or for a rotated one"
+                        )
                     if image not in edges:
                         edges[image] = len(self._edges(image, graph))
                     count.update(images=1, triples=len(image.triples), edges=edges[image])
@@ -81,15 +95,26 @@ class OwnEdges:
         image = self._images.get(graph.image_id)
         edges = self._edges(image, graph) if image else {}
         table = torch.tensor(list(edges), dtype=torch.long).reshape(-1, 3).t()
-        scores = torch.tensor(list(edges.values()))
-        return set_edges(graph, table[:2], table[2], self.predicates, scores)
+        scores = torch.tensor([score for score, _ in edges.values()])
+        stated = torch.tensor([stated for _, stated in edges.values()], dtype=torch.bool)
+        graph.terms = self._terms
+        return set_edges(graph, table[:2], table[2], self.predicates, scores, stated)
 
-    def _edges(self, image: _Annotation, graph: HeteroData) -> dict[tuple[int, int, int], float]:
-        match, edges = _match(image, graph), dict[tuple[int, int, int], float]()
-        for (s, predicate, o), score in zip(image.triples, image.scores, strict=True):
+    def _edges(self, image: _Annotation, graph: HeteroData) -> dict[Edge, tuple[float, bool]]:
+        """Each edge's score, and whether it is stated."""
+        match, edges = _match(image, graph), dict[Edge, tuple[float, bool]]()
+        rows = zip(image.triples, image.scores, image.stated, strict=True)
+        for (s, predicate, o), score, stated in rows:
             if -1 not in (match[s], match[o]) and match[s] != match[o]:
-                edges.setdefault((match[s], match[o], self._numbers[predicate]), score)
+                edge = match[s], match[o], self._numbers[predicate]
+                if edge not in edges or stated > edges[edge][1]:
+                    edges[edge] = score, stated
         return edges
+
+
+def _of_other_photo(image: _Annotation, graph: HeteroData) -> bool:
+    prints = image.fingerprint, graph.fingerprint
+    return all(prints) and not same_photo(*prints)
 
 
 def _match(image: _Annotation, graph: HeteroData) -> list[int]:
@@ -137,11 +162,12 @@ def add_own_edges(
     return RegionStore(store, name)
 
 
-def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, list[float]]]:
+def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, _Annotation]]:
     files = json_files(path)
     if not files or not is_graph_file(files[0]):
         for image in iter_relations(path, skip_corrupt=skip_corrupt):
-            yield image, [1.0] * len(image.triples)
+            count = len(image.triples)
+            yield image, _annotation(image, [1.0] * count, [True] * count)
         return
     for graph in (graph for file in files for graph in read_graphs(file)):
         edges, names = graph[EDGE], graph.names.predicates
@@ -152,4 +178,16 @@ def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, list
             triples=[(s, names[predicate], o) for (s, o), predicate in ends],
             size=graph["image"].wh[0].tolist(),
         )
-        yield image, edges.score.tolist()
+        says = edges.score.tolist(), edges.stated.tolist()
+        yield image, _annotation(image, *says, graph.file, graph.fingerprint)
+
+
+def _annotation(
+    image: AnnotatedImage,
+    scores: list[float],
+    stated: list[bool],
+    file: str = "",
+    fingerprint: str = "",
+) -> _Annotation:
+    boxes = np.array(image.boxes, np.float32).reshape(-1, 4)
+    return _Annotation(boxes, image.size, image.triples, scores, stated, file, fingerprint)

@@ -278,7 +278,7 @@ class RegionExtractor:
                 boxes.label,
                 (self.boxes or self.detector).classes,
                 score=boxes.score,
-                stated=bool(self.boxes) and boxes.score == 1,
+                stated=self.boxes.stated(key) if self.boxes else False,
                 cells=cells[key],
                 features=features.get(key),
                 recipe=self.recipe.settings,

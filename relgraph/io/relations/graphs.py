@@ -1,7 +1,6 @@
 """Our own graph files as annotations, such as those that were corrected in the studio."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,48 +19,43 @@ def has_graphs(folder: Path) -> bool:
 
 
 def read(path: Path, _split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
-    """A graph file, or all those in a folder. Every relation counts, whatever its score."""
+    """A graph file, or all those in a folder. A model's guesses are marked as such."""
     from relgraph.io.export import graph_to_dict
     from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
 
-    guesses, homes = Counter[Path](), dict[str, Path]()
+    homes = dict[str, Path]()
     for file in json_files(path):
         if file != path and not is_graph_file(file):
             log.warning("%s: left out, since it is no graph file", file)
             continue
         try:
-            records = list(map(graph_to_dict, read_graphs(file)))
+            graphs = read_graphs(file)
         except InputError as error:
             faults.add(str(file), ValueError(str(error).removeprefix(f"{file}: ")))
             continue
-        guesses[file] = sum(r["score"] < 1 for own in records for r in own["relations"])
-        for record in records:
-            with faults.at(file.name, image=record["image_id"]):
-                image = _image(record, faults)
+        for graph in graphs:
+            with faults.at(file.name, image=graph.image_id):
+                image = _image(graph_to_dict(graph), faults)
+                image.graph_file, image.fingerprint = str(file), graph.fingerprint
                 if homes.setdefault(image.image_id, file) != file:
                     raise ValueError(f"this image is in {homes[image.image_id]} too")
                 yield image
-    if guesses.total():
-        log.warning(
-            "%d relations are a model's guesses, since they score under 1, and count as true; "
-            "most are in %s. Accept or delete them in `captioning studio`",
-            *(guesses.total(), guesses.most_common(1)[0][0]),
-        )
 
 
 def _image(record: dict[str, Any], faults: Faults) -> AnnotatedImage:
     name = str(record["image_id"])
     image = AnnotatedImage(name, file_name=name, size=(record["width"], record["height"]))
-    numbers = {}
+    image.reviewed, numbers = record["reviewed"], {}
     for number, box in enumerate(record["boxes"]):
         if box["label"].strip() in ("", "unknown"):
             faults.left_out["boxes without a name, and their relations"] += 1
         else:
             numbers[number] = image.add_box(four_numbers(box["xyxy"]), plain_name(box["label"]))
             image.describe(numbers[number], box.get("attributes"))
-    image.triples = [
-        (numbers[r["subject"]], plain_name(r["predicate"]), numbers[r["object"]])
-        for r in record["relations"]
-        if r["subject"] in numbers and r["object"] in numbers
-    ]
+    for r in record["relations"]:
+        if r["subject"] in numbers and r["object"] in numbers:
+            if not r["stated"]:
+                image.guesses.add(len(image.triples))
+            predicate = plain_name(r["predicate"])
+            image.triples.append((numbers[r["subject"]], predicate, numbers[r["object"]]))
     return image
