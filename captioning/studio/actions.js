@@ -12,7 +12,7 @@ async function openPhoto(choose) {
   try {
     const place = await asked;
     if (own !== visit) return;
-    Object.assign(view, { place, sheet: null, failure: null, found: null, notice: null });
+    Object.assign(view, { place, sheet: null, failure: null, found: null, notice: null, showWeak: false });
     select();
     history.replaceState(null, "", `#${new URLSearchParams({ photo: place.photo })}`);
     document.title = `${place.photo} · Studio`;
@@ -37,7 +37,7 @@ function inTurn(job) {
 
 let listing = 0;
 async function listPhotos(start = 0) {
-  const own = ++listing, found = await ask("GET", "photos", { text: byId("filter").value, saved: byId("state").value, start });
+  const own = ++listing, found = await ask("GET", "photos", { text: byId("filter").value, reviewed: byId("state").value, start });
   if (own !== listing) return;
   patch(byId("thumbnails"), thumbnails(found));
   patch(byId("pages"), pager({ ...found, start }));
@@ -60,12 +60,14 @@ const pageActions = {
   close: () => document.querySelector("dialog[open]").close(),
   whole: () => (view.whole = !view.whole),
   retry: ({ photo }) => save(sheets.get(photo)),
-  dismiss: ({ photo }) => (photo ? (sheets.get(photo).mine = null) : (view.notice = null)),
+  discard({ photo }) {
+    sheets.delete(photo);
+    if (photo === view.place.photo) return openPhoto(() => photo);
+  },
+  dismiss: ({ photo }) => (photo ? (sheets.get(photo).held = []) : (view.notice = null)),
   restore({ photo }) {
-    const sheet = sheets.get(photo), { graph, nextBox, nextRelation } = sheet.mine;
-    Object.assign(sheet, { mine: null, nextBox: sheet.nextBox + nextBox, nextRelation: sheet.nextRelation + nextRelation });
     select();
-    edit(graph, null, sheet);
+    putBack(sheets.get(photo));
   },
 };
 
@@ -79,7 +81,7 @@ const graphActions = {
       focusOn("#editor input");
     } else select(shiftKey ? (was ? others : [...others, key]) : [key]);
   },
-  pickRelation: ({ relation }) => relationOf(+relation) && select([], +relation),
+  pickRelation: ({ relation }) => withKey(shownGraph().relations, +relation) && select([], +relation),
   clear() {
     select(view.mode === "relate" ? view.boxes : []);
     view.found = drag = null;
@@ -117,8 +119,12 @@ const graphActions = {
     else select(view.boxes.toReversed());
   },
   remove: deleteSelected,
+  showWeak() {
+    view.showWeak = !view.showWeak;
+    forgetGone();
+  },
   pare() {
-    const { graph } = view.sheet, weak = weakGuesses(graph);
+    const { graph } = view.sheet, weak = weakGuesses(view.sheet);
     edit({ relations: graph.relations.filter((relation) => !weak.includes(relation)) });
     select();
   },
@@ -140,7 +146,7 @@ const graphActions = {
     view.found = null;
   },
   async figure({ kind }) {
-    const { graph, photo } = view.sheet, drawn = drawnRelations(graph).map((own) => graph.relations.indexOf(own));
+    const { photo } = view.sheet, graph = shownGraph(), drawn = drawnRelations(graph).map((own) => graph.relations.indexOf(own));
     const href = URL.createObjectURL(await ask("POST", "figure", { photo, kind }, { ...scene(), drawn }));
     html("a", { href, download: `${photo.split("/").at(-1)}.${kind}` }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);

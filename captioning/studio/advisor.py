@@ -1,6 +1,7 @@
 """What the studio asks of the models: a first graph, captions, suggestions and the figure."""
 
 import io
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -16,14 +17,14 @@ from captioning.nn.layers.fast import Prepared
 from captioning.runs.location import Runs
 from captioning.runs.steering import Request
 from captioning.runs.trained import TrainedModel
-from captioning.studio.folders import Record
+from captioning.studio.records import weak_guesses
 from relgraph.drawing.figure import draw_graph, write_figure
 from relgraph.drawing.sheet import font_warnings
-from relgraph.drawing.summary import MAX_SHOWN, TOP, summarise
+from relgraph.drawing.summary import MAX_SHOWN
 from relgraph.errors import InputError
-from relgraph.graph import UNKNOWN
+from relgraph.graph import UNKNOWN, without_features
 from relgraph.io.export import graph_to_dict
-from relgraph.io.graph_files import graph_from_dict
+from relgraph.io.graph_records import Record, graph_from_dict
 from relgraph.io.photos import open_photo
 from relgraph.labelling.build import graph_from_photo, shared_extractor
 from relgraph.labelling.labellers import MotifsLabeller, StoredEdges
@@ -34,7 +35,6 @@ from relgraph.relations.model import RelationModel
 
 KEPT = 4  # photos whose inspection stays in memory
 MOST_STATED = 3  # boxes in a caption that no one has chosen; more strain its grammar
-SUREST = 0.999  # of a guess; 1 is for what the user has stated
 
 
 class Scene(NamedTuple):
@@ -94,8 +94,11 @@ class Advisor:
             self._reads_words = True
             words.embed_texts(OWL_VIT, ["a photo"])
 
-    def draft(self, photo: Path) -> Record:
-        """The boxes that the models find, and the relations that a picture would show."""
+    def draft(self, photo: Path) -> tuple[Record, Record]:
+        """The boxes that the models find, and the relations that a picture would show.
+
+        The second record is what the graph's file is to say about those models.
+        """
         if self._relation_model:  # which may have the detector look for names of its own
             graph = graph_from_photo(photo, model=self._relation_model)
         else:
@@ -103,15 +106,17 @@ class Advisor:
             graph = self.labeller(graph)
         surest = graph["box"].score.argsort(descending=True, stable=True)[:MAX_SHOWN]
         record = graph_to_dict(graph.subgraph({"box": surest.sort().values}))
-        for guess in (*record["boxes"], *record["relations"]):
-            guess["score"] = min(guess["score"], SUREST)
-        return pared(record)
+        weak = set(weak_guesses(record))
+        relations = [row for number, row in enumerate(record["relations"]) if number not in weak]
+        recipe = json.loads(without_features(graph).recipe)
+        head = {"terms": graph.terms.splitlines(), "recipe": recipe}
+        return record | {"relations": relations}, head
 
     def _described(self, scene: Scene) -> HeteroData:
         """The selected relation counts as stated, and comes before others between its boxes."""
         relations = list(scene.graph["relations"])
         if scene.relation is not None:
-            relations.insert(0, relations.pop(scene.relation) | {"score": 1})
+            relations.insert(0, relations.pop(scene.relation) | {"stated": True})
         more = {"relations": relations, "predicates": self.labeller.predicates}
         return self.inspection(scene.photo).described(graph_from_dict(scene.graph | more))
 
@@ -166,22 +171,10 @@ class Advisor:
         return file.getvalue()
 
 
-def pared(graph: Record) -> Record:
-    """A model's graph with only the guessed relations that a picture would show."""
-    guessed = [relation for relation in graph["relations"] if relation["score"] < 1]
-    shown = summarise(graph_from_dict(graph | {"relations": guessed}), TOP)
-    numbers, relations = shown.numbers, []
-    kept = {(numbers[t.subject], t.predicate, numbers[t.object]) for t in shown.triplets}
-    for own in graph["relations"]:
-        if own["score"] >= 1 or (own["subject"], own["predicate"], own["object"]) in kept:
-            relations.append(own)
-    return graph | {"relations": relations}
-
-
 def _stated(graph: Record) -> list[int]:
     """The boxes that the user has touched; of too many for a sentence, two large ones."""
-    boxes, pairs = graph["boxes"], [_ends(r) for r in graph["relations"] if r["score"] >= 1]
-    own = [number for number, box in enumerate(boxes) if box["score"] >= 1]
+    boxes, pairs = graph["boxes"], [_ends(r) for r in graph["relations"] if r["stated"]]
+    own = [number for number, box in enumerate(boxes) if box["stated"]]
     if len(stated := list(dict.fromkeys(chain(own, *pairs)))) <= MOST_STATED:
         return stated
     areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (box["xyxy"] for box in boxes)]

@@ -2,7 +2,7 @@
 
 /** The graph and the selection, by numbers, as the server takes them. */
 function scene() {
-  const { graph } = view.sheet, number = (items) => (key) => items.findIndex((item) => item.key === key);
+  const graph = shownGraph(), number = (items) => (key) => items.findIndex((item) => item.key === key);
   const relations = view.relation === null ? [] : [view.relation].map(number(graph.relations));
   return { graph: asFile(graph), boxes: view.boxes.map(number(graph.boxes)), relations, whole: view.whole };
 }
@@ -17,7 +17,7 @@ function asker(path, question, body = (asked) => asked) {
   async function refresh() {
     const { sheet } = view, now = sheet && !busy && question(), text = JSON.stringify(now);
     if (!now || (text === asked && last.sheet === sheet)) return;
-    const context = { sheet, graph: sheet.graph, selection: selectionKey() };
+    const context = { sheet, graph: shownGraph(), selection: selectionKey() };
     const request = ask("POST", path, { photo: sheet.photo }, body(now, current()));
     [asked, busy] = [text, true];
     last = { ...context, ...(await request.then((value) => ({ value }), ({ message }) => ({ error: message }))) };
@@ -28,7 +28,7 @@ function asker(path, question, body = (asked) => asked) {
 }
 
 const answers = {
-  caption: asker("caption", () => ({ ...scene(), keys: view.sheet.graph.relations.map(({ key }) => key) })),
+  caption: asker("caption", () => ({ ...scene(), keys: [shownGraph().boxes, shownGraph().relations].flat().map(({ key }) => key) })),
   // These wait for the caption, which shares the processor with them.
   suggestions: asker("suggestions", () => !answers.caption.current().stale && (view.boxes.length || view.relation !== null) && scene()),
   diagram: asker("diagram", diagramQuestion, ({ nodes, links }, last) => {
@@ -40,7 +40,7 @@ const answers = {
 };
 
 function diagramQuestion() {
-  const { graph } = view.sheet, names = boxNames(graph), number = (key) => graph.boxes.findIndex((box) => box.key === key);
+  const graph = shownGraph(), names = boxNames(graph), number = (key) => graph.boxes.findIndex((box) => box.key === key);
   const drawn = drawnRelations(graph);
   return {
     nodes: graph.boxes.map(({ key, attributes }) => [key, names.get(key), attributes.join(", ")]),

@@ -2,21 +2,24 @@
 
 import hashlib
 import itertools
-import os
+import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from relgraph.drawing.summary import MAX_SHOWN
+from captioning.studio.records import for_file, for_page
 from relgraph.errors import InputError
-from relgraph.files import expecting, read_json, real_path, write_json
-from relgraph.io.export import VERSION, graph_to_dict
-from relgraph.io.graph_files import checked_graph, output_path, with_edits
-from relgraph.io.outputs import is_output
+from relgraph.files import atomic, expecting, link_target, read_json, real_path
+from relgraph.io.export import VERSION
+from relgraph.io.fingerprint import fingerprint, require_match, same_photo
+from relgraph.io.graph_files import checked_graph, output_path
+from relgraph.io.graph_records import Record
+from relgraph.io.outputs import is_picture
 from relgraph.io.photos import size_on_disk, walk_photos
 
-Record = dict[str, Any]  # the content of a graph file
+Stamp = tuple[int, int, int]  # changes when a file does
 
 
 class Refused(InputError):
@@ -25,6 +28,15 @@ class Refused(InputError):
 
 class Outdated(InputError):
     """A graph file has changed since the version that an edit began with."""
+
+
+class _Start(NamedTuple):
+    """A file as it was before a series of edits."""
+
+    content: bytes
+    graph: Record
+    latest: str
+    """The version of the last of those edits."""
 
 
 class Folders:
@@ -39,13 +51,17 @@ class Folders:
         self._unlisted = (found for found in walk_photos(photos) if self._is_photo(*found))
         self._ids, self._places = list[str](), dict[str, tuple[int, Path]]()
         self._listing, self._saving = threading.Lock(), threading.Lock()
+        self._starts = dict[str, _Start]()
+        # Each takes a stamp only so that a file that has changed is read again.
+        self._fingerprint = cache(lambda path, _stamp: fingerprint(path))
+        self._require_match = cache(lambda _stamp, *given: require_match(*given))
+        self._state = cache(lambda photo, *_stamps: self._read_state(photo))
         if not next(self.ids(), None):
             raise InputError(f"{photos}: has only pictures of graphs, or names that are not UTF-8")
 
     def _is_photo(self, photo: str, path: Path) -> bool:
         """``relgraph graph`` may have drawn ``dog.jpg.png`` among the photos."""
-        drawn = photo.endswith(".png") and "." in path.stem and path.with_suffix(".json").exists()
-        return photo == photo.encode(errors="replace").decode() and not (drawn and is_output(path))
+        return photo == photo.encode(errors="replace").decode() and not is_picture(path)
 
     def ids(self, start: int = 0) -> Iterator[str]:
         for number in itertools.count(start):
@@ -64,9 +80,10 @@ class Folders:
 
     def neighbours(self, photo: str | None) -> dict[str, Any]:
         """A photo's number, and the ids before and after it. By default, the first photo's."""
-        number, _ = self._place(photo or self._ids[0])
+        number, path = self._place(photo or self._ids[0])
         return {
             "photo": self._ids[number],
+            "modified": str(_stamp(path)),
             "number": number,
             "previous": self._ids[number - 1] if number else None,
             "next": next(self.ids(number + 1), None),
@@ -79,37 +96,85 @@ class Folders:
         self._place(photo)
         return _inside(output_path(self.out, photo, "json"), self.out)
 
-    def is_saved(self, photo: str) -> bool:
-        return os.path.lexists(output_path(self.out, photo, "json"))
+    def fingerprint(self, photo: str) -> str:
+        return self._fingerprint(path := self.photo_file(photo), _stamp(path))
+
+    def version(self, photo: str) -> str:
+        """A digest of the photo's graph file; empty if it has none."""
+        return _version(self.graph_file(photo))
+
+    def state(self, photo: str) -> str:
+        """Draft, Edited, Reviewed or, if its file cannot be opened, Refused."""
+        if not (stamp := _stamp(output_path(self.out, photo, "json"))):
+            return "Draft"
+        return self._state(photo, stamp, _stamp(self._place(photo)[1]))
+
+    def _read_state(self, photo: str) -> str:
+        try:
+            with expecting(path := self.graph_file(photo), "a graph file"):
+                if (graph := read_json(path)).get("reviewed") is not False:  # few need a close look
+                    graph = self._opened(photo, graph)
+                stated = any(row.get("stated") for row in graph["boxes"] + graph["relations"])
+        except InputError:
+            return "Refused"
+        return "Reviewed" if graph["reviewed"] else "Edited" if stated else "Draft"
 
     def read(self, photo: str) -> tuple[Record | None, str]:
         """A photo's graph, if it has a file, and that file's version."""
         with self._saving:
             version = _version(path := self.graph_file(photo))
-            return as_edited(path, read_json(path)) if version else None, version
+            return self._opened(photo, read_json(path)) if version else None, version
 
-    def save(
-        self, photo: str, graph: Record | None, version: str, predicates: Sequence[str]
-    ) -> str:
+    def _opened(self, photo: str, content: Any) -> Record:
+        """The page's form of a file's content. The graph of another photo is refused."""
+        path, picture = self.graph_file(photo), self.photo_file(photo)
+        graph = for_page(path, content)
+        recorded, size = checked_graph(path, content).fingerprint, (graph["width"], graph["height"])
+        self._require_match(_stamp(picture), path, recorded, size, picture)
+        return graph
+
+    def save(self, photo: str, graph: Record | None, version: str, seen: str, head: Record) -> str:
         """Put ``graph`` in the file if that still has this ``version``, and return the new one.
 
-        No graph means no file, as after the first change is undone.
+        No graph means no file, as after the first change to a draft is undone. A file whose changes
+        are all undone gets its bytes back.
+
+        Args:
+            seen: The fingerprint of the photo that the page shows.
+            head: What a new file starts with.
         """
         with self._saving:
-            found = _version(path := self.graph_file(photo))
-            old, new = read_json(path) if found else None, None
+            path, current = self.graph_file(photo), self.fingerprint(photo)
+            if not same_photo(seen, current):
+                raise InputError(f"{self.photo_file(photo)}: has been replaced by another photo")
+            found = _version(path)
+            old = read_json(path) if found else None
+            before, after, new = self._opened(photo, old) if found else None, None, None
             if graph is not None:
                 with expecting(path, "a graph file"):
-                    start = old or _blank(photo, graph, predicates)
-                    new = with_edits(start, graph["boxes"], graph["relations"])
-            if found != version and new != old:
-                raise Outdated(f"{path}: has been changed by another tab or program")
+                    new = for_file(old or _blank(photo, graph, current) | head, graph)
+                if new["reviewed"] and not new.get("fingerprint"):  # a person has seen the pair
+                    new["fingerprint"] = current
+                after = self._opened(photo, new)
+            if found != version and after == before:  # as when an answer was lost
+                return found
+            _require_version(path, version)
             if new is None:
                 path.unlink(missing_ok=True)
-            else:
-                as_edited(path, new)
-                write_json(path, new)
-            return _version(path)
+                return ""
+
+            start = self._starts.get(photo)
+            if not start or start.latest != found:
+                start = _Start(path.read_bytes(), before, found) if before else None
+            text = json.dumps(new, indent=1, ensure_ascii=False) + "\n"
+            content = text.encode(errors="backslashreplace")
+            if start and start.graph == after:
+                content = start.content
+            with atomic(link_target(path), lambda: _require_version(path, version)) as temporary:
+                temporary.write_bytes(content)
+            if start:
+                self._starts[photo] = start._replace(latest=_digest(content))
+            return _digest(content)
 
 
 def _inside(path: Path, folder: Path) -> Path:
@@ -118,36 +183,28 @@ def _inside(path: Path, folder: Path) -> Path:
     return path
 
 
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def _version(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.exists() else ""
+    return _digest(path.read_bytes()) if path.exists() else ""
 
 
-def _blank(photo: str, graph: Record, predicates: Sequence[str]) -> Record:
-    """Without its ``predicates``, a graph that has no relations would count as unlabelled."""
+def _require_version(path: Path, version: str) -> None:
+    if _version(path) != version:
+        raise Outdated(f"{path}: has been changed by another tab or program")
+
+
+def _blank(photo: str, graph: Record, photo_fingerprint: str) -> Record:
     head = {"version": VERSION, "image_id": photo, "width": graph["width"]}
-    rest = {"boxes": [], "relations": [], "predicates": list(predicates)}
+    rest = {"reviewed": False, "boxes": [], "relations": [], "fingerprint": photo_fingerprint}
     return head | {"height": graph["height"]} | rest
-
-
-def as_edited(path: Path, content: Any) -> Record:
-    """The size, boxes and relations in their usual types, with any further keys of the user's."""
-    if isinstance(content, list):
-        raise InputError(f"{path}: holds a list; the studio edits files of one graph")
-    clean = graph_to_dict(checked_graph(path, content))
-    if (count := len(clean["boxes"])) > MAX_SHOWN:
-        raise InputError(f"{path}: has {count} boxes; the studio's limit is {MAX_SHOWN}")
-    boxes = zip(content["boxes"], clean["boxes"], strict=True)
-    return clean | {
-        "boxes": [
-            own
-            | box
-            | {"label": box["label"].strip() or "unknown", "xyxy": list(map(float, own["xyxy"]))}
-            for own, box in boxes
-        ],
-        "relations": [
-            own
-            | {end: int(float(own[end])) for end in ("subject", "object")}
-            | {"score": float(own.get("score", 1))}
-            for own in content["relations"]
-        ],
-    }

@@ -80,7 +80,7 @@ addEventListener("mousemove", ({ buttons }) => buttons || release());
 
 for (const id of ["filter", "state"]) byId(id).addEventListener("input", () => act("turn", { start: 0 }));
 addEventListener("beforeunload", (event) => {
-  if (isTyping() || [...sheets.values()].some(({ unsaved }) => unsaved)) event.preventDefault();
+  if (isTyping() || [...sheets.values()].some(isPending)) event.preventDefault();
 });
 
 let pointed = null; // the element under the pointer, or with the keyboard's focus
@@ -114,7 +114,7 @@ function patch(parent, children) {
     if (found < 0) return fresh;
     const [node] = spare.splice(found, 1);
     if (node instanceof Text) return node.data === fresh.data ? node : fresh;
-    if (node.defaultValue !== fresh.defaultValue) node.value = fresh.defaultValue;
+    if (node.defaultValue !== fresh.defaultValue && node.value === node.defaultValue) node.value = fresh.defaultValue;
     for (const { name } of [...node.attributes]) if (!fresh.hasAttribute(name)) node.removeAttribute(name);
     for (const { name, value } of fresh.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
     patch(node, [...fresh.childNodes]);
@@ -132,6 +132,7 @@ let patching = false;
 
 function render() {
   if (drag?.sheet !== view.sheet) drag = null;
+  remember();
   if (clicking) return;
   const focused = document.activeElement, panel = focused.closest("[tabindex]");
   patching = true;
@@ -148,4 +149,7 @@ function render() {
 for (const [kind, words] of Object.entries(data.words))
   document.body.append(html("datalist", { id: kind }, words.map((value) => html("option", { value }))));
 new ResizeObserver(() => requestAnimationFrame(render)).observe(stage);
+setInterval(poll, POLL);
+for (const type of ["focus", "visibilitychange"]) addEventListener(type, poll);
+recall();
 openPhoto(() => new URLSearchParams(location.hash.slice(1)).get("photo") ?? "");

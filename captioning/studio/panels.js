@@ -6,8 +6,8 @@ const MOST_DRAWN = 24; // relations
 const board = document.getElementById("board");
 const button = (act, text, attributes = {}) => html("button", { type: "button", "data-act": act, ...attributes }, text);
 const unless = (possible) => ({ "aria-disabled": !possible }); // a disabled button would lose the focus
-const surestFirst = (relations) => relations.toSorted((a, b) => b.score - a.score);
-const weakGuesses = ({ relations }) => surestFirst(relations.filter(({ score }) => score < 1)).slice(data.limits.guesses);
+const certainty = ({ stated, score = 1 }) => (stated ? Number.MAX_VALUE : score);
+const surestFirst = (relations) => relations.toSorted((a, b) => certainty(b) - certainty(a));
 
 function drawnRelations({ relations }) {
   const drawn = surestFirst(relations.filter(({ subject, object }) => subject !== object)).slice(0, MOST_DRAWN);
@@ -23,9 +23,16 @@ function relationMarks(key) {
   return { "data-act": "pickRelation", "data-relation": key, "data-selected": view.relation === key ? "" : null };
 }
 
+/** A draft has only the models' guesses, whether or not it has a file. */
+function saveState({ graph, version, trouble, held, unsaved, past }) {
+  if (trouble || held.length) return "Not saved";
+  if (unsaved) return "Saving";
+  const edited = past.length || graph.reviewed || [...graph.boxes, ...graph.relations].some(({ stated }) => stated);
+  return version && edited ? "Saved" : "Draft";
+}
+
 function bar() {
-  const { place, sheet, total } = view;
-  const state = !sheet ? "" : sheet.trouble ? "Not saved" : sheet.unsaved ? "Saving" : sheet.version ? "Saved" : "Draft";
+  const { place, sheet, total } = view, state = sheet ? saveState(sheet) : "";
   return [
     html("h1", {}, "Studio"),
     html("nav", { class: "tools" },
@@ -33,13 +40,27 @@ function bar() {
       button("browse", place.photo, { class: "current", title: "All photos (G)" }),
       button("next", "→", { "aria-label": "Next photo", title: "Next photo (N)", ...unless(place.next) }),
       html("small", { id: "position" }, (place.number + 1).toLocaleString("en"), total && ` of ${total.toLocaleString("en")}`)),
+    html("small", { id: "merged", role: "status" }, sheet?.merged && "Updated from another tab or program"),
     html("span", { id: "saved", role: "status", "data-state": state }, state),
+    html("span", { id: "review", "data-done": sheet?.graph.reviewed }, sheet && (sheet.graph.reviewed ? "Reviewed" : "To review")),
     html("span", { class: "tools" },
       button("undo", "Undo", { title: "Ctrl+Z", ...unless(sheet?.past.length) }),
       button("redo", "Redo", { title: "Ctrl+Y", ...unless(sheet?.future.length) }),
-      button("accept", "Accept", { title: "Save the whole graph as true (A)", ...unless(sheet) }),
+      button("accept", "Accept", { title: "Save all that is shown as true, and the photo as reviewed (A)", ...unless(sheet) }),
       button("help", "Help", { title: "?" })),
   ];
+}
+
+/** A held change in words: what it would put in and, if nothing, what it would take out. */
+function heldText({ from, to }) {
+  const onlyIn = (graph, other) => {
+    const names = boxNames(graph), known = contents(other);
+    return [
+      ...graph.boxes.filter((box) => !known.includes(box.key + content(box))).map(({ key, attributes }) => [...attributes, names.get(key)]),
+      ...graph.relations.filter((r) => !known.includes(content(r))).map((r) => [names.get(r.subject), r.predicate, names.get(r.object)]),
+    ].map((words) => words.join(" ")).join(", ");
+  };
+  return onlyIn(to, from) || `deleting ${onlyIn(from, to)}`;
 }
 
 function notices() {
@@ -47,10 +68,11 @@ function notices() {
   return [
     view.failure && notice(view.failure),
     view.notice && notice(view.notice, button("dismiss", "Dismiss")),
-    [...sheets.values()].map(({ photo, trouble, mine }) => [
-      trouble && notice(`${photo} is not saved: ${trouble}`, button("retry", "Try again", { "data-photo": photo })),
-      mine && notice(`${photo} was changed in another tab or program, so your last change was not saved. You now have that newer graph.`,
-        button("restore", "Put mine back", { "data-photo": photo }), button("dismiss", "Keep it", { "data-photo": photo })),
+    [...sheets.values()].map(({ photo, trouble, held }) => [
+      trouble && notice(`${photo} is not saved: ${trouble}`,
+        button("retry", "Try again", { "data-photo": photo }), button("discard", "Discard my changes", { "data-photo": photo })),
+      held.length && notice(`${photo} was changed in another tab or program. Your changes are merged in, except where they clash: ${held.map(heldText).join("; ")}.`,
+        button("restore", "Put mine back", { "data-photo": photo }), button("dismiss", "Keep theirs", { "data-photo": photo })),
     ]),
   ];
 }
@@ -180,8 +202,8 @@ function editor() {
 
 function lists() {
   if (!view.sheet) return [];
-  const { graph } = view.sheet, names = boxNames(graph), drawn = drawnRelations(graph), weak = weakGuesses(graph).length;
-  const guess = ({ score }) => score < 1 && html("small", { title: "How sure the model is" }, percent(score));
+  const graph = shownGraph(), names = boxNames(graph), drawn = drawnRelations(graph), weak = weakGuesses(view.sheet).length;
+  const guess = ({ stated, score }) => !stated && score !== undefined && html("small", { title: "How sure the model is" }, percent(score));
   const row = (relation) => {
     const { key, subject, predicate, object } = relation;
     const marks = { ...relationMarks(key), class: "row", "data-key": key, "aria-pressed": view.relation === key };
@@ -193,7 +215,9 @@ function lists() {
     html("div", { id: "objects", class: "chips" }, [...graph.boxes].sort((a, b) => a.key - b.key).map((box) =>
       button(null, names.get(box.key), { ...boxMarks(box.key), class: "pill", "aria-pressed": view.boxes.includes(box.key) }))),
     html("h2", {}, "Relations"),
-    weak && button("pare", `Delete the ${weak} weakest ${weak > 1 ? "guesses" : "guess"}`),
+    weak && html("div", { class: "tools" },
+      button("showWeak", `Show ${weak} weak ${weak > 1 ? "guesses" : "guess"}`, { "aria-pressed": view.showWeak }),
+      view.showWeak && button("pare", weak > 1 ? "Delete them" : "Delete it")),
     html("div", { id: "relations" }, drawn.length ? drawn.map(row) : html("small", {}, "None yet.")),
     others.length && [html("h2", {}, "Not drawn"), html("div", { id: "others" }, others.map(row))],
   ];
@@ -201,10 +225,10 @@ function lists() {
 
 function thumbnails({ photos }) {
   if (!photos.length) return html("small", {}, "No such photos.");
-  return photos.map(({ photo, saved }) => button("open", [
+  return photos.map(({ photo, state }) => button("open", [
     html("img", { src: address("photo", { photo, size: "small" }), alt: "", loading: "lazy" }),
     html("span", {}, photo),
-    saved && html("b", {}, "Saved"),
+    state !== "Draft" && html("b", { "data-state": state }, state),
   ], { "data-photo": photo, "data-key": photo, "aria-current": photo === view.place.photo }));
 }
 

@@ -13,8 +13,8 @@ const extent = () => [view.sheet.graph.width, view.sheet.graph.height];
 const asShares = (xyxy) => xyxy.map((value, side) => clamp(value / extent()[side % 2], 0, 1));
 
 function photoFrame() {
-  const { photo } = view.place, size = photoSizes.get(photo);
-  const image = html("img", { src: address("photo", { photo }), alt: photo, draggable: false });
+  const { photo, modified } = view.place, size = photoSizes.get(photo);
+  const image = html("img", { src: address("photo", { photo, modified }), alt: photo, draggable: false });
   const style = size ? `--aspect: ${size[0] / size[1]}` : "--aspect: 1; visibility: hidden";
   const frame = html("div", { class: "frame", style, "data-key": photo, "data-mode": view.mode }, image);
   if (!view.sheet || !size) return frame;

@@ -1,5 +1,6 @@
 """The studio's web application: who may ask, and what each address answers."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -18,21 +19,25 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from captioning.pages import as_jpeg, assemble
 from captioning.pages.diagram import Node, diagram
-from captioning.studio.advisor import Advisor, Scene, pared
-from captioning.studio.folders import Folders, Outdated, Refused, as_edited
+from captioning.studio.advisor import Advisor, Scene
+from captioning.studio.folders import Folders, Outdated, Refused
+from captioning.studio.records import for_page, weak_guesses
 from relgraph.cli.console import explained
-from relgraph.drawing.summary import MAX_SHOWN, TOP
+from relgraph.drawing.summary import MAX_SHOWN
 from relgraph.errors import InputError
-from relgraph.files import expecting
+from relgraph.files import expecting, real_path
 from relgraph.graph import MAX_ATTRIBUTES
-from relgraph.io.outputs import is_output
+from relgraph.io.fingerprint import checked_fingerprint
 from relgraph.regions.attributes import ATTRIBUTES
 from relgraph.regions.words import default_names
 from relgraph.text import printable
 
 T = TypeVar("T")
 
-SCRIPTS = ["sheet.js", "photo.js", "panels.js", "answers.js", "actions.js", "main.js"]
+SCRIPTS = [
+    f"{name}.js"
+    for name in ("sheet", "merge", "saving", "photo", "panels", "answers", "actions", "main")
+]
 MAX_BODY = 2**21  # bytes
 MAX_NAME = 100  # characters
 PAGE = 48  # photos in the list at a time
@@ -129,9 +134,11 @@ class _Answers:
     def page(self, _request: Request, _body: Any) -> Response:
         words = {"names": default_names().names, "attributes": ATTRIBUTES}
         limits = {"boxes": MAX_SHOWN, "attributes": MAX_ATTRIBUTES, "letters": MAX_NAME}
+        folders = ascii([real_path(self.folders.photos), real_path(self.folders.out)])
         data = {
+            "folders": hashlib.sha256(folders.encode()).hexdigest(),  # names the tab's storage
             "words": words | {"predicates": self.advisor.labeller.predicates},
-            "limits": limits | {"guesses": TOP},
+            "limits": limits,
             "steerable": self.advisor.steerable,
         }
         return HTMLResponse(assemble(Path(__file__).parent, SCRIPTS, data))
@@ -140,17 +147,16 @@ class _Answers:
         return self.folders.neighbours(request.query_params.get("photo"))
 
     def photos(self, request: Request, _body: Any) -> object:
-        """A page of the photos that have ``text`` in their id, and are ``saved`` or not."""
-        given, is_saved = request.query_params, self.folders.is_saved
+        """A page of the photos that have ``text`` in their id, and are ``reviewed`` or not."""
+        given, state = request.query_params, self.folders.state
         text = given.get("text", "").casefold()
         found = [photo for photo in self.folders.ids() if text in photo.casefold()]
-        if wanted := given.get("saved"):
-            found = [photo for photo in found if is_saved(photo) == (wanted == "yes")]
+        if wanted := given.get("reviewed"):
+            found = [photo for photo in found if (state(photo) == "Reviewed") == (wanted == "yes")]
         with expecting(REQUEST, "one for a page of photos"):
             start = int(given.get("start", 0))
-            rows = [
-                {"photo": own, "saved": is_saved(own)} for own in islice(found, start, start + PAGE)
-            ]
+            page = islice(found, start, start + PAGE)
+        rows = [{"photo": photo, "state": state(photo)} for photo in page]
         return {"total": len(found), "photos": rows, "page": PAGE}
 
     def photo(self, request: Request, _body: Any) -> Response:
@@ -159,23 +165,34 @@ class _Answers:
         return Response(picture, media_type="image/jpeg")
 
     def graph(self, request: Request, _body: Any) -> object:
-        """The photo's file or, with an empty version, the models' draft."""
-        photo = self.folders.photo_file(_photo(request))
-        graph, version = self.folders.read(_photo(request))
-        if graph and is_output(self.folders.graph_file(_photo(request))):  # no one has edited it
-            graph = pared(graph)
-        return {"graph": graph or self._ask(self.advisor.draft, photo), "version": version}
+        """The photo's file or, with an empty version, the models' draft; nothing if ``known``.
+
+        The page sends the ``origin`` back with each save.
+        """
+        photo = _photo(request)
+        if request.query_params.get("known") == self.folders.version(photo):
+            return {}
+        (graph, version), head = self.folders.read(photo), {}
+        if not graph:
+            graph, head = self._ask(self.advisor.draft, self.folders.photo_file(photo))
+        origin = {"fingerprint": self.folders.fingerprint(photo), "head": json.dumps(head)}
+        weak = weak_guesses(graph) if version else []
+        return {"graph": graph, "version": version, "weak": weak, "origin": origin}
 
     def save(self, request: Request, body: Any) -> object:
+        photo = _photo(request)
         with expecting(REQUEST, "a graph with its version"):
-            graph, version = body["graph"], body["version"]
-        predicates = self.advisor.labeller.predicates
-        return {"version": self.folders.save(_photo(request), graph, version, predicates)}
+            graph, version, origin = body["graph"], body["version"], body.get("origin", {})
+            seen = checked_fingerprint(origin.get("fingerprint")) or self.folders.fingerprint(photo)
+            # Without its predicates, a graph that has no relations would count as unlabelled.
+            head = {"predicates": list(self.advisor.labeller.predicates)}
+            head |= json.loads(origin.get("head", "{}"))
+        return {"version": self.folders.save(photo, graph, version, seen, head)}
 
     def _scene(self, request: Request, body: Any) -> Scene:
         photo = self.folders.photo_file(_photo(request))
         with expecting(REQUEST, "a graph with a selection"):
-            graph = as_edited(REQUEST, body["graph"] | {"image_id": _photo(request)})
+            graph = for_page(REQUEST, body["graph"] | {"image_id": _photo(request)})
             boxes = _among(body.get("boxes", []), graph["boxes"])
             relations = _among(body.get("relations", []), graph["relations"])
             return Scene(photo, graph, boxes, next(iter(relations), None), bool(body.get("whole")))

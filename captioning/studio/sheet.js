@@ -2,8 +2,8 @@
 // changed in place. Their boxes and relations have keys, which last while their numbers change.
 
 const UNNAMED = "unknown"; // as graph files call a box without a name
+const STOPPED = `the studio does not answer. If it has stopped, start it with --port ${location.port || 80}, and open its new address in this tab.`;
 const token = new URLSearchParams(location.search).get("token");
-const sheets = new Map(); // by photo
 const view = {
   place: null, // the photo's id, number and neighbours
   total: null,
@@ -13,6 +13,7 @@ const view = {
   relation: null,
   mode: null, // "draw", or "relate" while the object is being chosen
   whole: false,
+  showWeak: false,
   found: null,
   notice: null,
 };
@@ -25,46 +26,42 @@ const tidy = (text) => text.trim().replace(/\s+/g, " ");
 
 async function ask(method, path, query, body) {
   const response = await fetch(address(path, query), { method, body: body && JSON.stringify(body) })
-    .catch(() => Promise.reject(new Error("the studio does not answer; has it been stopped?")));
+    .catch(() => Promise.reject(new Error(STOPPED)));
   if (response.ok) return path === "figure" ? response.blob() : response.json();
   const { error } = await response.json().catch(() => ({ error: "the studio failed; its terminal says why" }));
   throw Object.assign(new Error(error), { status: response.status });
 }
 
-/** Fetch a photo's graph. If its file is as this tab left it, the history goes on. */
-async function loadSheet(photo) {
-  const known = sheets.get(photo);
-  if (known?.unsaved) return known;
-  const { graph, version } = await ask("GET", "graph", { photo });
-  if (known?.version === version) return known;
-  const leftToRight = [...graph.boxes].sort((a, b) => middle(a) - middle(b)); // as figures colour them
-  const keys = graph.boxes.map((box) => leftToRight.indexOf(box));
-  const boxes = graph.boxes.map(({ label, score, xyxy, ...rest }, number) => {
-    const words = Array.isArray(rest.attributes) && rest.attributes.every((word) => typeof word === "string");
-    const attributes = words ? rest.attributes.filter(tidy) : [];
-    if (words) delete rest.attributes; // anything else there is the user's own, and stays
-    return { key: keys[number], label, score, xyxy, attributes, rest };
-  });
-  const relations = graph.relations.map(({ subject, predicate, object, score, ...rest }, key) =>
-    ({ key, subject: keys[subject], predicate, object: keys[object], score, rest }));
-  const sheet = {
-    photo, version, past: [], future: [], nextBox: boxes.length, nextRelation: relations.length,
-    graph: { width: graph.width, height: graph.height, boxes, relations },
+/** A relation's key is its number. Boxes get theirs from left to right, as figures colour them. */
+function fromFile({ width, height, reviewed, boxes, relations }) {
+  const leftToRight = boxes.toSorted((a, b) => middle(a) - middle(b));
+  const keys = boxes.map((box) => leftToRight.indexOf(box));
+  return {
+    width, height, reviewed,
+    boxes: boxes.map((box, number) => ({ attributes: [], ...box, key: keys[number] })),
+    relations: relations.map((relation, key) => ({ ...relation, key, subject: keys[relation.subject], object: keys[relation.object] })),
   };
-  if (!version) sheet.draft = sheet.graph;
-  sheets.set(photo, sheet);
-  return sheet;
 }
 
-function asFile({ width, height, boxes, relations }) {
+/** What the user has added has no score. `user_keys` is a text that only the server reads. */
+function asFile({ width, height, reviewed, boxes, relations }) {
   const number = (key) => boxes.findIndex((box) => box.key === key);
   return {
-    width, height,
-    boxes: boxes.map(({ label, score, xyxy, attributes, rest }) =>
-      ({ label, score, xyxy, ...rest, ...(attributes.length && { attributes }) })),
-    relations: relations.map(({ subject, predicate, object, score, rest }) =>
-      ({ subject: number(subject), predicate, object: number(object), score, ...rest })),
+    width, height, reviewed,
+    boxes: boxes.map(({ label, score, stated, xyxy, attributes, user_keys }) =>
+      ({ label, score, stated, xyxy, ...(attributes.length && { attributes }), user_keys })),
+    relations: relations.map(({ subject, predicate, object, score, stated, user_keys }) =>
+      ({ subject: number(subject), predicate, object: number(object), score, stated, user_keys })),
   };
+}
+
+/** The guesses that a picture would leave out. They stay in the file, but are shown only on request. */
+const weakGuesses = ({ graph, weak }) => graph.relations.filter(({ key, stated }) => !stated && weak.includes(key));
+
+/** The part of the graph that the user sees. */
+function shownGraph() {
+  const { graph } = view.sheet, hidden = view.showWeak ? [] : weakGuesses(view.sheet);
+  return { ...graph, relations: graph.relations.filter((relation) => !hidden.includes(relation)) };
 }
 
 /** Each box's name by its key. Boxes of one name are numbered from left to right. */
@@ -76,43 +73,12 @@ function boxNames({ boxes }) {
   }));
 }
 
-/** One save at a time, each on top of the last one's version. Back at the draft, the file goes. */
-async function save(sheet) {
-  sheet.unsaved = true;
-  if (sheet.saving) return;
-  Object.assign(sheet, { saving: true, trouble: null });
-  try {
-    while (sheet.unsaved) {
-      const { graph, photo, version } = sheet;
-      const body = { graph: graph === sheet.draft ? null : asFile(graph), version };
-      sheet.version = (await ask("PUT", "graph", { photo }, body)).version;
-      sheet.unsaved = sheet.graph !== graph;
-    }
-  } catch (error) {
-    sheet.trouble = error.message;
-    if (error.status === 409) await giveWay(sheet);
-  }
-  sheet.saving = false;
-  render();
-}
-
-/** Show the file as another tab has left it, and keep this tab's graph in case the user wants it. */
-async function giveWay(sheet) {
-  sheets.delete(sheet.photo);
-  try {
-    const theirs = Object.assign(await loadSheet(sheet.photo), { mine: sheet });
-    if (view.sheet === sheet) Object.assign(view, { sheet: theirs, boxes: [], relation: null, mode: null });
-  } catch {
-    sheets.set(sheet.photo, sheet); // it stays unsaved, with its trouble
-  }
-}
-
 /** Change the graph, and save it. Changes in a row that have one `series` are undone together. */
 function edit(change, series = null, sheet = view.sheet) {
   const graph = { ...sheet.graph, ...change };
-  if (sheet.graph !== sheet.draft && JSON.stringify(graph) === JSON.stringify(sheet.graph)) return;
+  if (sameFile(graph, sheet.graph)) return;
   if (!series || series !== sheet.series) sheet.past.push(sheet.graph);
-  Object.assign(sheet, { graph, series, future: [] });
+  Object.assign(sheet, { graph, series, future: [], merged: false });
   save(sheet);
 }
 
@@ -121,20 +87,26 @@ function travel(from, to) {
   if (!sheet[from].length) return;
   sheet[to].push(sheet.graph);
   Object.assign(sheet, { graph: sheet[from].pop(), series: null });
-  view.boxes = view.boxes.filter(boxOf);
-  if (!relationOf(view.relation)) view.relation = null;
   view.mode = null;
+  forgetGone();
   save(sheet);
+}
+
+/** Unselect what is no longer shown. */
+function forgetGone() {
+  view.boxes = view.boxes.filter(boxOf);
+  if (!withKey(shownGraph().relations, view.relation)) view.relation = null;
+  if (view.mode === "relate" && !view.boxes.length) view.mode = null;
 }
 
 function select(boxes = [], relation = null) {
   Object.assign(view, { boxes, relation, mode: null });
 }
 
-// Whatever the user has touched scores 1: it is stated, and no longer a guess.
+// Whatever the user has touched is stated. It keeps the score that the model gave it.
 
 function changeBox(key, change, series) {
-  const boxes = view.sheet.graph.boxes.map((box) => (box.key === key ? { ...box, ...change, score: 1 } : box));
+  const boxes = view.sheet.graph.boxes.map((box) => (box.key === key ? { ...box, ...change, stated: true } : box));
   edit({ boxes }, series);
 }
 
@@ -144,7 +116,7 @@ function addBox(label, xyxy) {
     view.notice = `A graph can have ${data.limits.boxes} boxes here.`;
     return;
   }
-  const box = { key: sheet.nextBox++, label, score: 1, xyxy: rounded(xyxy), attributes: [] };
+  const box = { key: sheet.nextKey++, label, stated: true, xyxy: rounded(xyxy), attributes: [] };
   edit({ boxes: [...sheet.graph.boxes, box] });
   select([box.key]);
 }
@@ -158,7 +130,7 @@ function rounded(xyxy) {
 /** Add a relation or, if it has a key, change it. It takes the place of any that says the same. */
 function putRelation(given) {
   const { sheet } = view;
-  const relation = { ...given, key: given.key ?? sheet.nextRelation++, score: 1 };
+  const relation = { ...given, key: given.key ?? sheet.nextKey++, stated: true };
   const differs = (other) => ["subject", "predicate", "object"].some((part) => other[part] !== relation[part]);
   const relations = sheet.graph.relations.map((own) => (own.key === relation.key ? relation : own)).filter(
     (own) => own === relation || differs(own));
@@ -176,7 +148,10 @@ function deleteSelected() {
   select();
 }
 
+/** State all that is shown. It is saved even if nothing changes, in case the file has. */
 function accept() {
-  const { boxes, relations } = view.sheet.graph, stated = (item) => ({ ...item, score: 1 });
-  edit({ boxes: boxes.map(stated), relations: relations.map(stated) });
+  const { boxes, relations } = view.sheet.graph, shown = shownGraph().relations;
+  const stated = (item) => ({ ...item, stated: true });
+  edit({ reviewed: true, boxes: boxes.map(stated), relations: relations.map((relation) => (shown.includes(relation) ? stated(relation) : relation)) });
+  if (!view.sheet.unsaved) save(view.sheet);
 }

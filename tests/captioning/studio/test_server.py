@@ -25,10 +25,10 @@ GRAPH = {
     "width": 40,
     "height": 30,
     "boxes": [
-        {"label": "red", "score": 1, "xyxy": [2, 2, 20, 28]},
+        {"label": "red", "stated": True, "xyxy": [2, 2, 20, 28]},
         {"label": "horse", "score": 0.5, "xyxy": [15, 10, 38, 29], "attributes": ["tame"]},
     ],
-    "relations": [{"subject": 0, "predicate": "grooming", "object": 1, "score": 1}],
+    "relations": [{"subject": 0, "predicate": "grooming", "object": 1, "stated": True}],
 }
 ROUTES = [("GET", path) for path in ("/", "/place", "/photos", "/photo", "/graph", "/nothing")]
 ROUTES += [("PUT", "/graph")]
@@ -151,7 +151,7 @@ def test_of_saves_from_one_version_only_one_wins(serve, out):
     with ThreadPoolExecutor(6) as pool:
         answers = dict(zip("abcdef", pool.map(save, "abcdef"), strict=True))
     [winner] = [label for label, answer in answers.items() if "version" in answer]
-    assert relgraph.load_graph(out / "00.png.json").names.classes[0] == winner
+    assert json.loads((out / "00.png.json").read_text())["boxes"][0]["label"] == winner
     assert save(winner) == answers[winner]  # as when an answer was lost, and the page asks again
     file = out / "00.png.json"
     file.write_text(file.read_text().replace("grooming", "feeding"))
@@ -161,21 +161,47 @@ def test_of_saves_from_one_version_only_one_wins(serve, out):
     assert "feeding" in file.read_text()
 
 
-def test_weak_guesses_are_left_out_only_of_a_file_that_no_one_has_edited(serve, random_graph, out):
+def test_a_file_comes_whole_and_names_its_weak_guesses(serve, random_graph, out):
     graph = random_graph(6, 30)
-    graph[relgraph.EDGE].score[:7] = 1
-    relgraph.save_graph(graph, file := out / "00.png.json")
+    graph[relgraph.EDGE].stated[:2] = True
+    relgraph.save_graph(graph, out / "00.png.json")
     ask = serve()
-    scores = [r["score"] for r in ask("GET", "/graph", photo="00.png")["graph"]["relations"]]
-    assert scores.count(1) == 7 < len(scores) <= 7 + 6
-    file.write_text(file.read_text().replace("horse", "pony"))
-    assert len(ask("GET", "/graph", photo="00.png")["graph"]["relations"]) == 30
+    opened = ask("GET", "/graph", photo="00.png")
+    relations = opened["graph"]["relations"]
+    guesses = [number for number, relation in enumerate(relations) if not relation["stated"]]
+    assert (len(relations), len(guesses)) == (30, 28)
+    assert set(opened["weak"]) < set(guesses) and len(opened["weak"]) >= 28 - 6
+    assert ask("GET", "/graph", photo="00.png", known=opened["version"]) == {}
+    opened["graph"]["reviewed"] = True
+    ask("PUT", "/graph", opened, photo="00.png")
+    assert ask("GET", "/graph", photo="00.png", known=opened["version"])["weak"] == guesses
+
+
+def test_a_draft_is_not_saved_for_a_photo_that_has_replaced_its_own(serve, photos, out):
+    ask = serve()
+    opened = ask("GET", "/graph", photo="00.png")
+    shutil.copy(photos / "01.png", photos / "00.png")
+    assert (
+        "replaced by another" in ask("PUT", "/graph", opened, photo="00.png", status=400)["error"]
+    )
+    assert not list(out.iterdir())
+
+
+def test_a_save_keeps_a_link_and_permissions(serve, out):
+    out.mkdir()
+    (file := out / "kept.json").write_text(json.dumps(GRAPH | {"image_id": "00.png"}))
+    file.chmod(0o600)
+    (out / "00.png.json").symlink_to(file)
+    ask = serve()
+    opened = ask("GET", "/graph", photo="00.png")
+    ask("PUT", "/graph", opened | {"graph": renamed("blue")}, photo="00.png")
+    assert "blue" in file.read_text() and file.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_file_that_was_there_keeps_all_that_is_not_edited(serve, random_graph, out):
     relgraph.save_graph(before := random_graph(5, 12), file := out / "00.png.json")
     content = json.loads(file.read_text()) | {"checked by": "me"}
-    del content["features"]["xyxy"], content["digest"]  # as the first release wrote it
+    del content["features"]["xyxy"]  # as the first release wrote it
     content["boxes"][1] |= {"note": "mine", "attributes": "wet"}
     file.write_text(json.dumps(content))
     ask = serve()
@@ -187,7 +213,7 @@ def test_a_file_that_was_there_keeps_all_that_is_not_edited(serve, random_graph,
     assert (saved["checked by"], saved["recipe"]) == ("me", content["recipe"])
     assert (saved["boxes"][0]["note"], saved["boxes"][0]["attributes"]) == ("mine", ["wet"])
     assert relgraph.load_graph(file)["box"].x.equal(before["box"].x[1:])
-    with pytest.raises(InputError, match="has been edited"):
+    with pytest.raises(InputError, match="--overwrite"):
         require_free([file])
 
 
@@ -246,24 +272,20 @@ def test_a_folder_is_read_only_as_far_as_is_needed(serve, photos, monkeypatch):
     monkeypatch.setattr(folders, "walk_photos", lambda p: (listed.append(f) or f for f in walk(p)))
     monkeypatch.setattr(routes, "PAGE", 4)
     ask = serve()
-    assert ask("GET", "/place") == {
-        "photo": "00.png",
-        "number": 0,
-        "previous": None,
-        "next": "01.png",
-    }
+    first = {"photo": "00.png", "number": 0, "previous": None, "next": "01.png"}
+    assert ask("GET", "/place").items() >= first.items()
     ask("GET", "/graph", photo="00.png")
     assert len(listed) == 2
     assert ask("GET", "/place", photo="09.png")["next"] is None
-    ask("PUT", "/graph", {"graph": GRAPH, "version": ""}, photo="05.png")
+    ask("PUT", "/graph", {"graph": GRAPH | {"reviewed": True}, "version": ""}, photo="05.png")
 
     def page(**query):
         found = ask("GET", "/photos", **query)
-        return found["total"], [(row["photo"][1], row["saved"]) for row in found["photos"]]
+        return found["total"], [(row["photo"][1], row["state"]) for row in found["photos"]]
 
-    assert page(start=8) == (10, [("8", False), ("9", False)])
-    assert page(saved="yes") == page(text="5.PNG") == (1, [("5", True)])
-    assert page(saved="no", start=8) == (9, [("9", False)])
+    assert page(start=8) == (10, [("8", "Draft"), ("9", "Draft")])
+    assert page(reviewed="yes") == page(text="5.PNG") == (1, [("5", "Reviewed")])
+    assert page(reviewed="no", start=8) == (9, [("9", "Draft")])
 
 
 def test_a_relation_model_of_ones_own_drafts_and_suggests(serve, relation_run, monkeypatch):

@@ -1,7 +1,9 @@
 """The studio in Chromium, with the starter models, on the demo photo."""
 
+import copy
 import json
 import queue
+import random
 import re
 import shutil
 import webbrowser
@@ -15,6 +17,8 @@ from playwright.sync_api import expect
 
 from captioning import open_studio
 from captioning.cli.photos import DEMO_PHOTO
+from relgraph.io.fingerprint import fingerprint
+from relgraph.io.outputs import is_output
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 expect.set_options(timeout=60_000)
@@ -53,8 +57,8 @@ def studio(root):
 @pytest.fixture
 def open_tab(browser, studio, root):
     """``a.jpg`` has ``GRAPH``. No tab may run a user's text, ask elsewhere, or raise an error."""
-    for file in (root / "out").iterdir():
-        file.unlink()
+    shutil.rmtree(root / "out")
+    (root / "out").mkdir()
     (root / "out" / "a.jpg.json").write_text(json.dumps(GRAPH | {"image_id": "a.jpg"}))
     context = browser.new_context(viewport={"width": 1400, "height": 900})
     problems, home = [], studio.url.partition("?")[0]
@@ -84,6 +88,17 @@ def saved(root):
         return json.loads((root / "out" / f"{photo}.json").read_text())
 
     return read
+
+
+def stop_polling(page):
+    """The tab learns of another's change only when it saves, as if both had been quick."""
+    page.route("**/graph?*known=*", lambda route: route.abort())
+    return page
+
+
+def rename(page, old, new):
+    node(page, old).click()
+    enter(page, "Name", new)
 
 
 def settled(page):
@@ -191,7 +206,7 @@ def test_boxes_are_renamed_moved_drawn_and_deleted_with_the_mouse(page, saved):
     assert "brass telescope" in caption(page)
     node(page, "telescope").click()
     page.locator(".names .chip", has_text=re.compile("^camera$")).click()
-    assert saved(page)["boxes"][1] == {"label": "camera", "score": 1, "xyxy": CAMERA}
+    assert saved(page)["boxes"][1] == GRAPH["boxes"][1] | {"stated": True}
 
     drag(page, (280, 160), (300, 20))  # as far as the top
     assert saved(page)["boxes"][1]["xyxy"] == pytest.approx([250, 0, 350, 65], abs=1)
@@ -228,7 +243,7 @@ def test_relations_and_attributes_are_edited_with_the_mouse(page, saved):
         "subject": 2,
         "predicate": "carrying",
         "object": 1,
-        "score": 1,
+        "stated": True,
     }
     assert re.search("tripod.* carrying .*camera", caption(page))
 
@@ -285,7 +300,7 @@ def test_the_keyboard_alone_corrects_a_graph(page, saved):
         keys.press(key)
     assert saved(page)["boxes"][1]["xyxy"] == pytest.approx([240.2, 130, 340.2, 200.1], abs=0.1)
     keys.press("Control+z")  # all three steps
-    assert saved(page)["boxes"][1] == {"label": "kite", "score": 1, "xyxy": CAMERA}
+    assert saved(page)["boxes"][1] == GRAPH["boxes"][1] | {"label": "kite", "stated": True}
     tab_to(page, "New attribute")
     keys.type("red\n")
     keys.press("Escape")
@@ -309,7 +324,7 @@ def test_the_keyboard_alone_corrects_a_graph(page, saved):
     keys.press("n")
     expect(page.locator(".current")).to_have_text("b.jpg")
     settled(page).keyboard.press("a")
-    assert {box["score"] for box in saved(page, "b.jpg")["boxes"]} == {1}
+    assert all(box["stated"] for box in saved(page, "b.jpg")["boxes"])
     keys.press("p")
     expect(page.locator("#objects")).to_contain_text("bird")
     keys.press("Control+z")  # each photo keeps its history
@@ -323,9 +338,7 @@ def test_a_folder_is_gone_through_and_names_stay_text(page, saved, root):
     assert page.inner_text("#saved") == "Draft" and not (root / "out" / "b.jpg.json").exists()
 
     press(page, "b.jpg")
-    expect(page.locator("#thumbnails button")).to_have_text(
-        ["a.jpgSaved", "b.jpg", ODD_PHOTO, "d.jpg"]
-    )
+    expect(page.locator("#thumbnails button")).to_have_text(["a.jpg", "b.jpg", ODD_PHOTO, "d.jpg"])
     page.get_by_label("Part of a name").fill("& #<")
     expect(page.locator("#thumbnails button")).to_have_count(1)
     page.locator("#thumbnails button").click()
@@ -349,19 +362,222 @@ def test_a_folder_is_gone_through_and_names_stay_text(page, saved, root):
     page.wait_for_function("() => document.documentElement.scrollWidth === 390")
 
 
-def test_two_tabs_cannot_silently_undo_each_other(open_tab, saved):
-    first, second = open_tab(), open_tab()
-    for page, name in ((first, "telescope"), (second, "kite")):
-        node(page, "camera").click()
-        enter(page, "Name", name)
-        assert labels(saved(page))[1] == "telescope"
-    expect(second.locator("#notices")).to_contain_text("changed in another tab")
-    assert node(second, "telescope").count() == 1
-    press(second, "Put mine back")
-    assert labels(saved(second))[1] == "kite"
+def test_two_tabs_edits_are_merged_and_both_show_the_file(open_tab, saved):
+    first, second = open_tab(), stop_polling(open_tab())
+    node(first, "man").click()
+    press(first, "Delete")  # which renumbers the other boxes
+    rename(first, "camera", "telescope")
+    saved(first)
+    node(second, "camera").click()
+    node(second, "tripod").click(modifiers=["Shift"])
+    enter(second, "Predicate", "on")
+    assert triplets(saved(second)) == ["telescope on tripod"]
+    for page in (first, second):
+        expect(page.locator(".row")).to_have_text(["telescope on tripod"])
+        expect(page.locator("#merged")).to_contain_text("another tab")
+        expect(page.locator("#notices")).to_be_empty()
+    press(first, "Undo")  # only its own change
+    assert triplets(saved(first)) == ["camera on tripod"]
     press(first, "Undo")
-    expect(first.locator("#notices")).to_contain_text("changed in another tab")
-    assert labels(saved(first))[1] == "kite"
+    assert sorted(triplets(saved(first))) == ["camera on tripod", "man holding camera"]
+
+
+def test_a_clash_is_held_over_a_reload_and_put_back_on_top_of_the_others_edits(open_tab, saved):
+    first, second = open_tab(), stop_polling(open_tab())
+    rename(first, "camera", "telescope")
+    rename(first, "tripod", "stand")
+    saved(first)
+    rename(second, "camera", "kite")
+    expect(second.locator("#notices")).to_contain_text("where they clash: kite")
+    expect(second.locator("#saved")).to_have_text("Not saved")
+    second.reload()
+    rename(first, "man", "boy")
+    assert labels(saved(first)) == ["boy", "telescope", "stand"]
+    expect(second.locator("#notices")).to_contain_text("where they clash: kite")
+    press(second, "Put mine back")
+    assert labels(saved(second)) == ["boy", "kite", "stand"]
+    for page in (first, second):
+        expect(page.locator("#objects button")).to_have_text(["boy", "kite", "stand"])
+
+
+def test_a_deletion_does_not_take_the_other_tabs_new_work_along(open_tab, saved):
+    first, second = open_tab(), stop_polling(open_tab())
+    node(first, "camera").click()
+    enter(first, "New attribute", "old")
+    saved(first)
+    node(second, "camera").click()
+    press(second, "Delete")
+    expect(second.locator("#notices")).to_contain_text("deleting old camera, man holding camera")
+    press(second, "Keep theirs")
+    assert triplets(saved(second)) == ["man holding camera"]
+    assert saved(second)["boxes"][1]["attributes"] == ["old"]
+
+
+def test_merging_gives_what_making_both_edits_in_turn_gives(page):
+    """Each side edits other parts. The file, which has no keys, comes with its rows shuffled."""
+    rng, cases = random.Random(0), []
+
+    def edited(graph, edits):
+        graph = copy.deepcopy(graph)
+        for kind, key, part, value in edits:
+            rows = {row["key"]: row for row in graph[kind]}
+            if part == "add":
+                graph[kind].append(value | {"key": key, "stated": True})
+            elif part == "delete":
+                graph[kind].remove(rows[key])
+            else:
+                rows[key] |= {part: value, "stated": True}
+        left = {box["key"] for box in graph["boxes"]}
+        graph["relations"] = [r for r in graph["relations"] if {r["subject"], r["object"]} <= left]
+        return graph
+
+    def box(key):
+        place = [100 * key, 0, 100 * key + 80, 80]
+        return {"label": rng.choice("ab"), "score": rng.random(), "xyxy": place, "attributes": []}
+
+    def link(subject, predicate, target):
+        return {"subject": subject, "predicate": predicate, "object": target}
+
+    for _ in range(200):
+        boxes = [box(key) | {"key": key, "stated": False} for key in range(5)]
+        links = [link(key, "on", key + 1) | {"key": key, "stated": False} for key in range(4)]
+        base = {"width": 999, "height": 99, "reviewed": False, "boxes": boxes, "relations": links}
+        edits = [("boxes", key, "label", "new") for key in range(4)]
+        edits += [("boxes", key, "attributes", ["red"]) for key in range(4)]
+        edits += [("boxes", key, "xyxy", [100 * key, 5, 100 * key + 80, 85]) for key in range(4)]
+        edits += [("relations", 0, "predicate", "by"), ("relations", 1, "delete", None)]
+        edits += [("relations", 9, "add", link(3, "under", 0)), ("boxes", 8, "add", box(8))]
+        edits = rng.sample([*edits, ("boxes", 4, "delete", None)], 8)
+        theirs = edited(base, edits[:4])
+        rng.shuffle(theirs["boxes"]), rng.shuffle(theirs["relations"])
+        cases.append([base, theirs, edited(base, edits[4:]), edited(base, edits)])
+    results = page.evaluate(
+        """(cases) => cases.map(([base, file, mine, expected]) => {
+          let key = 100;
+          const theirs = rekeyed(fromFile(asFile(file)), base, () => key++);
+          return [merge(base, theirs, mine), merge(base, mine, theirs), expected].map(asFile);
+        })""",
+        cases,
+    )
+
+    def unordered(graph):
+        rows = [json.dumps(box, sort_keys=True) for box in graph["boxes"]]
+        return sorted(rows), sorted(
+            (rows[r["subject"]], r["predicate"], rows[r["object"]], r["stated"])
+            for r in graph["relations"]
+        )
+
+    for one_way, other_way, expected in results:
+        assert unordered(one_way) == unordered(other_way) == unordered(expected)
+
+
+def test_accept_always_writes_and_states_only_what_this_tab_showed(page, saved, root):
+    file, _ = root / "out" / "a.jpg.json", stop_polling(page)
+    file.write_text(file.read_text().replace("tripod", "ladder"))  # as by another model
+    press(page, "Accept")
+    stated = {box["label"]: box["stated"] for box in saved(page)["boxes"]}
+    assert stated == {"man": True, "camera": True, "ladder": False}
+    expect(page.locator("#review")).to_have_text("To review")
+    press(page, "Accept")
+    accepted = saved(page)
+    assert accepted["reviewed"] and accepted["fingerprint"] == fingerprint(DEMO_PHOTO)
+    assert [(box["stated"], box["score"]) for box in accepted["boxes"]] == [
+        (True, box["score"]) for box in GRAPH["boxes"]
+    ]
+    file.unlink()
+    press(page, "Accept")
+    assert saved(page)["reviewed"] and saved(page)["boxes"] == accepted["boxes"]
+
+
+def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_tab, saved, root):
+    (file := root / "out" / "a.jpg.json").unlink()
+    cli("relgraph", "graph", root / "photos" / "a.jpg", "--out", root / "out", "--format", "json")
+    before = file.read_bytes()
+    total, page = len(json.loads(before)["relations"]), open_tab()
+    shown = page.locator(".row").count()
+    assert 0 < shown <= 6 < total
+    assert (page.inner_text("#saved"), page.inner_text("#review")) == ("Draft", "To review")
+    page.locator("#objects button").first.click()
+    enter(page, "Name", "photographer")
+    assert len(saved(page)["relations"]) == total
+    press(page, "Undo")
+    expect(page.locator("#saved")).to_have_text("Draft")
+    assert file.read_bytes() == before and is_output(file)
+
+    predicates = sorted(text.strip() for text in page.locator(".row em").all_inner_texts())
+    press(page, "Accept")
+    relations = saved(page)["relations"]
+    assert sorted(r["predicate"] for r in relations if r["stated"]) == predicates
+    assert len(relations) == total
+    page.reload()
+    assert settled(page).locator(".row").count() == shown
+    press(page, f"Show {total - shown} weak guesses")
+    expect(page.locator(".row")).to_have_count(total)
+
+
+def test_the_list_shows_what_is_left_to_review(page, saved):
+    rename(page, "camera", "kite")
+    assert not saved(page)["reviewed"]
+    press(page, "Next photo")
+    expect(page.locator(".current")).to_have_text("b.jpg")
+    press(settled(page), "Accept")
+    draft = saved(page, "b.jpg")
+    assert draft["terms"] and draft["fingerprint"] == fingerprint(DEMO_PHOTO)
+    expect(page.locator("#review")).to_have_text("Reviewed")
+    press(page, "b.jpg")
+    page.get_by_label("Which photos").select_option("Left to review")
+    expect(page.locator("#thumbnails button")).to_have_text(["a.jpgEdited", ODD_PHOTO, "d.jpg"])
+    page.get_by_label("Which photos").select_option("Reviewed")
+    expect(page.locator("#thumbnails button")).to_have_text(["b.jpgReviewed"])
+
+
+@pytest.mark.parametrize("cause", ["another photo", "rotated"])
+def test_the_graph_of_another_photo_is_refused_and_left_alone(page, root, cause):
+    photo = Image.open(DEMO_PHOTO)
+    other = photo.rotate(90) if cause == "rotated" else photo.crop((256, 256, 512, 512))
+    content = GRAPH | {"image_id": "a.jpg", "reviewed": True, "fingerprint": fingerprint(other)}
+    (file := root / "out" / "a.jpg.json").write_text(json.dumps(content))
+    expect(page.locator("#notices")).to_contain_text(cause)  # in a tab that was open already
+    press(page, "Accept")
+    expect(page.locator("#saved")).to_have_text("Not saved")
+    press(page, "Discard my changes")
+    expect(page.locator("#notices")).to_have_text(re.compile(rf"^\S*a.jpg.json: does not.*{cause}"))
+    assert page.locator(".region").count() == 0
+    page.keyboard.press("a")
+    press(page, "a.jpg")
+    expect(page.locator("#thumbnails button").first).to_have_text("a.jpgRefused")
+    assert json.loads(file.read_text()) == content
+
+
+def test_an_unsaved_change_outlasts_a_restart_of_the_studio(browser, root):
+    def start(port=0):
+        return open_studio(root / "photos", root / "restarted", browser=False, port=port)
+
+    with browser.new_page() as page:
+        with start() as studio:
+            page.goto(studio.url)
+            settled(page)
+        page.locator("#objects button").first.click()
+        enter(page, "Name", "photographer")
+        port = urlsplit(studio.url).port
+        expect(page.locator("#notices")).to_contain_text(f"start it with --port {port}")
+        with start(port) as studio:
+            page.goto(studio.url)
+            expect(page.locator("#saved")).to_have_text("Saved")
+    assert "photographer" in labels(json.loads((root / "restarted" / "a.jpg.json").read_text()))
+
+
+def test_a_save_whose_answer_is_lost_is_not_taken_for_anothers(page, saved):
+    def lose_answer(route):
+        route.fetch()
+        route.abort()
+
+    node(stop_polling(page), "camera").click()
+    page.route(re.compile(r"/graph\?photo=a.jpg&token"), lose_answer, times=1)
+    enter(page, "Name", "kite")
+    expect(page.locator("#saved")).to_have_text("Not saved")
+    enter(page, "Name", "bird")
+    assert labels(saved(page))[1] == "bird"
 
 
 def test_a_change_that_cannot_be_saved_says_so_and_waits(page, saved):
@@ -385,18 +601,23 @@ def test_a_hand_edited_file_keeps_its_own_values(open_tab, saved, root):
         "score": 0.5,
         "xyxy": [0, 65.123456789, 335, 512],
         "attributes": {"a": 1},
+        "id": 2**60 + 1,  # which JavaScript would round
     }
     boxes = [man, GRAPH["boxes"][1] | {"label": ""}, GRAPH["boxes"][2]]
     graph = GRAPH | {"image_id": "a.jpg", "boxes": boxes, "relations": GRAPH["relations"] + weak}
-    (root / "out" / "a.jpg.json").write_text(json.dumps(graph))
+    (root / "out" / "a.jpg.json").write_text(json.dumps(graph | {"project": ["mine", 1.0]}))
     page = open_tab()
+    press(page, "Show 9 weak guesses")
     assert (page.locator(".label").count(), page.locator("#others .row").count()) == (7, 3)
     page.locator(".row", has_text="man holding ?").click()
     expect(page.locator(".predicates .chip").first).to_be_visible()
-    press(page, "Delete the 4 weakest guesses")
-    assert (saved(page)["boxes"][0], saved(page)["relations"]) == (man, graph["relations"][:6])
-    press(page, "Accept")
-    assert {row["score"] for rows in ("boxes", "relations") for row in saved(page)[rows]} == {1}
+    press(page, "Delete them")
+    assert saved(page)["boxes"][0] == man | {"stated": False}
+    assert triplets(saved(page)) == ["man holding unknown"]
+    press(page, "Undo")
+    press(page, "Accept")  # with the weak guesses in view
+    assert [row["stated"] for row in saved(page)["boxes"] + saved(page)["relations"]] == [True] * 13
+    assert saved(page)["project"] == ["mine", 1.0]
 
 
 def test_a_click_after_typing_lands_where_it_was_aimed(page, saved):
