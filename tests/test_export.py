@@ -100,7 +100,7 @@ def test_both_work_from_another_folder_and_hold_no_path(shared):
     assert said[1] and len({found[0][0] for found in said[0]}) == 3
     assert_holds_no_path(folder, root)
     files = {path.name for path in (folder / "captioner").iterdir()}
-    records = ["run", "vocabulary", "recipe", "revisions", "terms", "scores"]
+    records = ["run", "vocabulary", "recipe", "revisions", "terms", "scores", "seen", "local"]
     rest = {"README.md", "config.yaml", "weights.safetensors", "labeller", "models"}
     assert files == {f"{name}.json" for name in records} | rest
 
@@ -122,7 +122,8 @@ def test_a_hub_name_serves_wherever_a_run_does(cli, shared, publish, tmp_path, m
     printed = cli("captioning", "caption", root / "photos/00.png", "--model", "lab/captioner")
     assert printed.out == f"00.png\t{said[0][0][0][0]}\n"
     data = ["--captions", root / "captions.csv", "--photos", root / "photos", "--store", "store"]
-    assert "12 test images" in cli("captioning", "eval", "lab/captioner", *data).out
+    printed = cli("captioning", "eval", "lab/captioner", *data)
+    assert "4 test images" in printed.out and "leaving out 8 images that the model" in printed.err
     start = ["--config", "few", "--init", "lab/captioner", "--xe.epochs", 1]
     assert " before, " in cli("captioning", "train", *start, *data, "--out", "tuned").err
     cli("relgraph", "label", "store", "--model", "lab/relations")

@@ -71,9 +71,12 @@ class Example:
         return image.tokens or [tokenize(text) for text in image.captions]
 
     def fingerprint(self) -> str:
-        """Recognises this image and its captions, in whatever file they turn up."""
-        image = self.image
-        return fingerprint([image.file_name.rpartition("/")[2], sorted(image.captions)])
+        return image_fingerprint(self.image)
+
+
+def image_fingerprint(image: CaptionedImage) -> str:
+    """Recognises an image and its captions, in whatever file they turn up."""
+    return fingerprint([image.file_name.rpartition("/")[2], sorted(image.captions)])
 
 
 def captioned_in(examples: Sequence[Example], start: float, stop: float) -> list[Example]:
@@ -179,7 +182,7 @@ def load_examples(
     """The images of ``splits``, after extracting and labelling those that are not stored yet."""
     if source.photos:
         recipe.require_photos_fit(source.photos)
-    images, chosen = _select(_listed(source), source.split, splits, val_share)
+    images, chosen = split_images(source, splits, val_share)
     if not chosen:
         return []
     path = Path(str(source.store))
@@ -217,7 +220,7 @@ def extract_together(
     def share() -> tuple[dict[str, Path], Recipe]:
         recipe.require_photos_fit(str(source.photos))
         recipe.check_features(path, own := stored_recipe(path) or recipe)
-        images, chosen = _select(_listed(source), source.split, splits, val_share)
+        images, chosen = split_images(source, splits, val_share)
         photos = find_photos([str(source.photos)])
         keys = among_photos(images, photos)
         wanted = sorted({key for number in chosen if (key := keys[number])})
@@ -257,6 +260,13 @@ def _extract(
     broken = fill_store(wanted, store, regions, revisions=recipe.revisions)
     skip_broken(broken, len(wanted))
     return [None if key in broken else key for key in keys]
+
+
+def split_images(
+    source: CaptionSet, splits: Sequence[str], val_share: float
+) -> tuple[Catalogue, list[int]]:
+    """A data set's images, and the numbers of those in ``splits``."""
+    return _select(_listed(source), source.split, splits, val_share)
 
 
 def _listed(source: CaptionSet) -> Catalogue:

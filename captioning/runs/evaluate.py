@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from captioning.config import CaptionSet, Split
+from captioning.data.held_out import image_digests
 from captioning.data.readers import read_catalogue
 from captioning.data.sets import (
     Example,
     extract_together,
     graphs_of,
     has_captions,
+    image_fingerprint,
     load_examples,
     resolved,
     with_stores,
@@ -21,10 +24,12 @@ from captioning.data.synthetic import shuffle_edge_labels, verb_accuracy
 from captioning.runs.inputs import RunInputs
 from captioning.runs.trained import TrainedModel
 from captioning.runs.writer import SEARCH_BATCH
+from relgraph.errors import InputError
 from relgraph.files import real_path
 from relgraph.graph import with_numbers
 from relgraph.runtime import chunks, progress
 from relgraph.training.cluster import spread
+from relgraph.training.seen import LEFT_OUT, NO_RECORD, seen_digests
 
 log = logging.getLogger(__name__)
 
@@ -56,17 +61,37 @@ def examples_to_score(
 
 
 def unseen(model: RunInputs, examples: list[Example]) -> list[Example]:
-    """A caption file that was moved or added to can put training images in another split."""
-    if not (model.run.path / "data.json").exists():
-        log.info("an exported model has no record of its training images, so none are left out")
+    """A photo that was copied, or a file that was added to, can put one in another split."""
+    seen = seen_digests(model.run)
+    if seen is None and (model.run.path / "data.json").exists():
+        seen = set(model.run.read("data")["train"])
+    if seen is None:
+        log.warning(NO_RECORD, model.run.path)
         return examples
-    seen = set(model.run.read("data")["train"])
-    others = [example for example in examples if example.fingerprint() not in seen]
+    known = zip(examples, image_digests(examples), strict=True)
+    others = [example for example, digests in known if seen.isdisjoint(digests)]
     if len(others) < len(examples):
-        log.warning(
-            "leaving out %d images that the model was trained on", len(examples) - len(others)
-        )
+        log.warning(LEFT_OUT, len(examples) - len(others))
     return others
+
+
+def shareable_digests(model: RunInputs) -> set[str]:
+    """Its training images' digests, for an export or a run that starts from it.
+
+    An older run has only ``data.json``, where an image without captions is a digest of its name
+    alone. Such a name could be guessed, so those stay behind.
+    """
+    if (seen := seen_digests(model.run)) is not None or not (model.run.path / "data.json").exists():
+        return seen or set()
+    config, digests = model.config, set(model.run.read("data")["train"])
+    if all(map(has_captions, config.data)) and config.splits.captioned == [0, 1]:
+        return digests
+    captioned = set[str]()
+    for source in filter(has_captions, config.data):
+        with suppress(InputError):  # the file may be gone
+            images = read_catalogue(Path(str(source.captions)), source.skip_corrupt, source.columns)
+            captioned.update(image_fingerprint(image) for image in images if image.captions)
+    return digests & captioned
 
 
 def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Example]:

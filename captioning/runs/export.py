@@ -6,21 +6,21 @@ from pathlib import Path
 
 from captioning.config import TASKS, CaptionConfig
 from captioning.config.data import TaskConfig
+from captioning.runs.evaluate import shareable_digests
 from captioning.runs.inputs import RunInputs
 from captioning.runs.location import locate
 from relgraph.errors import InputError
-from relgraph.files import as_path, expecting, read_json, write_json
-from relgraph.io.terms import recorded_terms
-from relgraph.labelling.labellers import MotifsLabeller
+from relgraph.files import Paths, as_path, expecting, read_json, write_json
+from relgraph.io.terms import edge_terms, joined_terms, recorded_terms, region_terms
+from relgraph.labelling.labellers import MotifsLabeller, StoredEdges
 from relgraph.recipe import OWN_BOXES, PHOTOS
-from relgraph.regions.config import OWL_VIT, SIGLIP, RegionSettings
-from relgraph.regions.words import STARTER as OBJECT_MODELS
-from relgraph.relations.export import add_relation_model
-from relgraph.relations.model import SHIPPED
+from relgraph.regions.config import SIGLIP, RegionSettings
+from relgraph.relations.export import add_relation_model, relation_terms
 from relgraph.settings import RUN, load_task_config
 from relgraph.training.config import RuntimeConfig
-from relgraph.training.export import exporting
+from relgraph.training.export import Export, exporting
 from relgraph.training.run import MODELS, Run, save_tensors, task_of
+from relgraph.training.seen import seen_digests, validation_images, write_seen
 
 USES = {
     "captioning": "captioning caption PHOTO --model MODEL",
@@ -28,7 +28,9 @@ USES = {
 }
 
 
-def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None:
+def export(
+    run: str | Path, out: str | Path, *, overwrite: bool = False, include: Paths | None = None
+) -> None:
     """Write what using a model needs, with a card, as ``captioning export`` does.
 
     Args:
@@ -36,6 +38,7 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
         out: A new folder. It serves wherever the run does, and holds no photo's features and no
             path of this machine.
         overwrite: Write into a folder that is not empty, in place of any earlier export.
+        include: Local models or files that it may copy, although the run has no record of them.
     """
     path = locate(run)
     if (task := task_of(path)) not in USES:
@@ -50,10 +53,10 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
     used = [model.recipe.detector, model.recipe.backbone, SIGLIP if _object_models(model) else None]
     if model.recipe.source != PHOTOS or model.recipe.detector == OWN_BOXES:
         use = use.replace("PHOTO ", "--store STORE ").replace("--photos DIR", "--store STORE")
-    with exporting(source, as_path(out), overwrite) as folder:
+    with exporting(source, as_path(out), overwrite, include) as folder:
         regions = config.regions
         regions.detector, regions.backbone = map(folder.place, (regions.detector, regions.backbone))
-        _add_faster_rcnn(folder.folder, regions)
+        _add_faster_rcnn(folder, regions)
         if isinstance(config, CaptionConfig) and (settings := config.model.decoders.get("lm")):
             name = str(settings["pretrained"])
             used.append(name if Path(name).is_absolute() else name.partition("@")[0])
@@ -64,11 +67,16 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> None
         elif not model.labeller or model.recipe.own_edges:
             config.graph.labeller = None
         folder.add_run(source, config, terms)
+        if seen_digests(source) is None and (digests := shareable_digests(model)):
+            write_seen(folder.folder, digests, validation_images(source))
         folder.add_card(source, use, used, terms)
 
 
-def _add_faster_rcnn(folder: Path, regions: RegionSettings) -> None:
+def _add_faster_rcnn(export: Export, regions: RegionSettings) -> None:
     """Its files may also hold training's arguments, and a whole data set's annotations."""
+    folder = export.folder
+    for file in filter(None, (regions.checkpoint, regions.classes)):
+        export.exportable.require(Path(file))
     if regions.checkpoint:
         from relgraph.regions.faster_rcnn import read_checkpoint
 
@@ -86,16 +94,13 @@ def _add_faster_rcnn(folder: Path, regions: RegionSettings) -> None:
 
 
 def inherited_terms(model: RunInputs) -> list[str]:
-    """Those of the run that it started from, and of the models that make its graphs."""
+    """Those of the run that it started from, and of the models that made or make its graphs."""
     terms = recorded_terms(model.run.path) or _of_unrecorded_start(model.run, model.config)
     if isinstance(model.labeller, MotifsLabeller):
-        own = model.labeller.model.run
-        weights = own.weights.read_bytes()  # an older run's copy has no record of its terms
-        same = [p for p in SHIPPED.values() if (p / own.weights.name).read_bytes() == weights]
-        terms += [term for folder in (own.path, *same) for term in recorded_terms(folder)]
-    if _object_models(model):
-        terms += recorded_terms(OBJECT_MODELS)
-    return list(dict.fromkeys(terms))
+        terms += relation_terms(model.labeller.model)
+    elif isinstance(model.labeller, StoredEdges):
+        terms += edge_terms(None, model.predicates)  # an older run did not record its stores'
+    return joined_terms(terms, region_terms(model.recipe))
 
 
 def _of_unrecorded_start(run: Run, config: TaskConfig) -> list[str]:
@@ -110,6 +115,4 @@ def _of_unrecorded_start(run: Run, config: TaskConfig) -> list[str]:
 
 def _object_models(model: RunInputs) -> bool:
     """Whether the starter object models name its boxes, or give them attributes."""
-    regions = model.regions
-    named = (regions.detector, regions.names) == (OWL_VIT, None)
-    return model.recipe.source == PHOTOS and (named or regions.attributes)
+    return model.recipe.source == PHOTOS and bool(region_terms(model.recipe))

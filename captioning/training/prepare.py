@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from captioning.config import CaptionConfig
 from captioning.config.data import CaptionSet, SteeringConfig, TaskConfig
 from captioning.data import tokenizer
 from captioning.data.batch import collate_scenes
+from captioning.data.held_out import image_digests, without_held_out
 from captioning.data.lessons import read_lines
 from captioning.data.outline import plain_words
 from captioning.data.sets import (
@@ -29,12 +31,15 @@ from captioning.data.sets import (
     with_stores,
 )
 from captioning.data.vocabulary import SLOTS, Vocabulary
-from captioning.runs.inputs import needs_relation_model, run_labeller
+from captioning.runs.evaluate import shareable_digests
+from captioning.runs.export import inherited_terms
+from captioning.runs.inputs import RunInputs, needs_relation_model, run_labeller
 from captioning.runs.location import locate
 from relgraph.errors import InputError
 from relgraph.files import expecting, real_path
 from relgraph.io.relations.phrases import singular
-from relgraph.io.store import row_checksums, stored_recipe
+from relgraph.io.store import row_checksums, store_terms, stored_recipe
+from relgraph.io.terms import joined_terms
 from relgraph.recipe import SYNTHETIC, Recipe
 from relgraph.regions.config import PRESETS, RegionConfig, RegionSettings
 from relgraph.regions.pretrained import pinned
@@ -44,6 +49,7 @@ from relgraph.settings import as_flags, find_config, load_config, load_task_conf
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first, on_main
 from relgraph.training.run import Run
+from relgraph.training.seen import record_seen
 
 log = logging.getLogger(__name__)
 
@@ -194,19 +200,17 @@ def prepare(
     recipe: Recipe,
     needs_captions: bool = True,
     inherited: Vocabulary | None = None,
+    source: RunInputs | None = None,
 ) -> tuple[list[Example], list[Example]]:
     """Return the training and validation images, and record all that follows from them.
 
-    The run keeps the ``inherited`` words, and adds its own.
+    The run keeps the ``inherited`` words, and adds its own. It takes over the terms of the
+    ``source`` that it starts from, and counts that model's training images as its own.
     """
     examples = _examples(run, config, recipe)
-    parts: dict[str, list[Example]] = {"train": [], "val": []}
-    given = False
-    for example in examples:
-        image = example.image
-        parts["train" if image.split in config.splits.train else "val"].append(example)
-        given |= bool(image.tokens) and image.split in config.splits.train
-    training = parts["train"] = captioned_in(parts["train"], *config.splits.captioned)
+    parts = _parts(examples, config)
+    training = parts["train"]
+    given = any(e.image.tokens and e.image.split in config.splits.train for e in examples)
     if not any(e.image.captions or not needs_captions for e in training):
         raise InputError("the data has no training images")
     vocabulary = _vocabulary(training, config, needs_captions, inherited)
@@ -223,7 +227,7 @@ def prepare(
         )
     about = {"source": recipe.source, "channels": channels, "predicates": predicates}
     run.record("recipe", about | {"regions": recipe.settings} if recipe.imported else about)
-    run.record("data", {name: [e.fingerprint() for e in part] for name, part in parts.items()})
+    run.record("data", _fingerprints(parts))
     checksums = cache(row_checksums)
     contents = {
         name: [int(checksums(e.store)[e.row]) for e in part] for name, part in parts.items()
@@ -233,7 +237,23 @@ def prepare(
     run.record("vocabulary", words | {"foreign": True} if vocabulary.foreign else words)
     if not run.has_trained:
         run.record("revisions", Recipe.of(**training[0].store.recipe).revisions)
+        stores = dict.fromkeys(example.store for example in training)
+        terms = joined_terms(inherited_terms(source) if source else [], *map(store_terms, stores))
+        run.record("terms", {"terms": terms})
+    digests = chain(shareable_digests(source) if source else (), *image_digests(training))
+    record_seen(run, digests, len(parts["val"]))
     return training, parts["val"]
+
+
+def _parts(examples: Sequence[Example], config: TaskConfig) -> dict[str, list[Example]]:
+    parts: dict[str, list[Example]] = {"train": [], "val": []}
+    for example in examples:
+        parts["train" if example.image.split in config.splits.train else "val"].append(example)
+    return parts | {"train": captioned_in(parts["train"], *config.splits.captioned)}
+
+
+def _fingerprints(parts: Mapping[str, Sequence[Example]]) -> dict[str, list[str]]:
+    return {name: [example.fingerprint() for example in part] for name, part in parts.items()}
 
 
 def _vocabulary(
@@ -306,9 +326,11 @@ def _examples(run: Run, config: TaskConfig, recipe: Recipe) -> list[Example]:
     share = config.splits.val_share
     for source in sources:
         extract_together(source, splits, recipe, share)
-    return main_first(
-        lambda: [e for s in sources for e in load_examples(s, splits, recipe, labeller, share)]
-    )
+    found = main_first(lambda: [load_examples(s, splits, recipe, labeller, share) for s in sources])
+    everything = list(chain(*found))
+    if run.has_trained and run.read("data") == _fingerprints(_parts(everything, config)):
+        return everything  # nothing was left out when it began, and it goes on as it began
+    return without_held_out(sources, found, config.splits)
 
 
 def sample_features(training: Sequence[Example], cells: bool) -> Tensor:

@@ -13,7 +13,6 @@ from captioning.data.pieces import WORD_PIECES
 from captioning.data.readers import Columns
 from captioning.data.sets import Example, given_set
 from captioning.objectives.reward import RewardFunction
-from captioning.runs.export import inherited_terms
 from captioning.runs.inputs import recorded_vocabulary
 from captioning.runs.trained import TrainedModel
 from captioning.training.initialise import (
@@ -99,7 +98,7 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         elif config.init:
             source = TrainedModel.load(config.init)
             inherited = source.vocabulary if source.config.reads_captions else None
-        training, validation = prepare(run, config, recipe, needs_captions, inherited)
+        training, validation = prepare(run, config, recipe, needs_captions, inherited, source)
         if reads_names(config.model) and not run.has_trained:
             run.record("names", _names(training, source))
         if config.scst.epochs:
@@ -138,7 +137,6 @@ def _start(
     """Set the first weights, and record what the run takes over from its ``source``."""
     run = model.run
     on_main(lambda: (run.path / "before.json").unlink(missing_ok=True))  # of a try that failed
-    run.record("terms", {"terms": inherited_terms(source) if source else []})
     fresh = warm_start(model, source) if source else []
     ground_words(model)
     if source and source.can_caption and model.can_caption:

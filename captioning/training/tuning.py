@@ -139,7 +139,7 @@ def record_start(
     If it cannot read this run's edges, the model that has just taken its weights stands in.
     """
     held_out = [example for example in validation if example.image.captions]
-    if (source.run.path / "data.json").exists():
+    if any((source.run.path / name).exists() for name in ("seen.json", "data.json")):
         held_out = unseen(source, held_out)
     by_number = source.config.reads_edges and not source.config.model.steering
     scored = model if by_number and source.predicates != model.predicates else source

@@ -129,6 +129,8 @@ class CommandLine:
         add("run", metavar="RUN", help=what)
         add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
         add("--overwrite", action="store_true", help="write into a folder that is not empty")
+        about = "local models or files that it may copy, although the run has no record of them"
+        add("--include", nargs="+", metavar="PATH", help=about)
 
     def allow_plugins(self, *commands: str) -> None:
         """Give ``--plugin`` to these commands, which build models."""

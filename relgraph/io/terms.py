@@ -28,6 +28,10 @@ def recorded_terms(folder: Path) -> list[str]:
         return list(map(str, read_json(file)["terms"])) if file.exists() else []
 
 
+def is_shipped(term: str) -> bool:
+    return any(term in recorded_terms(model) for model in (*_RELATION_MODELS, _OBJECT_MODELS))
+
+
 def run_terms(folder: Path) -> list[str]:
     """A relation run's terms. An older copy of a shipped model is known by its weights."""
     weights = "weights.safetensors"

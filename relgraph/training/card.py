@@ -12,6 +12,7 @@ from relgraph.files import read_json
 from relgraph.intervals import FEW_IMAGES
 from relgraph.training.checkpoint import read_position
 from relgraph.training.run import Run
+from relgraph.training.seen import validation_images
 
 TITLES = {"captioning": "A captioner", "retrieval": "A retriever", "relations": "A relation model"}
 SHOWN = {
@@ -35,11 +36,11 @@ def best_scores(run: Run) -> dict[str, Any]:
     position = read_position(run.checkpoint)
     epochs = {(entry["stage"], entry["epoch"]): entry["val"] for entry in run.read_log()}
     scores = dict(epochs.get((position.stage, position.best_epoch), {}))
-    images = run.read("data").get("val")
+    images = validation_images(run)
     before = run.read("before")["CIDEr"] if (run.path / "before.json").exists() else []
-    if scores and before and len(before) == len(images):  # else they are not of the same images
+    if scores and before and len(before) == images:  # else they are not of the same images
         scores["CIDEr_before"] = fmean(before)
-    return scores | {"images": len(images)} if scores and images else scores
+    return scores | {"images": images} if scores and images else scores
 
 
 def write_card(
@@ -80,6 +81,12 @@ def _table(scores: Mapping[str, Any]) -> str:
     if not rows:
         return "None were recorded."
     images = scores.get("images")
-    title = f"On the {f'{images} ' if images else ''}validation images that chose its weights."
-    title += " That is too few for a reliable score." * ((images or FEW_IMAGES) < FEW_IMAGES)
+    if images:
+        title = (
+            f"On the {images} validation image{'' if images == 1 else 's'} that chose its weights."
+        )
+        title += " That is too few for a reliable score." if images < FEW_IMAGES else ""
+    else:
+        title = "On the validation images that chose its weights. Their number was not recorded, "
+        title += "and may be too few for a reliable score."
     return "\n".join([title, "", "| | score |", "| --- | --: |", *rows])

@@ -2,10 +2,11 @@
 
 import json
 import logging
+import os
 import shutil
-import uuid
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,28 @@ from typing import Any
 import yaml
 
 from relgraph.errors import InputError
-from relgraph.files import copy_file, read_json, read_text, real_path, write_json
+from relgraph.files import (
+    TEMPORARY,
+    Paths,
+    as_paths,
+    copy_file,
+    read_json,
+    read_text,
+    real_path,
+    write_json,
+)
 from relgraph.io.outputs import require_free
 from relgraph.recipe import OWN_BOXES
 from relgraph.settings import RUN, flatten
+from relgraph.splits import fingerprint
 from relgraph.training.card import best_scores, write_card
+from relgraph.training.local_files import MODEL_FILES, Exportable, model_files, record_files
 from relgraph.training.run import MODELS, Run
 
 log = logging.getLogger(__name__)
 
-RECORDS = "labels vocabulary recipe revisions names concepts steering plugins"
-MODEL_FILES = (  # what transformers reads in a model's folder
-    "config.json *processor_config.json model*.safetensors* "
-    "tokenizer*.json *_tokens*.json vocab.* merges.txt"
-)
+RECORDS = "labels vocabulary recipe revisions names concepts steering plugins seen"
+SHIPPED = list(Path(__file__).parent.parent.glob("starter*/"))  # a run may use one as its labeller
 
 
 @dataclass
@@ -34,6 +43,7 @@ class Export:
     """A folder that is being filled. Get one from :func:`exporting`."""
 
     folder: Path
+    exportable: Exportable
     _copies: dict[str, str] = field(default_factory=dict)
 
     def add_run(self, run: Run, config: Any, terms: Sequence[str], inside: str = "") -> None:
@@ -41,6 +51,8 @@ class Export:
         target = self.folder / inside
         target.mkdir(exist_ok=True)
         records = (run.path / f"{name}.json" for name in RECORDS.split())
+        for file in (run.weights, run.config, run.log, *run.path.glob("*.json")):
+            self.exportable.require(file)  # it may be a link
         for file in (run.path / "run.json", run.weights, *filter(Path.exists, records)):
             copy_file(file, target / file.name)
         Run(target, run.task).save_config(config)
@@ -52,8 +64,9 @@ class Export:
             return model
         if model not in self._copies:
             self._copies[model] = f"{MODELS}/{len(self._copies) + 1}"
+            self.exportable.require(Path(model))
             _copy_pretrained(Path(model), self.folder / self._copies[model])
-        return f"{RUN}{'../' * bool(inside)}{self._copies[model]}"
+        return f"{RUN}{'../' if inside else ''}{self._copies[model]}"
 
     def add_card(self, run: Run, use: str, used: Sequence[Any], terms: Sequence[str]) -> None:
         """``used`` names the pretrained models that it needs, and may have gaps."""
@@ -67,8 +80,9 @@ class Export:
 def _copy_pretrained(source: Path, target: Path) -> None:
     if not source.is_dir():
         raise InputError(f"{source}: no such folder, and the model needs it")
+    log.info("copying the pretrained model in %s", source)
     target.mkdir(parents=True)
-    for file in (file for pattern in MODEL_FILES.split() for file in source.glob(pattern)):
+    for file in model_files(source):
         if file.name.endswith("config.json"):  # transformers notes where it loaded a model from
             text = json.dumps(json.loads(read_text(file), object_hook=_without_origin), indent=1)
             (target / file.name).write_text(text, "utf-8")
@@ -81,31 +95,69 @@ def _without_origin(values: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def exporting(run: Run, out: Path, overwrite: bool = False) -> Iterator[Export]:
-    """Yield an empty export, which becomes ``out`` only if the block ends well."""
+def exporting(
+    run: Run, out: Path, overwrite: bool = False, include: Paths | None = None
+) -> Iterator[Export]:
+    """Yield an empty export, which becomes ``out`` only if the block ends well.
+
+    It is put together elsewhere, so that a killed export leaves nothing hidden in ``out``.
+    """
     run.require_weights()
     _require_room(run, out, overwrite)
-    folder = out / f".{uuid.uuid4().hex}.tmp"
-    made = not out.exists()
-    folder.mkdir(parents=True)
-    try:
-        yield (export := Export(folder))
+    exportable = Exportable(run.path, [*as_paths(include), *SHIPPED])
+    with _staging(out) as folder:
+        yield (export := Export(folder, exportable))
         _warn_of_paths(folder)
+        copies = [file for model in folder.glob(f"{MODELS}/*") for file in model_files(model)]
+        for marker in list(folder.rglob("run.json")):
+            record_files(marker.parent, copies)  # for a run that takes its labeller from here
         files = sorted(filter(Path.is_file, folder.rglob("*")), key=lambda f: f.name == "run.json")
         targets = [out / file.relative_to(folder) for file in files]
         replaced = [*_earlier_export(out), *targets]
         require_free(replaced, [run.path, *export._copies], overwrite)
+        for leftover in out.glob(f"{TEMPORARY}/"):  # of an earlier release's killed export
+            shutil.rmtree(leftover)
         for path in replaced:
             path.unlink(missing_ok=True)
         for file, target in zip(files, targets, strict=True):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.rename(target)
-    finally:
-        shutil.rmtree(folder)
-        if made and not any(out.iterdir()):
-            out.rmdir()
+            _move(file, target)
     size = sum(file.stat().st_size for file in out.rglob("[!.]*") if file.is_file())
     log.info("wrote %s (%.1f MB); read its README.md before you share it", out, size / 1e6)
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """A private temporary folder; if the system's is on another disk, one beside ``out``.
+
+    An error in writing to it names the file as it would have been called in ``out``.
+    """
+    out, place = real_path(given := out), Path(tempfile.gettempdir())
+    prefix = f".relgraph-export-{fingerprint(str(out))}-"
+    disk = next(filter(Path.exists, (out, *out.parents))).stat().st_dev
+    if place.stat().st_dev != disk:
+        with suppress(OSError):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            if out.parent.stat().st_dev == disk and os.access(out.parent, os.W_OK):
+                place = out.parent
+    for leftover in place.glob(f"{prefix}*/"):  # of an export to the same folder that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=place) as folder:
+        try:
+            yield Path(folder)
+        except OSError as error:
+            if error.filename:
+                error.filename = str(error.filename).replace(folder, str(given))
+            raise
+
+
+def _move(file: Path, target: Path) -> None:
+    """From another disk it is copied, under its own name."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        shutil.move(file, target)
+    except BaseException:
+        target.unlink(missing_ok=True)
+        raise
 
 
 def _require_room(run: Run, out: Path, overwrite: bool) -> None:
@@ -121,7 +173,7 @@ def _earlier_export(out: Path) -> list[Path]:
     """Its files that the new one may lack, and would be taken for the new one's."""
     if not all((out / f"{name}.json").is_file() for name in ("run", "scores", "terms")):
         return []
-    records = [f"{name}.json" for name in ("run", *RECORDS.split())]
+    records = [f"{name}.json" for name in ("run", "local", *RECORDS.split())]
     patterns = [*records, *(f"labeller/{name}" for name in records)]
     patterns += [f"{MODELS}/[0-9]/{pattern}" for pattern in MODEL_FILES.split()]
     return [file for pattern in patterns for file in out.glob(pattern)]

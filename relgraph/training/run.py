@@ -28,6 +28,7 @@ from relgraph.files import (
 from relgraph.plugins import require_plugins
 from relgraph.settings import RUN, as_dict, flatten, load_config, located_in_run
 from relgraph.training.cluster import on_main, together
+from relgraph.training.local_files import named_files, record_files
 
 VERSION = 3
 MODELS = "models"  # an export's copies of pretrained models
@@ -88,6 +89,8 @@ class Run:
                 leftover.unlink()
         if run.has_trained:
             run._require_config(config)
+        else:
+            record_files(path, named_files(flatten(as_dict(config))))
         run.save_config(config)
 
     @property
