@@ -23,7 +23,8 @@ from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
 from relgraph.io.graph_files import output_path
 from relgraph.io.ids import telling
-from relgraph.io.outputs import require_free, write_output
+from relgraph.io.origin import origin_of
+from relgraph.io.outputs import InTheWay, require_free, without_pictures, write_output
 from relgraph.io.store import RegionStore
 from relgraph.runtime import progress
 from relgraph.settings import override
@@ -66,6 +67,7 @@ def run_caption(
             raise InputError(f"{folder}: is a file; {flag} takes a folder")
     broken, request = dict[str, str](), Request(require, about, follow, sentences)
     given, found = find_sources(sources, photos, broken)
+    found = without_pictures(found)
     if given and images:
         raise InputError("--images chooses among photos or a store's images, not graph files")
     listed = read_image_list(images) if images else None
@@ -112,7 +114,10 @@ def run_caption(
             said = find_mentions(graph, best[0].caption, chosen_boxes(graph, request.objects))
         result |= {"mentions": said} if mentions else {}
         if draw:
-            _draw(graph, output_path(draw, graph.image_id, "png"), best[0].caption, said, overwrite)
+            try:
+                _draw(graph, draw, graph.image_id, best[0].caption, said, overwrite)
+            except InTheWay as error:
+                broken[str(error.path)] = str(error)
         if as_json:
             results.append(result)
             continue
@@ -141,12 +146,18 @@ def _place(mention: Mention) -> str:
 
 
 def _draw(
-    graph: HeteroData, path: Path, caption: str, mentions: list[Mention], overwrite: bool
+    graph: HeteroData,
+    out: Path,
+    name: str | int,
+    caption: str,
+    mentions: list[Mention],
+    overwrite: bool,
 ) -> None:
     from relgraph.drawing.figure import graph_picture  # it imports Matplotlib
 
-    picture = graph_picture(graph, graph.photo or None, path, caption=caption, mentions=mentions)
-    write_output(path, picture, "graph", overwrite)
+    path, photo = output_path(out, name, "png"), Path(graph.photo) if graph.photo else None
+    picture = graph_picture(graph, photo, path, caption=caption, mentions=mentions)
+    write_output(path, picture, "graph", overwrite, origin_of(graph, photo, out))
 
 
 def _explain(
@@ -204,7 +215,7 @@ def run_demo(out: Path, overwrite: bool) -> None:
     captioner = Captioner.load()
     graph = captioner.graph(DEMO_PHOTO)
     caption = captioner.caption(graph)
-    _draw(graph, picture, caption, find_mentions(graph, caption), overwrite)
+    _draw(graph, out, picture.stem, caption, find_mentions(graph, caption), overwrite)
     print("\n  ".join(["Scene graph", *summarise(graph, TOP).lines()]))
     print(f"Caption\n  {caption}\nPicture\n  {harmless(str(picture))}")
     print("Now try your own: `captioning caption PHOTO` and `relgraph graph PHOTO`.")

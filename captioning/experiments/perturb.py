@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.geometry import centres, position_code, sides
-from relgraph.graph import EDGE, box_names
+from relgraph.graph import EDGE, box_names, take_snapshot
 from relgraph.splits import fingerprint
 
 
@@ -41,6 +41,7 @@ def move_boxes(
     moved = moved.clamp(min=0).minimum(wh.tile(2))
     boxes.xyxy = moved.where(chosen, boxes.xyxy)
     boxes.pos = position_code(moved, wh).where(chosen, boxes.pos)
+    take_snapshot(graph)
     return labeller(graph) if labeller else graph
 
 
@@ -67,7 +68,7 @@ def shuffle_labels(graphs: Callable[[], Iterable[HeteroData]], seed: int) -> Ite
     dealt = labels[torch.randperm(len(labels), generator=_generator("labels", seed))]
     for graph, predicate in zip(graphs(), dealt.split(list(map(len, own))), strict=True):
         graph[EDGE].predicate = predicate
-        yield graph
+        yield take_snapshot(graph)
 
 
 def shuffle_names(
@@ -85,4 +86,5 @@ def shuffle_names(
             graph.names = replace(graph.names, classes=tuple(dict.fromkeys(own)))
             numbers = list(map(graph.names.classes.index, own))
             graph["box"].label = torch.tensor(numbers, dtype=torch.long)
+            take_snapshot(graph)
         yield labeller(graph) if labeller else graph

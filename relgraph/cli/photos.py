@@ -1,27 +1,26 @@
 """``relgraph graph``, ``draw`` and ``extract``."""
 
 import logging
-import tempfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.cli.console import print_json, report_broken
+from relgraph.cli.graph_folder import GraphFolder, Resumer, file_content
+from relgraph.cli.graph_maker import GraphMaker
 from relgraph.devices import Precision
 from relgraph.drawing.sources import Drawable, drawables, files_read
 from relgraph.drawing.summary import TOP, summarise
 from relgraph.errors import InputError
-from relgraph.files import real_path
-from relgraph.graph import box_names, require_numbers, without_features
-from relgraph.io.export import graph_to_dict
-from relgraph.io.graph_files import output_path, write_graph
+from relgraph.graph import box_names, require_numbers
+from relgraph.io.fingerprint import require_photo
+from relgraph.io.graph_records import graph_record
 from relgraph.io.ids import ANY_STEM, ByImage, telling
 from relgraph.io.names import names_to_look_for
-from relgraph.io.outputs import has_mark, require_free, write_output
-from relgraph.io.photos import find_photos, open_photo, photos_for, readable_photos
+from relgraph.io.origin import origin_of
+from relgraph.io.outputs import InTheWay, has_mark, require_free, without_pictures, write_output
+from relgraph.io.photos import find_photos, open_photo, photos_for
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.regions.config import (
     DetectorConfig,
@@ -30,15 +29,13 @@ from relgraph.regions.config import (
     region_settings,
 )
 from relgraph.regions.extraction import config_for, fill_store, this_process
-from relgraph.regions.extractor import RegionExtractor, warn_of_unfound
+from relgraph.regions.extractor import warn_of_unfound
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.model import RelationModel
 from relgraph.runtime import progress
 from relgraph.text import printable
 
 log = logging.getLogger(__name__)
-
-PICTURES = ("png", "svg", "pdf")
 
 
 def run_graph(
@@ -58,42 +55,33 @@ def run_graph(
     settings = region_settings(DetectorSettings(), flags, _listed(names), boxes)
     labeller = MotifsLabeller(RelationModel.load(model))
     config = DetectorConfig.chosen(labeller.model.detector_settings(settings, "open"), "open")
-    formats = formats or ["json", "png"]
-    found = find_photos(photos)
-    pictures = {real_path(path) for path in _outputs(out, found, ["png"]) if has_mark(path)}
-    found = {key: path for key, path in found.items() if real_path(path) not in pictures}
+    folder = GraphFolder(out, list(dict.fromkeys(formats or ["json", "png"])), overwrite)
+    files = find_photos(photos)
+    found = without_pictures(files)
     own = OwnBoxes(boxes, found) if boxes else None
-    inputs = [
-        *found.values(),
-        names,
-        *(own.files if own else ()),
-        *labeller.model.run.path.iterdir(),
-    ]
-    require_free(_outputs(out, found, formats), inputs, overwrite)
-    extractor = RegionExtractor(labeller.model.regions(config), boxes=own, precision=precision)
-    if not (labeller.model.needs_features or config.attributes):
-        try:
-            _ = extractor.backbone
-        except InputError as error:
-            log.warning("the relation model goes by names and boxes alone: %s", error)
-            extractor = RegionExtractor(config, boxes=own, precision=precision)
+    inputs = [names, *(own.files if own else ()), *labeller.model.run.path.iterdir()]
+    if overwrite:  # else a photo is passed over, as any file of the user's
+        inputs += [path for path in files.values() if not has_mark(path)]
+    require_free(folder.paths(found), inputs, overwrite=True)
+    resumer = Resumer(folder, GraphMaker(labeller, config, own, precision), top, min_score)
     results, broken, seen = [], dict[str, str](), set[str]()
     bar = progress(found.items(), "graphs", "photo")
-    for image_id, photo in readable_photos(bar, broken):
-        for graph in map(labeller, extractor({image_id: photo}, broken)):
-            seen.update(box_names(graph))
-            if not labeller.model.needs_features:
-                without_features(graph)
-            _write(graph, photo, out, formats, top, min_score, overwrite)
-            if as_json:
-                results.append(graph_to_dict(graph))
-            else:
-                bar.write(_triplets(graph, top, min_score))
+    for image_id, file in bar:
+        if (graph := resumer.update(image_id, file, broken)) is None:
+            continue
+        seen.update(box_names(graph))
+        if as_json:
+            results.append(graph_record(graph))
+        else:
+            bar.write(_triplets(graph, top, min_score))
     if as_json:
         print_json(results)
-    if len(broken) < len(found):
+    if done := len(found) - len(broken):
         warn_of_unfound(settings.names and config.names, seen)
-        log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
+    if done > resumer.computed:
+        log.info("%d of %d photos had their graphs in %s", done - resumer.computed, done, out)
+    if resumer.written:
+        log.info("wrote %s files to %s", ", ".join(folder.formats).upper(), out)
     report_broken(broken)
 
 
@@ -110,10 +98,10 @@ def run_draw(
     min_score: float | None,
     **shown: int | None,
 ) -> None:
-    formats = formats or ["png"]
+    folder = GraphFolder(out, formats or ["png"], overwrite)
     listed = [item for source in sources for item in drawables(source, edges, split)]
     names = ", ".join(map(str, sources))
-    found = find_photos(photos or [])
+    found = without_pictures(find_photos(photos or []))
     files = photos_for((item.file_name for item in listed), found)
     chosen, near = _choose(listed, ids, names), ByImage(found.items()).near
     if photos and not ids:
@@ -127,7 +115,7 @@ def run_draw(
         log.info("taking the first %d of %d images; see --id and --limit", limit, len(chosen))
         chosen = chosen[:limit]
     inputs = [*(file for source in sources for file in files_read(source)), *found.values()]
-    require_free(_outputs(out, (item.image_id for item in chosen), formats), inputs, overwrite)
+    require_free(folder.paths(item.image_id for item in chosen), inputs, overwrite)
 
     broken = {}
     bar = progress(chosen, "drawing", "graph")
@@ -138,14 +126,23 @@ def run_draw(
                 raise InputError(f"{item.file_name}: not among the photos{near(item.file_name)}")
             photo = open_photo(files[item.file_name]) if photos else None
             graph = require_numbers(item.graph(photo))
+            if photo:
+                require_photo(graph, photo)
+            origin = origin_of(graph, files.get(item.file_name), out)
+            folder.require_room(item.image_id, origin)
         except InputError as error:
             named = f"image {item.image_id}: "
             broken[item.image_id] = named + str(error).removeprefix(named)
             continue
-        _write(graph, photo, out, formats, top, min_score, overwrite)
+        for path in folder.paths([item.image_id]):
+            content = file_content(graph, photo, path, top, min_score)
+            try:
+                write_output(path, content, "graph", overwrite, origin)
+            except InTheWay as error:
+                broken[item.image_id] = str(error)
         bar.write(_triplets(graph, top, min_score))
     if len(broken) < len(chosen):
-        log.info("wrote %s files to %s", ", ".join(formats).upper(), out)
+        log.info("wrote %s files to %s", ", ".join(folder.formats).upper(), out)
     report_broken(broken)
 
 
@@ -164,10 +161,6 @@ def _choose(listed: list[Drawable], ids: list[str] | None, names: str) -> list[D
     return list(filter(None, chosen.values())) or listed
 
 
-def _outputs(out: Path, ids: Iterable[str], formats: Sequence[str]) -> list[Path]:
-    return [output_path(out, image_id, kind) for image_id in ids for kind in formats]
-
-
 def run_extract(
     photos: list[str],
     out: Path,
@@ -176,7 +169,7 @@ def run_extract(
     precision: Precision,
     flags: list[str],
 ) -> None:
-    found = find_photos(photos)
+    found = without_pictures(find_photos(photos))
     config = config_for(out, region_settings(RegionSettings(), flags, _listed(names), boxes))
     own = OwnBoxes(boxes, found) if boxes else None
     with this_process() as (rank, total, device):
@@ -194,28 +187,6 @@ def run_extract(
 
 def _listed(names: str | None) -> list[str] | None:
     return None if names is None else names_to_look_for(names)
-
-
-def _write(
-    graph: HeteroData,
-    photo: Image.Image | None,
-    out: Path,
-    formats: Sequence[str],
-    top: int | None,
-    min_score: float | None,
-    overwrite: bool,
-) -> None:
-    for kind in formats:
-        path = output_path(out, graph.image_id, kind)
-        if kind in PICTURES:
-            from relgraph.drawing.figure import graph_picture  # it imports Matplotlib
-
-            content = graph_picture(graph, photo, path, top, min_score)
-        else:
-            with tempfile.TemporaryDirectory() as scratch:
-                write_graph(graph, file := Path(scratch, f"graph.{kind}"))
-                content = file.read_bytes()
-        write_output(path, content, "graph", overwrite)
 
 
 def _triplets(graph: HeteroData, top: int | None, min_score: float | None) -> str:

@@ -21,11 +21,12 @@ from torch_geometric.data import HeteroData
 from relgraph.drawing.caption import place_caption
 from relgraph.drawing.layout import Array, Plan, arrange
 from relgraph.drawing.sheet import Half, Label, Look, font_warnings
-from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, summarise
+from relgraph.drawing.summary import MAX_SHOWN, TOP, Summary, Triplet, summarise
 from relgraph.drawing.tags import place_tags
 from relgraph.errors import InputError
 from relgraph.files import as_path, buffered, link_target
 from relgraph.graph import require_numbers
+from relgraph.io.fingerprint import require_photo
 from relgraph.io.outputs import MARK, require_free
 from relgraph.io.photos import Photo, open_photo
 
@@ -70,11 +71,11 @@ def draw_graph(
 
     Args:
         graph: One scene graph.
-        photo: A file or a Pillow image; it may be a resized copy of the graph's photo. Without
-            one, the boxes are drawn on grey.
+        photo: A file or a Pillow image; it may be a resized copy of the graph's photo, and any
+            other is refused. Without one, the boxes are drawn on grey.
         path: Where to save the picture; the suffix picks the format, such as PNG, SVG or PDF.
         top: How many of the strongest relations to show; ``None`` for all relations and boxes.
-        min_score: Leave out relations that score less. Unset, that is 0.12 for all but the
+        min_score: Leave out guesses that score less. Unset, that is 0.12 for all but the
             strongest, unless ``top`` is ``None``.
         caption: A line of text to put underneath.
         figure: A Matplotlib figure or subfigure to draw in, instead of a new one. The picture is
@@ -127,6 +128,8 @@ def _draw(
     if not summary.complete and (top is None or len(summary.triplets) == MAX_SHOWN < top):
         log.warning("%s: too large to draw in full; its exports have everything", graph.image_id)
     image = Image.new("RGB", (1, 1), "#eceef1") if photo is None else open_photo(photo)
+    if photo is not None:
+        require_photo(graph, image)
     pixels = np.array(graph["image"].wh[0].tolist())
     grow = max(1, math.sqrt((len(summary.names) + len(summary.triplets)) / 16))
     shape = None if figure is None else figure.bbox.width / figure.bbox.height
@@ -236,19 +239,19 @@ class _Diagram(NamedTuple):
             size = nothing.size + 1
             plan = Plan(size[None] / 2, np.empty((0, 2)), np.empty((0, 3, 2)), size, 1)
             return cls([nothing], [], [], plan)
-        pairs: dict[tuple[int, int], dict[str, float]] = {}
+        pairs: dict[tuple[int, int], dict[str, Triplet]] = {}
         for t in summary.triplets:
-            pairs.setdefault((t.subject, t.object), {}).setdefault(_wrap(t.predicate), t.score)
-        scored = any(t.score != 1 for t in summary.triplets)
+            pairs.setdefault((t.subject, t.object), {}).setdefault(_wrap(t.predicate), t)
         nodes = []
         for i, (name, words) in enumerate(zip(summary.names, summary.attributes, strict=True)):
             loops = pairs.pop((i, i), {}).items()
-            lines = [f"↻ {predicate}" + f" {score:.2f}" * scored for predicate, score in loops]
+            lines = [f"↻ {predicate} {_score(t)}".rstrip() for predicate, t in loops]
             nodes.append(Label("\n".join([_wrap(name), *lines]), NODE, _attributes(words)))
-        labels = []
+        labels, strengths = [], []
         for predicates in pairs.values():
-            numbers = ", ".join(f"{score:.2f}" for score in predicates.values() if scored)
+            numbers = ", ".join(filter(None, map(_score, predicates.values())))
             labels.append(Label("\n".join(predicates), PREDICATE, textwrap.fill(numbers, 18)))
+            strengths.append(max(1 if t.stated else t.score for t in predicates.values()))
         plan = arrange(
             np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / pixels,
             np.array([node.size for node in nodes]),
@@ -256,7 +259,7 @@ class _Diagram(NamedTuple):
             np.array([label.size for label in labels]).reshape(-1, 2),
             canvas,
         )
-        return cls(nodes, labels, [max(scores.values()) for scores in pairs.values()], plan)
+        return cls(nodes, labels, strengths, plan)
 
     def draw(self, half: Half) -> None:
         zoom, paper, shift = self.plan.zoom, "white", (half.inches - self.plan.size) / 2
@@ -271,6 +274,11 @@ class _Diagram(NamedTuple):
             colour = tuple(WEAK + strength * (STRONG - WEAK))
             half.stroke(arrow, zoom * (0.4 + 2.2 * strength), color=colour, capstyle="butt")
             half.lengths.append((arrow.set_mutation_scale, zoom * 13))
+
+
+def _score(triplet: Triplet) -> str:
+    """What a person has stated needs none."""
+    return "" if triplet.stated else f"{triplet.score:.2f}"
 
 
 def _colour(number: int) -> str:

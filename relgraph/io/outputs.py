@@ -7,7 +7,6 @@ the user's.
 """
 
 import hashlib
-import json
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -20,6 +19,8 @@ from PIL.PngImagePlugin import PngImageFile
 
 from relgraph.errors import InputError
 from relgraph.files import atomic, link_target, read_json, real_path, write_json
+from relgraph.io.ids import SUFFIXES
+from relgraph.io.origin import Origin
 
 MARK = "relgraph, with Matplotlib"  # as the creator of a picture
 RECORDS = ".relgraph"
@@ -33,6 +34,8 @@ class Record(NamedTuple):
 
     sha256: str
     kind: Kind
+    origin: list[Any] | None
+    """The fields of its photo's :class:`Origin`, if it has one."""
     notes: dict[str, Any]
     """What the command wants to know of the file when it runs again."""
 
@@ -79,12 +82,14 @@ def write_output(
     content: str | bytes,
     kind: Kind,
     overwrite: bool = False,
+    origin: Origin | None = None,
     notes: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a command's file and record it. A symbolic link is followed.
 
     Raises:
-        InTheWay: If the file there is not the command's own, however late it was changed.
+        InTheWay: If the file there is not the command's own, however late it was changed,
+            or was made for another photo than ``origin``.
     """
 
     def check() -> None:
@@ -93,14 +98,29 @@ def write_output(
 
     if isinstance(content, str):
         content = content.encode(errors="backslashreplace")
-    new = Record(hashlib.sha256(content).hexdigest(), kind, dict(notes or {}))
+    new = Record(
+        hashlib.sha256(content).hexdigest(),
+        kind,
+        list(origin) if origin else None,
+        dict(notes or {}),
+    )
     with _lock(_record_file(path).parent):
         check()
+        if not overwrite:
+            require_same_origin(path, origin)
         with atomic(link_target(path), check) as temporary:
             temporary.write_bytes(content)
             # Both versions, since the command may be killed before the file is replaced.
             versions = filter(None, [new, record_of(path)])
             write_json(_record_file(path), [version._asdict() for version in versions])
+
+
+def require_same_origin(path: Path, origin: Origin | None) -> None:
+    """Refuse if the file at ``path``, edited or not, was made for another photo."""
+    if origin and path.exists() and (versions := versions_of(path)):
+        recorded = (record_of(path) or versions[0]).origin
+        if recorded and not origin.is_same(Origin(*recorded)):
+            raise InTheWay(path, "was made for another photo of that name")
 
 
 def why_kept(path: Path, kind: Kind = "graph") -> str | None:
@@ -117,17 +137,25 @@ def is_output(path: Path) -> bool:
     return record_of(path) is not None
 
 
+def without_pictures(photos: Mapping[str, Path]) -> dict[str, Path]:
+    """Leave out the pictures that relgraph drew, unless nothing else was given."""
+    return {key: path for key, path in photos.items() if not is_picture(path)} or dict(photos)
+
+
 def is_picture(path: Path) -> bool:
     """Whether relgraph drew this file, which is then no photo even if it lies among photos."""
     if path.suffix.lower() != ".png":
         return path.suffix.lower() in (".svg", ".pdf") and bool(versions_of(path))
-    return has_mark(path) or any(version.kind == "graph" for version in versions_of(path))
+    recorded = any(version.kind == "graph" for version in versions_of(path))
+    return recorded or has_mark(path)  # an editor drops the mark, and a copy has no record
 
 
 def has_mark(path: Path) -> bool:
-    """Whether a PNG names relgraph as its creator. An editor may drop that."""
+    """Whether a PNG names relgraph as its creator, or is a Matplotlib picture such as a.jpg.png."""
     with suppress(OSError, SyntaxError, ValueError), PngImageFile(path) as picture:
-        return picture.info.get("Software") == MARK
+        creator = str(picture.info.get("Software"))
+        after_a_photo = Path(path.stem).suffix.lower() in SUFFIXES
+        return creator == MARK or (after_a_photo and creator.startswith("Matplotlib"))
     return False
 
 
@@ -171,11 +199,3 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
-
-
-def digest(content: Mapping[str, Any]) -> str:
-    rest = {key: value for key, value in content.items() if key != "digest"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()[:16]
-
-
-is_sheet = is_picture

@@ -32,7 +32,7 @@ def test_graph_does_the_good_photos_and_names_the_broken_one(
         )
         [graph] = json.loads(printed.out)
     assert "broken.jpg: not a photo" in printed.err
-    assert list(graph) == ["image_id", "width", "height", "boxes", "relations"]
+    assert graph.keys() >= {"image_id", "width", "height", "boxes", "relations", "fingerprint"}
     assert list(graph.values())[:3] == ["inner/00.png", 40, 30]
     assert list(graph["boxes"][0]) == ["label", "score", "xyxy"]
     assert (
@@ -109,7 +109,7 @@ def test_graph_writes_each_format(cli, tmp_path, write_photos, detector_flags):
     starts = {"svg": b"<?xml", "pdf": b"%PDF", "graphml": b"<?xml", "dot": b"digraph"}
     photos, out = write_photos(tmp_path / "photos", 1), tmp_path / "out"
     cli("relgraph", "graph", photos, "--out", out, "--top", 1, "--format", *starts, *detector_flags)
-    assert {file.suffix[1:] for file in out.iterdir()} == set(starts)
+    assert {file.suffix[1:] for file in out.glob("[!.]*")} == set(starts)
     assert all((out / f"00.png.{k}").read_bytes().startswith(v) for k, v in starts.items())
 
 

@@ -356,8 +356,7 @@ def test_what_cannot_be_explained(cli, project, tmp_path):
 def test_words_of_both_directions_are_in_reading_order(explain, visit, tmp_path, words, order):
     explanation = explain(duplex={})
     explanation["draft"] = words.split()
-    for step, word in zip(explanation["words"], words.split(), strict=True):
-        step["word"] = word
+    explanation["words"] = [explanation["words"][0] | {"word": word} for word in words.split()]
     write_page(tmp_path / "explanations.html", [(explanation, None)], "")
     page = visit(tmp_path)
     for selector in (".word", ".draft span"):

@@ -1,0 +1,227 @@
+"""``relgraph graph`` resumes, and keeps what is the user's or another photo's."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import relgraph
+from relgraph import InputError
+from relgraph.regions.extractor import RegionExtractor
+
+pytestmark = pytest.mark.slow
+
+CAPTIONER = Path(__file__).parent / "fixtures" / "formats" / "run-2" / "captioner"
+NAMES = ["a.png", "b.png"]
+
+
+def write_photo(path, seed, size=(96, 64)):
+    pixels = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype="uint8")
+    Path(path).parent.mkdir(exist_ok=True)
+    Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(path)
+
+
+def files(folder="graphs"):
+    """Each file's bytes and inode, which a rewrite changes."""
+    return {p.name: (p.read_bytes(), p.stat().st_ino) for p in Path(folder).glob("[!.]*")}
+
+
+def rename_first_box(path):
+    content = json.loads(Path(path).read_text())
+    content["boxes"][0]["label"] = "zeppelin"
+    Path(path).write_text(json.dumps(content))
+
+
+@pytest.fixture
+def graph(cli, tmp_path, monkeypatch, detector_flags):
+    """Run the command; ``graph.computed`` lists the photos that the models saw."""
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(NAMES):
+        write_photo(f"day1/{name}", seed)
+    extract = RegionExtractor.__call__
+
+    def counted(self, photos, broken=None):
+        run.computed += photos
+        run.meanwhile()
+        return extract(self, photos, broken)
+
+    def run(*flags, photos="day1", formats="json dot", status=0):
+        run.computed = []
+        command = ["graph", photos, "--model", "coco80", *detector_flags, "--regions.max_boxes", 3]
+        return cli("relgraph", *command, "--format", *formats.split(), *flags, status=status)
+
+    run.meanwhile = lambda: None
+    monkeypatch.setattr(RegionExtractor, "__call__", counted)
+    return run
+
+
+@pytest.mark.parametrize("formats", ["json dot", "dot"])
+def test_a_second_run_computes_and_writes_nothing_and_prints_the_same(graph, formats):
+    fresh = graph("--json", "--out", "fresh").out
+    first, before = graph(formats=formats).out, files()
+    assert graph.computed == NAMES
+    for flags, printed in (([], first), (["--json"], fresh)):
+        assert graph(*flags, formats=formats).out == printed
+        assert (graph.computed, files()) == ([], before)
+    graph("--overwrite", formats=formats)
+    assert graph.computed == NAMES
+
+
+def test_an_interrupted_run_goes_on_where_it_stopped(graph):
+    def interrupt():
+        if graph.computed == NAMES:
+            raise KeyboardInterrupt
+
+    graph.meanwhile = interrupt
+    graph(status=130)
+    assert [result["image_id"] for result in json.loads(graph("--json").out)] == NAMES
+    assert graph.computed == ["b.png"]
+
+
+def test_missing_formats_and_other_pictures_need_no_model(graph):
+    graph("--out", "fresh", formats="json graphml png")
+    graph(formats="dot")
+    graph(formats="json graphml png")
+    assert not graph.computed
+    before = files()
+    assert all(before[name][0] == content for name, (content, _) in files("fresh").items())
+    Path("graphs/a.png.graphml").unlink()
+    graph("--top", 0, formats="json graphml png")
+    assert not graph.computed
+    changed = {name for name, file in files().items() if file != before[name]}
+    assert changed - {"a.png.graphml"} == {"a.png.png", "b.png.png"}
+    assert files()["a.png.graphml"][0] == before["a.png.graphml"][0]
+
+
+def test_a_changed_photo_setting_or_model_is_computed_again(graph, tiny_models):
+    detector = shutil.copytree(tiny_models / "detector", "detector")
+    model = shutil.copytree(Path(relgraph.__file__).with_name("starter_coco80"), "model")
+    flags = ["--regions.detector", detector, "--model", model]
+    graph(*flags)
+    write_photo("day1/b.png", 7)
+    graph(*flags)
+    assert graph.computed == ["b.png"]
+    relgraph.load_graph("graphs/b.png.json", photo="day1/b.png")
+    config = Path(model, "config.yaml")
+    for change in (
+        lambda: flags.extend(["--regions.max_boxes", 2]),
+        lambda: os.utime("detector/model.safetensors", (1, 1)),
+        lambda: config.write_text(config.read_text().replace("threshold: 0", "threshold: 00")),
+    ):
+        change()
+        graph(*flags)
+        assert graph.computed == NAMES
+
+
+def test_folders_may_be_moved(graph):
+    graph()
+    Path("graphs").rename("moved")
+    write_photo("day1/a.png", 7)
+    graph("--out", "moved")
+    assert graph.computed == ["a.png"]
+    Path("day1").rename("monday")
+    graph("--out", "moved", photos="monday")
+    assert not graph.computed
+
+
+def test_edited_files_are_passed_over_with_a_line_each(graph):
+    graph()
+    rename_first_box("graphs/a.png.json")
+    Path("graphs/b.png.dot").write_text("mine")
+    write_photo("day1/c.png", 2)
+    before, printed = files(), graph("--json", "--regions.max_boxes", 2)
+    for name in ("a.png.json", "b.png.dot"):
+        assert files()[name] == before[name]
+        assert printed.err.count(f"{name}: has been edited; passing over it") == 1
+    assert graph.computed == ["b.png", "c.png"]
+    assert [result["image_id"] for result in json.loads(printed.out)] == [*NAMES, "c.png"]
+    assert "zeppelin" in printed.out
+    assert "zeppelin" in Path("graphs/a.png.dot").read_text()
+    graph("--overwrite")
+    assert not any(b"zeppelin" in content or content == b"mine" for content, _ in files().values())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_edit_that_is_saved_while_it_runs_is_kept(graph, name):
+    graph()
+    graph.meanwhile = lambda: graph.computed[1:] or rename_first_box(f"graphs/{name}.json")
+    printed = graph("--regions.max_boxes", 2)
+    assert "zeppelin" in Path(f"graphs/{name}.json").read_text()
+    assert f"{name}.json: has been edited" in printed.err
+
+
+def test_a_graph_without_a_fingerprint_is_kept_and_not_taken_for_the_photos(graph):
+    Path("graphs").mkdir()
+    typed = {"image_id": "a.png", "width": 96, "height": 64, "relations": []}
+    text = json.dumps(typed | {"boxes": [{"label": "zeppelin", "xyxy": [0, 0, 9, 9]}]})
+    Path("graphs/a.png.json").write_text(text)
+    printed = graph("--json")
+    assert Path("graphs/a.png.json").read_text() == text
+    assert files().keys() == {"a.png.json", "b.png.json", "b.png.dot"}
+    assert (len(json.loads(printed.out)), "zeppelin" in printed.out) == (2, False)
+
+
+@pytest.mark.parametrize("formats", ["json dot", "png", "edited", "unrecorded"])
+def test_another_days_photo_of_the_same_name_replaces_nothing(graph, formats):
+    state, formats = formats, formats if formats == "png" else "json dot"
+    graph(formats=formats)
+    if state == "edited":
+        rename_first_box("graphs/a.png.json")
+    elif state == "unrecorded":
+        shutil.rmtree("graphs/.relgraph")
+    write_photo("day2/a.png", 7)
+    write_photo("day2/c.png", 8)
+    before, printed = files(), graph(photos="day2", formats=formats, status=1)
+    assert files().items() > before.items()
+    assert ("another photo" in printed.err, graph.computed) == (True, ["c.png"])
+    assert "a.png" not in printed.out
+
+
+def test_a_resized_copy_is_the_same_photo_and_a_fixed_cameras_next_is_not(graph):
+    graph()
+    write_photo("camera/a.png", 0)
+    Image.open("camera/a.png").point(lambda value: value + 3).save("camera/a.png")
+    assert "another photo of that name" in graph(photos="camera", status=1).err
+    write_photo("small/a.png", 0, (48, 32))
+    graph(photos="small")
+    assert json.loads(Path("graphs/a.png.json").read_text())["width"] == 48
+
+
+def test_pictures_among_the_photos_are_no_photos(graph):
+    graph("--out", "day1", formats="png")
+    Image.open("day1/a.png.png").convert("RGB").save("day1/a.png.png")  # an editor drops the mark
+    shutil.copy("day1/b.png.png", "day1/copy.png")
+    for out in ("day1", "elsewhere"):
+        results = json.loads(graph("--json", "--out", out, formats="png").out)
+        assert [result["image_id"] for result in results] == NAMES
+
+
+def test_a_graph_is_drawn_only_on_its_photo(graph, cli):
+    graph()
+    write_photo("day2/a.png", 7)
+    Path("turned").mkdir()
+    ImageOps.mirror(Image.open("day1/a.png")).save("turned/a.png")
+    path = "graphs/a.png.json"
+    for folder, cause in (("day2", "another photo"), ("turned", "rotated or mirrored")):
+        draw = "relgraph", "draw", path, "--photos", folder, "--out", "out", "--format", "dot"
+        caption = "captioning", "caption", path, "--photos", folder, "--draw", "out"
+        for command in (draw, (*caption, "--model", CAPTIONER)):
+            assert cause in cli(*command, status=1).err
+        with pytest.raises(InputError, match=cause):
+            relgraph.draw_graph(relgraph.load_graph(path), f"{folder}/a.png", "out/a.png")
+    assert not Path("out").exists()
+
+
+def test_drawing_another_days_graph_keeps_the_first_days_picture(graph, cli):
+    write_photo("day2/a.png", 7)
+    graph("--out", "other", photos="day2")
+    graph(formats="json png")
+    write_photo("small/a.png", 0, (48, 32))
+    cli("relgraph", "draw", "graphs/a.png.json", "--photos", "small")
+    before = files()
+    assert "another photo" in cli("relgraph", "draw", "other", status=1).err
+    assert files() == before
