@@ -8,11 +8,12 @@ import h5py
 import pytest
 import torch
 
-from relgraph import EDGE, RegionStore, load_graph
+from relgraph import EDGE, RegionStore, load_graph, save_graph
 from relgraph.io import export, shards
 from relgraph.training import run
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures" / "formats").iterdir())
+GRAPH_FILES = Path(__file__).parent / "fixtures" / "graph-files"
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
@@ -54,7 +55,47 @@ def test_a_graph_file_opens_whole(folder):
     torch.testing.assert_close(graph["box"].xyxy, stored["box"].xyxy, atol=0.01, rtol=0)
     assert graph[EDGE].edge_index.equal(stored[EDGE].edge_index)
     written = json.loads((folder / "graph.json").read_text())
-    assert all(written[key] == value for key, value in export.graph_to_dict(graph).items())
+    assert_whole(graph, written)
+
+
+def assert_whole(graph, written):
+    """Every row and name is there. In version 1, a row is stated if it scores 1."""
+    found = export.graph_to_dict(graph)
+    assert all(found[key] == written[key] for key in ("image_id", "width", "height"))
+    for key in ("boxes", "relations"):
+        rows = [{"stated": row["score"] == 1} | row for row in written[key]]
+        assert found[key] == sorted(rows, key=lambda row: -row["score"] * (key == "relations"))
+    for kind in ("classes", "predicates", "attributes"):
+        listed = tuple(written.get(kind, ()))
+        assert getattr(graph.names, kind)[: len(listed)] == listed
+    assert json.loads(graph.recipe) == written.get("recipe", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "boxes", "relations"),
+    [
+        ("b50c070-graph", 0, 0),
+        ("b50c070-saved", 3, 1),
+        ("7b5a8c6-graph", 0, 0),
+        ("7b5a8c6-studio", 1, 1),
+    ],
+)
+def test_graph_files_of_released_commits_open_whole(tmp_path, name, boxes, relations):
+    """Each was written by that commit's ``relgraph graph``, ``save_graph`` or studio."""
+    file = GRAPH_FILES / f"{name}.json"
+    save_graph(load_graph(file), tmp_path / "again.json")
+    for graph in map(load_graph, (file, tmp_path / "again.json")):
+        assert_whole(graph, json.loads(file.read_text()))
+        assert (graph["box"].stated.sum(), graph[EDGE].stated.sum()) == (boxes, relations)
+        assert not graph.fingerprint and not graph.reviewed and graph.terms
+
+
+def test_a_new_name_in_a_file_of_version_1_is_noticed(tmp_path):
+    content = json.loads((GRAPH_FILES / "7b5a8c6-graph.json").read_text())
+    content["relations"][2]["predicate"] = "peering through"
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    rows = export.graph_to_dict(load_graph(tmp_path / "a.json"))["relations"]
+    assert [row["predicate"] for row in rows if row["stated"]] == ["peering through"]
 
 
 @pytest.mark.slow

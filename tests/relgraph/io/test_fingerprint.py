@@ -61,7 +61,7 @@ def test_distances_against_a_plain_loop():
 
 def test_a_fixed_camera_with_another_object_is_another_photo():
     visited = scene(0)
-    ImageDraw.Draw(visited).rectangle((282, 202, 304, 222), "white")
+    ImageDraw.Draw(visited).rectangle((284, 202, 302, 220), "white")
     prints = fingerprint(scene(0)), fingerprint(visited)
     assert distances(prints[:1], prints[1:]) < 0.25 and not same_photo(*prints)
 
