@@ -104,7 +104,7 @@ class Folders:
         return _version(self.graph_file(photo))
 
     def state(self, photo: str) -> str:
-        """Draft, Edited, Reviewed or, if its file cannot be opened, Refused."""
+        """Draft, Edited or Reviewed; or Refused, for a damaged file or another photo's review."""
         if not (stamp := _stamp(output_path(self.out, photo, "json"))):
             return "Draft"
         return self._state(photo, stamp, _stamp(self._place(photo)[1]))
@@ -130,7 +130,11 @@ class Folders:
         path, picture = self.graph_file(photo), self.photo_file(photo)
         graph = for_page(path, content)
         recorded, size = checked_graph(path, content).fingerprint, (graph["width"], graph["height"])
-        self._require_match(_stamp(picture), path, recorded, size, picture)
+        self.fingerprint(photo)  # a broken photo is no fault of the graph's
+        try:
+            self._require_match(_stamp(picture), path, recorded, size, picture)
+        except InputError as error:
+            raise InputError(f"{error}; move that file away, or choose another --out") from error
         return graph
 
     def save(self, photo: str, graph: Record | None, version: str, seen: str, head: Record) -> str:
