@@ -542,6 +542,7 @@ def test_the_graph_of_another_photo_is_refused_and_left_alone(page, root, cause)
     expect(page.locator("#saved")).to_have_text("Not saved")
     press(page, "Discard my changes")
     expect(page.locator("#notices")).to_have_text(re.compile(rf"^\S*a.jpg.json: does not.*{cause}"))
+    expect(page.locator("#notices")).to_contain_text("choose another --out")
     assert page.locator(".region").count() == 0
     page.keyboard.press("a")
     press(page, "a.jpg")
