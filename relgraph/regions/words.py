@@ -9,18 +9,18 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-import yaml
 from filelock import FileLock
 from torch import Tensor
 
 from relgraph.devices import announce, choose_dtype, default_device
 from relgraph.errors import InputError, lacks_memory
-from relgraph.files import expecting, read_text
+from relgraph.files import expecting
 from relgraph.hub import cached_revision
+from relgraph.numbering import default_names as default_names
 from relgraph.recipe import Recipe
 from relgraph.regions.config import OWL_VIT, SIGLIP
 from relgraph.runtime import chunks, progress
@@ -36,25 +36,6 @@ SHIPPED_REVISIONS = {  # the commits that made the vectors in that folder
 }
 PROMPT = "a photo of a {}"
 SAVE_SECONDS = 120  # the most work that is lost if embedding is killed
-
-
-class NameList(NamedTuple):
-    names: tuple[str, ...]
-    kinds: tuple[str, ...]
-    """Each name's: people, animals, clothing, parts, scenery or things."""
-    numbers: dict[str, int]
-    """The place of each name, and of each other word for it."""
-
-
-@cache
-def default_names() -> NameList:
-    listed = yaml.safe_load(read_text(STARTER / "names.yaml"))
-    rows = [(entry.split("/"), kind) for kind, entries in listed.items() for entry in entries]
-    return NameList(
-        tuple(words[0] for words, _ in rows),
-        tuple(kind for _, kind in rows),
-        {word: number for number, (words, _) in enumerate(rows) for word in words},
-    )
 
 
 def name_vectors(model: str, names: Sequence[str], revision: str | None = None) -> Tensor:
