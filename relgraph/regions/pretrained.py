@@ -63,6 +63,13 @@ def load_text_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]
     return model, tokenizer
 
 
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    """Return a model's tokenizer, without loading its weights."""
+    with _loading(name, revision):
+        _config(files := ModelFiles(name, revision))  # which may name the tokenizer's class
+        return _reader(AutoTokenizer, files)
+
+
 def load_language_model(name: str) -> tuple[Any, Any]:
     """Return a frozen causal language model and its tokenizer. ``name`` may be :func:`pinned`."""
     return load_pretrained(AutoModelForCausalLM, *_with_revision(name), AutoTokenizer)
