@@ -18,7 +18,7 @@ from captioning.data.english import (
     singular_name,
 )
 from captioning.data.outline import Outline, Sentence, Thing
-from captioning.data.tokenizer import tokenize
+from captioning.data.written import caption_words
 from relgraph.io.export import decimals
 from relgraph.regions.config import SIGLIP
 from relgraph.regions.words import default_names, name_vectors
@@ -50,7 +50,7 @@ def find_mentions(graph: HeteroData, caption: str, chosen: Collection[int] = ())
     mentions, lower, end = [], "".join(c.lower()[0] for c in caption), 0
     for text in re.split(r"(?<=[.!?])\s", caption):
         words, spans = [], []
-        for word in (w for part in text.split(",") for w in (*tokenize(part), ",")):
+        for word in (*caption_words(text, names), ","):
             if (start := lower.find(word, end)) >= 0 and word != ",":
                 end = start + len(word)
             words.append(word)

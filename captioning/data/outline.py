@@ -1,7 +1,6 @@
 """A scene graph in words: what a steerable model reads, and how it is batched."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 import torch
@@ -12,8 +11,8 @@ from captioning.data.english import Words, is_plural, name_and_attributes, noun_
 from captioning.data.packing import Packing
 from captioning.data.tokenizer import tokenize
 from captioning.data.vocabulary import PAD, SLOTS, UNK, Vocabulary
+from captioning.data.written import caption_words, words_of
 from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words
-from relgraph.io.relations import plain_name
 from relgraph.io.relations.phrases import MARKED, PLURAL_ONLY, Phrase, parse
 
 NAME, ATTRIBUTE, PREDICATE = range(3)
@@ -113,7 +112,7 @@ class Sentence(NamedTuple):
         found, triples = parse(text if MARKED.search(text) else _marked(text, names), literal=True)
         things: dict[Phrase, Thing] = {}
         for phrase in found:
-            if words := tokenize(" ".join(phrase.words)):
+            if words := caption_words(" ".join(phrase.words), names, commas=False):
                 name, attributes = name_and_attributes(words, names)
                 things[phrase] = Thing(name, tuple((word,) for word in attributes))
         number = {phrase: place for place, phrase in enumerate(things)}
@@ -142,16 +141,11 @@ def plain_words(text: str) -> list[str]:
 
 
 def _marked(text: str, names: Collection[str]) -> str:
-    words = [word for part in text.split(",") for word in (*tokenize(part), ",")][:-1]
+    words = caption_words(text, names)
     for chain, (start, stop, kind) in enumerate(noun_phrases(words, names), start=1):
         words[start] = f"[/EN#{chain}/{kind} {words[start]}"
         words[stop - 1] += "]"
     return " ".join(words)
-
-
-@lru_cache(maxsize=2**14)
-def words_of(name: str) -> Words:
-    return tuple(tokenize(plain_name(name))) if name.strip() else ()
 
 
 def reword(words: Sequence[str], changes: Mapping[str, Words]) -> Words:

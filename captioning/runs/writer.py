@@ -12,9 +12,10 @@ from torch_geometric.data import HeteroData
 from captioning.config import CaptionConfig
 from captioning.data.batch import SceneBatch
 from captioning.data.english import Words, name_and_attributes, noun_phrases, with_right_articles
-from captioning.data.outline import Outline, reword
-from captioning.data.tokenizer import detokenize, tokenize
+from captioning.data.outline import PREDICATE, Outline, reword
+from captioning.data.tokenizer import detokenize
 from captioning.data.vocabulary import UNK, Vocabulary
+from captioning.data.written import as_one_word, as_written, garbled, spellings, words_of
 from captioning.explain.replay import Explanation, joined, replay
 from captioning.nn.layers.fast import Prepared, prepared_weights
 from captioning.nn.model import CaptionModel
@@ -24,7 +25,7 @@ from captioning.search.required import Required
 from captioning.search.rules import most_tokens
 from relgraph.devices import announce, autocast, mixed_dtype
 from relgraph.errors import InputError, if_memory_runs_out
-from relgraph.graph import require_numbers
+from relgraph.graph import EDGE, UNKNOWN, attribute_words, require_numbers
 from relgraph.io.relations.phrases import singular
 from relgraph.runtime import chunks
 from relgraph.splits import fingerprint
@@ -96,7 +97,7 @@ class Writer:
 
     def captions(self, graphs: Sequence[HeteroData]) -> list[list[Candidate]]:
         """Each graph's ``search.n_best`` captions, the best first."""
-        return list(map(_candidates, self._written(graphs)))
+        return list(map(self._candidates, self._written(graphs)))
 
     def explained(self, graphs: Sequence[HeteroData]) -> list[tuple[Explanation, list[Candidate]]]:
         written, network = self._written(graphs), self.networks[0]
@@ -111,7 +112,7 @@ class Writer:
             )
             for step, draft, outline in zip(replayed, drafts, outlines, strict=True)
         )
-        found = list(map(_candidates, written))
+        found = list(map(self._candidates, written))
         return [
             (joined([next(parts) for _ in own], best[0].caption), best)
             for own, best in zip(written, found, strict=True)
@@ -130,8 +131,31 @@ class Writer:
 
     def _write(self, drafts: Sequence[Draft]) -> None:
         """Requiring words is slower and strains the grammar, so a steerable model tries first."""
-        self.attempt([d for d in drafts if not (d.required if self.steerable else d.phrases)])
-        self.insist(drafts)
+        while drafts:
+            self.attempt([d for d in drafts if not (d.required if self.steerable else d.phrases)])
+            self.insist(drafts)
+            for draft in drafts:
+                draft.found = _without_echo(draft)
+            drafts = [d for d in drafts if self.steerable and self._join_garbled(d)]
+
+    def _join_garbled(self, draft: Draft) -> bool:
+        """Make one word, for a slot, of each name or attribute that came out in pieces, if any."""
+        assert draft.outline
+        names = [words for role, words in draft.outline.phrases() if role != PREDICATE]
+        broken = {n for words, _ in draft.found for n in garbled(words, names, draft.phrases)}
+        if not broken:
+            return False
+        one = {name: as_one_word(name) for name in sorted(broken)}
+        things = (
+            t._replace(
+                name=one.get(t.name, t.name), attributes=tuple(one.get(a, a) for a in t.attributes)
+            )
+            for t in draft.outline.things
+        )
+        draft.outline = draft.outline._replace(things=tuple(things))
+        draft.slots, draft.found = draft.outline.slots(self.vocabulary), []
+        draft.required = [p for p in draft.required if not any(says(name, [p]) for name in one)]
+        return True
 
     def attempt(self, drafts: Sequence[Draft]) -> None:
         for batch in chunks(drafts, SEARCH_BATCH):
@@ -196,11 +220,25 @@ class Writer:
             if words[start] in ("a", "an") and name_and_attributes(words[start:stop])[0] in told:
                 words[start] = "the"
         righted = with_right_articles(words)
-        return righted if says(righted, draft.required) else words
+        spoilt = any(says(words, [p]) and not says(righted, [p]) for p in draft.phrases)
+        return words if spoilt else righted
+
+    def _candidates(self, drafts: Sequence[Draft]) -> list[Candidate]:
+        """Several sentences are joined rank by rank, and get the mean of their scores."""
+        texts = [*_texts(self.request.require), *self.request.objects]
+        if self.steerable or self.request.objects:
+            texts += _texts_of(drafts[0].graph)
+        forms = spellings(texts, self.vocabulary)
+        return [
+            Candidate(
+                ". ".join(as_written(words, forms) for words, _ in rank),
+                sum(score for _, score in rank) / len(rank),
+            )
+            for rank in zip(*(draft.found for draft in drafts), strict=False)
+        ]
 
     def _required(self, require: Phrases) -> list[Words]:
-        texts = require.split(",") if isinstance(require, str) else require or ()
-        phrases = list(dict.fromkeys(tuple(tokenize(text)) for text in texts if text.strip()))
+        phrases = list(dict.fromkeys(map(words_of, _texts(require))))
         if () in phrases:
             raise InputError(f"each required phrase needs a word: {require!r:.200}")
         if phrases and self.search.method != "beam":
@@ -229,12 +267,28 @@ def says(words: Sequence[str], phrases: Sequence[Words]) -> bool:
     return all(f" {' '.join(map(singular, phrase))} " in text for phrase in phrases)
 
 
-def _candidates(drafts: Sequence[Draft]) -> list[Candidate]:
-    """Several sentences are joined rank by rank, and get the mean of their scores."""
-    return [
-        Candidate(
-            ". ".join(detokenize(words) for words, _ in rank),
-            sum(score for _, score in rank) / len(rank),
+def _without_echo(draft: Draft) -> list[tuple[list[str], float]]:
+    """Cut "a gizmo is standing in the gizmo" short, which a lone word in a slot often gives."""
+    things = draft.outline.things if draft.outline and draft.outline.closed else ()
+    if len(things) != 1 or (name := things[0].name[-1]) not in draft.slots:
+        return draft.found
+    found: dict[Words, float] = {}
+    for words, score in draft.found:
+        ends = (
+            n for n in range(len(words)) if says(words[:n], draft.phrases) and name in words[n:]
         )
-        for rank in zip(*(draft.found for draft in drafts), strict=False)
-    ]
+        found.setdefault(tuple(words[: next(ends, None)]), score)
+    return [(list(words), score) for words, score in found.items()]
+
+
+def _texts(require: Phrases) -> list[str]:
+    texts = require.split(",") if isinstance(require, str) else require or ()
+    return [text for text in texts if text.strip()]
+
+
+def _texts_of(graph: HeteroData) -> list[str]:
+    """The names, attributes and predicates that a graph uses."""
+    labels, predicates = graph["box"].label.tolist(), graph[EDGE].predicate.unique().tolist()
+    texts = [graph.names.classes[label] for label in labels if label != UNKNOWN]
+    texts += [word for words in attribute_words(graph) for word in words]
+    return texts + [graph.names.predicates[number] for number in predicates]
