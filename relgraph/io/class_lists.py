@@ -92,7 +92,7 @@ def _read_yaml(file: Path) -> ClassList:
 def _read_darknet(file: Path) -> ClassList:
     """``obj.data`` has lines of ``key = value``, and ``names`` is the path of the list."""
     options = dict(re.findall(r"^\s*(\w+)\s*=[ \t]*(.*?)\s*$", read_text(file), re.MULTILINE))
-    listed = _named_file(options.get("names") or options["labels"], file)
+    listed = _named_file(options["names"], file)
     return replace(listed, file=file, sources=[options[k] for k in _SOURCES if k in options])
 
 

@@ -44,7 +44,10 @@ def _rows(path: Path) -> list[list[str]]:
 
 
 def read_names(path: Path) -> list[str]:
-    """A JSON list, or a name a line, where synonyms may follow after commas."""
+    """A JSON list, a YOLO ``data.yaml``, or a name a line, where synonyms may follow commas."""
+    if path.suffix.lower() in YAML:
+        names = read_class_list(path).names
+        return _checked([names.get(str(number)) for number in range(len(names))], path)
     is_json = path.suffix.lower() == ".json"
     return _checked(read_json(path) if is_json else [row[0] for row in _rows(path)], path)
 

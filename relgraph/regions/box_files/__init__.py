@@ -33,7 +33,7 @@ class BoxFiles:
             if path.is_dir():
                 self._read_folder(path)
             else:
-                self._read_file(path, path.parent, photos)
+                self._add(self._read_file(path, photos), path, path.parent)
         listed = self._pairing.names()
         self.names = ByImage(listed.items())
         self.found = self._pairing.of_photos(photos)
@@ -52,23 +52,29 @@ class BoxFiles:
         self._report(paths[0])
 
     def _read_folder(self, folder: Path) -> None:
-        files = sorted(file for file in folder.rglob("[!.]*") if file.is_file())
+        files = sorted(folder.rglob("[!.]*"))
         for suffix in _IN_FOLDERS:
-            for file in files:
-                if file.suffix.lower() == suffix and (suffix != ".json" or is_for_one_photo(file)):
-                    self._read_file(file, folder, {})
+            for file in (f for f in files if f.suffix.lower() == suffix and f.is_file()):
+                if suffix == ".txt":  # read once it has a photo: the others are lists and notes
+                    self._add(PhotoBoxes(file), file, folder)
+                elif suffix == ".xml":
+                    self._add(read_xml(file, self.classes), file, folder)
+                elif is_for_one_photo(file):
+                    self._add(read_json_boxes(file, self.classes), file, folder)
 
-    def _read_file(self, file: Path, folder: Path, photos: Mapping[str, Path]) -> None:
+    def _read_file(self, file: Path, photos: Mapping[str, Path]) -> PhotoBoxes | list[PhotoBoxes]:
         if (suffix := file.suffix.lower()) == ".xml":
-            found = read_xml(file, self.classes)
-        elif suffix in (".xlsx", ".xls", ".ods", ".parquet", ".zip", *SUFFIXES):
+            return read_xml(file, self.classes)
+        if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".zip", *SUFFIXES):
             raise InputError(f"{file}: {suffix} files are not read. {FORMATS}")
-        elif suffix == ".txt":
-            found = PhotoBoxes(file)  # read once it has a photo: the others are lists and notes
-        elif any(line.lstrip()[0] in "[{" for _, line in head(file)[:1]):
-            found = read_json_boxes(file, self.classes)
-        else:
-            found = read_table(file, self.classes, photos)
+        start = "".join(line for _, line in head(file)).lstrip()
+        if suffix == ".txt" and (not start or has_rows(file)):
+            return PhotoBoxes(file)
+        if suffix == ".json" or start.startswith(("[", "{")):
+            return read_json_boxes(file, self.classes)
+        return read_table(file, self.classes, photos)
+
+    def _add(self, found: PhotoBoxes | list[PhotoBoxes], file: Path, folder: Path) -> None:
         if isinstance(found, list):
             self._pairing.add_listed(found)
         else:

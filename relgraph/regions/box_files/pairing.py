@@ -46,6 +46,8 @@ class Pairing:
     def of_photos(self, photos: Mapping[str, Path]) -> dict[str, PhotoBoxes]:
         """Each photo's boxes. A file's name counts before the one inside, which may be stale."""
         found = ByImage(self._listed.items()).of_photos(photos)
+        if not self._files:
+            return found
 
         def pair(
             entries: Sequence[PhotoBoxes],

@@ -1,6 +1,7 @@
 """What every reader of boxes gives, and the checks that a box passes in any format."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ class Classes(dict[str, int]):
     """Numbers the class names in the order in which they are met."""
 
     def number(self, name: str) -> int:
-        return self.setdefault(name, len(self))
+        return self.setdefault(unicodedata.normalize("NFC", name), len(self))
 
 
 @dataclass(eq=False)
@@ -53,7 +54,8 @@ class PhotoBoxes:
         """Add a box. ``shown`` is how a message describes it, if it is not a box."""
         sane = xyxy and all(abs(side) <= MAX_COORDINATE for side in xyxy)
         if not sane or (least := min(xyxy[2] - xyxy[0], xyxy[3] - xyxy[1])) < 0:
-            self.fault = f"{place} has {shown or f'the inverted box {list(xyxy)}'}"
+            kind = "inverted" if sane else "impossible"
+            self.fault = f"{place} has {shown or f'the {kind} box {list(xyxy)}'}"
         elif score is not None and not 0 <= score <= 1:
             self.fault = f"{place} has the score {score}, which is not between 0 and 1"
         elif least == 0:

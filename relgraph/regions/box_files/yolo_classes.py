@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.io.class_lists import YAML, ClassList, read_class_list, resolved
-from relgraph.io.folders import absolute, subject
+from relgraph.io.folders import absolute
 from relgraph.io.reading import head
 
 _PLAIN = ("classes.txt", "*.names", "*.labels", "notes.json")
@@ -29,7 +29,7 @@ def classes_for(folder: Path, example: Path) -> tuple[ClassList, list[Path]]:
         if configs := own or [each for each in found if each.file.suffix == ".data"]:
             found = [each for each in found if each in configs or each.file.name in _USUAL]
         if any(each.names for each in lists) and not own:
-            beside = level == 1 and not subject(folder.name)  # as data.yaml is, of labels/
+            beside = level <= 2 and "labels" in folder.relative_to(place).parts
             found = [each for each in found if beside and each.file.suffix in YAML]
         lists += found
         if own:

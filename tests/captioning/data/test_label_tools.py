@@ -103,3 +103,15 @@ def test_text_files_do_not_hide_a_table_and_labels_are_no_captions(folder):
     (folder / "b.json").unlink()
     (folder / "test/a.PNG.TXT").write_text("0 0.5 0.5 0.2 0.2\n")
     assert read(folder) == {"b.jpg": ["a bus"]}
+
+
+@pytest.mark.slow
+def test_train_and_eval_take_a_folder_with_text_files(cli, tmp_path, write_photos, region_flags):
+    photos, run = write_photos(tmp_path / "photos", 6), tmp_path / "run"
+    for photo in list(photos.iterdir()):
+        photo.with_suffix(".txt").write_text("a noisy photo\n")
+    data = ["--captions", photos, "--photos", photos]
+    flags = ["--model.width=8", "--xe.epochs=1", "--text.min_count=1", "--graph.labeller=spatial"]
+    cli("captioning", "train", "--config=small", *data, *flags, *region_flags, "--out", run)
+    assert "noisy" in (run / "vocabulary.json").read_text()
+    assert "CIDEr" in json.loads(cli("captioning", "eval", run, *data, "--json").out)

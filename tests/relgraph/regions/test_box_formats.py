@@ -271,6 +271,7 @@ def test_retinanet_rows_that_can_only_be_corners(tmp_path):
         ("a.json", task(annotations=[]), "has no annotations"),
         ("a.xml", "<annotations><track/></annotations>", "export it as `CVAT for images`"),
         ("b.xml", "<dataset><images/></dataset>", "starts with <dataset>.*CVAT"),
+        ("all.txt", "a.jpg 20,20,80,80,0", "found 'a.jpg 20,20.*Boxes are read from"),
         ("a.xlsx", "", r"\.xlsx files are not read.*\.csv"),
     ],
 )
@@ -312,3 +313,17 @@ def test_only_a_box_without_a_score_or_track_id_is_stated(tmp_path):
     read_written(tmp_path, NAMES | {"labels/a.txt": f"0 {BOX}\n0 {BOX} 1\n0 {BOX} 0.5 3"})
     boxes = OwnBoxes([tmp_path / "labels"], find_photos([tmp_path / "images"]))
     assert boxes.stated("a.jpg").tolist() == [True, False, False]
+
+
+def test_a_split_keeps_the_data_sets_config(tmp_path):
+    files = {"labels/train/a.txt": f"0 {BOX} .2 .3 .9 .9", "labels/train/classes.txt": "valve"}
+    files |= {"data.yaml": "{names: [valve], kpt_shape: [2, 2]}"}
+    assert read_written(tmp_path, files, images="images/train") == [VALVE]
+
+
+@pytest.mark.slow
+def test_an_empty_label_file_gives_an_empty_graph(cli, tmp_path):
+    read_written(tmp_path, {"labels/a.txt": ""})
+    options = ["--boxes", tmp_path / "labels", "--out", tmp_path, "--format", "json", "--json"]
+    [graph] = json.loads(cli("relgraph", "graph", tmp_path / "images", *options).out)
+    assert graph["boxes"] == []

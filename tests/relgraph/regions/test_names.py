@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from relgraph import InputError
-from relgraph.io.names import names_to_look_for
+from relgraph.io.names import names_to_look_for, read_names
 from relgraph.regions.config import OWL_VIT, DetectorConfig
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.regions.prompted import check_names
@@ -12,7 +12,7 @@ from relgraph.regions.prompted import check_names
 
 def test_names_from_yaml(cases):
     names = names_to_look_for(str(cases / "names-from-yaml/data.yaml"))
-    assert names == ["red square", "blue square"]
+    assert names == ["red square", "blue square"] == read_names(cases / "names-from-yaml/data.yaml")
 
 
 @pytest.mark.parametrize(

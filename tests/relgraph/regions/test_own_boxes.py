@@ -50,8 +50,8 @@ def test_graph_uses_the_boxes_and_names_a_photo_that_is_not_listed(
     printed = cli("relgraph", "graph", photos, *options, status=1)
     first, second = json.loads(printed.out)
     assert first["boxes"] == [
-        {"label": "person", "score": 0.5, "xyxy": [12, 2, 20, 16]},
-        {"label": "horse", "score": 1, "xyxy": [5, 9, 29, 30]},
+        {"label": "person", "score": 0.5, "stated": False, "xyxy": [12, 2, 20, 16]},
+        {"label": "horse", "score": 1, "stated": True, "xyxy": [5, 9, 29, 30]},
     ]
     assert (first["relations"][0]["predicate"], second["boxes"]) == ("riding", [])
     assert "stray.png: no file_name" in printed.err
