@@ -27,5 +27,5 @@ def photo_of(task: dict[str, Any], key: str | None = None) -> str:
 
 def annotations_of(task: dict[str, Any]) -> list[list[dict[str, Any]]]:
     """Each annotation's results. Skipped annotations, drafts and predictions do not count."""
-    annotations = task.get("annotations", task.get("completions"))
+    annotations = task["completions" if "completions" in task else "annotations"]
     return [each["result"] for each in annotations if not each.get("was_cancelled")]

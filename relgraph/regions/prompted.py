@@ -24,7 +24,7 @@ from relgraph.regions.detections import (
     require_finite,
     same_place,
 )
-from relgraph.regions.pretrained import load_pretrained, load_text_encoder
+from relgraph.regions.pretrained import load_pretrained, load_tokenizer
 from relgraph.regions.words import PROMPT, default_names, name_vectors
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class PromptedDetector:
         )
         self.revision = revision or cached_revision(config.detector)
         if config.names:
-            tokenizer = load_text_encoder(config.detector, self.revision)[1]
+            tokenizer = load_tokenizer(config.detector, self.revision)
             check_names(config.names, tokenizer, model.config.text_config.max_position_embeddings)
         towers = getattr(model, model.config.model_type)
         towers.text_model = None  # names come embedded

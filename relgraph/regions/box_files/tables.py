@@ -130,9 +130,9 @@ def _is_retinanet(table: list[list[str]], photos: Mapping[str, Path]) -> bool:
         return False
     known = ByImage(photos.items())
     with suppress(ValueError):
-        boxes = [(cells[0], *map(_number, cells[1:5])) for cells in table if any(cells[1:])]
-        if all(x1 <= x2 and y1 <= y2 for _, x1, y1, x2, y2 in boxes):
-            for name, x1, y1, x2, y2 in boxes:
+        boxes = [(cells[0], [*map(_number, cells[1:5])]) for cells in table if any(cells[1:])]
+        if all(x1 <= x2 and y1 <= y2 for _, (x1, y1, x2, y2) in boxes):
+            for name, (x1, y1, x2, y2) in boxes:
                 if photo := known.get(name, ANY_STEM):
                     width, height = size_on_disk(photo)
                     if x1 + x2 > SLACK * width or y1 + y2 > SLACK * height:

@@ -50,8 +50,8 @@ def read_text_files(folder: Path, photos: Sequence[PhotoBoxes], classes: Classes
         return []
     listed, files = classes_for(folder, numeric[0][0].file)
     labels = {key: classes.number(name) for key, name in listed.names.items()}
-    rows = [values[1:] for _, rows in numeric for _, values in rows]
-    layout = _layout(folder, rows + _other_rows(folder, photos), listed)
+    shapes = [values[1:] for _, numbered in numeric for _, values in numbered]
+    layout = _layout(folder, shapes + _other_rows(folder, photos), listed)
     for photo, numbered in numeric:
         photo.size = (1, 1)
         for place, (label, *values) in numbered:

@@ -94,7 +94,8 @@ def _cvat_shape(shape: Element) -> list[float] | None:
     if shape.tag == "box":
         return rotated(numbers("xtl", "ytl", "xbr", "ybr"), radians)
     if shape.tag == "ellipse":
-        return around_ellipse(*numbers("cx", "cy", "rx", "ry"), radians)
+        x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
+        return around_ellipse(x, y, rx, ry, radians)
     if shape.tag == "mask":
         x, y, width, height = numbers("left", "top", "width", "height")
         return [x, y, x + width, y + height]

@@ -176,5 +176,6 @@ def test_a_large_photo_is_opened_small(tmp_path, monkeypatch, suffix, mode, orie
 def test_a_large_jpeg_is_never_decoded_whole(tmp_path, monkeypatch):
     Image.new("RGB", (400, 200)).save(tmp_path / "a.jpg")
     monkeypatch.setattr(photos, "KEPT_PIXELS", 5000)
-    monkeypatch.setattr(photos, "_as_shown", lambda image, size: (image.size, size))
-    assert open_photo(tmp_path / "a.jpg") == ((100, 50), (400, 200))
+    monkeypatch.setattr(photos, "_as_shown", lambda image, size: sizes.append(size) or image)
+    sizes = []
+    assert (open_photo(tmp_path / "a.jpg").size, sizes) == ((100, 50), [(400, 200)])
