@@ -149,3 +149,17 @@ def test_a_tuned_model_leaves_out_what_its_source_trained_on(cli, train, caption
     settings = {"init": str(tmp_path / "run"), "xe.epochs": 1}
     captioning.train_captioner("few", tmp_path / "tuned", **data, settings=settings)
     assert "2 test images" in cli("captioning", "eval", tmp_path / "tuned").out
+
+
+def test_a_captioner_inherits_the_terms_of_its_stores_edges(captioned, regions, tmp_path):
+    store = relgraph.extract(captioned["photos"], tmp_path / "store", regions=regions)
+    [starters] = relgraph.label(store).edge_sets
+    for graph in relgraph.RegionStore(store):
+        relgraph.save_graph(graph, tmp_path / "graphs" / f"{graph.image_id}.json")
+    relgraph.label(store, edges=tmp_path / "graphs")
+    for name in (starters, "own"):
+        settings = SMALL | {"graph.labeller": f"edges:{name}", "xe.epochs": 1}
+        data = {"captions": captioned["captions"], "store": store.path}
+        captioning.train_captioner("small", tmp_path / name, **data, settings=settings)
+        captioning.export(tmp_path / name, tmp_path / "export", overwrite=True)
+        assert "starter relation model" in (tmp_path / "export/README.md").read_text()
