@@ -33,12 +33,9 @@ def test_graph_does_the_good_photos_and_names_the_broken_one(
         [graph] = json.loads(printed.out)
     assert "broken.jpg: not a photo" in printed.err
     assert graph.keys() >= {"image_id", "width", "height", "boxes", "relations", "fingerprint"}
-    assert list(graph.values())[:3] == ["inner/00.png", 40, 30]
-    assert list(graph["boxes"][0]) == ["label", "score", "xyxy"]
-    assert (
-        json.loads((out / "inner/00.png.json").read_text()).items()
-        >= ({"version": 1} | graph).items()
-    )
+    assert [graph[key] for key in ("image_id", "width", "height")] == ["inner/00.png", 40, 30]
+    assert list(graph["boxes"][0]) == ["label", "score", "stated", "xyxy"]
+    assert json.loads((out / "inner/00.png.json").read_text()).items() >= graph.items()
     assert Image.open(out / "inner/00.png.png").width > 1000
 
 

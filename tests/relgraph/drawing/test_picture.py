@@ -14,6 +14,7 @@ from matplotlib.transforms import Bbox
 from relgraph import draw_graph
 from relgraph.drawing import layout
 from relgraph.drawing.summary import summarise
+from relgraph.graph import EDGE
 from relgraph.io.graph_files import graph_from_dict
 
 
@@ -115,6 +116,15 @@ def test_a_stronger_edge_is_wider_and_darker_and_scores_are_written():
 def test_annotations_have_no_numbers():
     graph = draw_graph(rider(scores=(1, 1))).axes[1]
     assert set(texts(graph)) == {"man", "horse", "hat", "riding", "wearing"}
+
+
+def test_a_stated_relation_is_drawn_as_certain_whatever_its_score():
+    graph = rider()
+    graph[EDGE].stated = graph[EDGE].score < 0.5
+    shown = draw_graph(graph, top=None).axes[1]
+    assert set(texts(shown)) == {"man", "horse", "hat", "riding", "0.90", "wearing"}
+    riding, wearing = (arrow.get_linewidth() for arrow in shown.patches)
+    assert wearing > riding
 
 
 def test_min_score_leaves_out_weak_relations():
