@@ -92,7 +92,7 @@ class Advisor:
         """Do it early, or the first unusual name would hold up a caption for seconds."""
         if self.model.extractor.attribute_model and not self._reads_words:
             self._reads_words = True
-            words.embed_texts(OWL_VIT, ["a photo"])
+            words.embed_texts(OWL_VIT, ["a photo"], words.SHIPPED_REVISIONS[OWL_VIT])
 
     def draft(self, photo: Path) -> tuple[Record, Record]:
         """The boxes that the models find, and the relations that a picture would show.

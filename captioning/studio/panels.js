@@ -99,7 +99,7 @@ function phrases({ text, mentions }, graph) {
   const keys = ({ box, others }) => [box, ...others].map((number) => graph.boxes[number].key);
   const parts = boxed.map((mention, place) => {
     const before = between(boxed[place - 1]?.span[1], mention.span[0]), earlier = boxed.slice(0, place).flatMap(keys);
-    const at = ({ predicate }) => ` ${before} `.indexOf(` ${predicate.toLowerCase()} `);
+    const at = ({ predicate }) => ` ${before.toLowerCase()} `.indexOf(` ${predicate.toLowerCase()} `);
     const said = graph.relations.find((own) => keys(mention).includes(own.object) && earlier.includes(own.subject) && at(own) >= 0);
     const stop = said && at(said) + said.predicate.length;
     return [

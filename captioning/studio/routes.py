@@ -172,7 +172,8 @@ class _Answers:
         photo = _photo(request)
         if request.query_params.get("known") == self.folders.version(photo):
             return {}
-        (graph, version), head = self.folders.read(photo), {}
+        graph, version = self.folders.read(photo)
+        head: dict[str, Any] = {}
         if not graph:
             graph, head = self._ask(self.advisor.draft, self.folders.photo_file(photo))
         origin = {"fingerprint": self.folders.fingerprint(photo), "head": json.dumps(head)}
