@@ -11,6 +11,7 @@ from captioning.runs.writer import Writer
 from relgraph.errors import InputError
 from relgraph.io.graph_files import is_graph_file, json_files, names_graph_file, read_graphs
 from relgraph.io.ids import telling
+from relgraph.io.outputs import without_pictures
 from relgraph.io.photos import find_photos, open_photo, photo_path, photos_for, readable_photos
 from relgraph.runtime import progress
 
@@ -45,7 +46,7 @@ def find_sources(
         log.warning("%d graphs have no photo there, such as %s", len(lost), telling(lost, given))
     for graph in graphs:
         graph.photo = photo_path(paths.get(str(graph.image_id)))
-    found = find_photos(others)
+    found = without_pictures(find_photos(others))
     beside = (path.with_suffix(".json") for path in found.values())
     if drawn := next((path for path in beside if path.is_file() and is_graph_file(path)), None):
         log.warning("captioning the picture of %s; to caption the graph, add --photos", drawn)

@@ -8,7 +8,7 @@ from torch_geometric.data import HeteroData
 from captioning.data.english import NUMBERS, Words, countable, kind_of, listed_number, plural
 from captioning.data.mentions import RELATED, SYNONYM, boxes_named, name_fit
 from captioning.data.outline import Link, Outline, Sentence, Thing, words_of
-from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, Summary, summarise
+from relgraph.drawing.summary import DOUBTFUL, MAX_SHOWN, TOP, Summary, is_vetted, summarise
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, settled
 from relgraph.io.relations.phrases import ACTORS, WORN
@@ -62,7 +62,10 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
 
 
 def _whole(graph: HeteroData) -> tuple[Outline, Stated]:
-    """The graph's outline, in which what a person has stated is certain, and what that is."""
+    """The graph's outline, in which what a person has stated is certain, and what that is.
+
+    A reviewed graph's outline has no guessed relations.
+    """
     whole = Outline.of_graph(graph := settled(graph))
     boxes, edges = graph["box"].stated.tolist(), graph[EDGE]
     links = list(
@@ -70,6 +73,8 @@ def _whole(graph: HeteroData) -> tuple[Outline, Stated]:
     )
     stated: set[object] = {box for box, flag in enumerate(boxes) if flag}
     stated |= {link[:3] for link, flag in links if flag}
+    if is_vetted(graph):
+        links = [(link, flag) for link, flag in links if flag]
     return Outline(
         tuple(t._replace(score=1.0) if t.box in stated else t for t in whole.things),
         tuple(link._replace(score=1.0) if flag else link for link, flag in links),
@@ -155,7 +160,8 @@ def _follow(
 def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list[Outline]:
     """Up to ``count`` outlines of what the graph's picture shows and ``caption`` left out."""
     whole, stated = _whole(graph)
-    found = boxes_named(Sentence.of_text(caption).outline, whole)
+    known = {" ".join(thing.name) for thing in whole.things}
+    found = boxes_named(Sentence.of_text(caption, known).outline, whole)
     told = {box for boxes in found for box in boxes}
     names = {whole.things[box].name for box in told} | {()}
     links, shown = [], summarise(graph, TOP)

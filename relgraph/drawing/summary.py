@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
+from relgraph.graph import EDGE, settled
 from relgraph.io.export import graph_to_dict
 from relgraph.numbering import default_names
 from relgraph.text import printable
@@ -65,6 +66,14 @@ def relations_of(content: dict[str, Any], min_score: float | None) -> list[Tripl
     return [t for t in relations if t.stated or not min_score or t.score >= min_score]
 
 
+def is_vetted(graph: HeteroData) -> bool:
+    """Whether a person has been through the graph, and has stated what they found true of it."""
+    reviewed = bool(getattr(graph, "reviewed", False))
+    return reviewed and bool(
+        (graph := settled(graph))["box"].stated.any() or graph[EDGE].stated.any()
+    )
+
+
 def summarise(
     graph: HeteroData, top: int | None, min_score: float | None = None, also: Sequence[int] = ()
 ) -> Summary:
@@ -80,7 +89,8 @@ def summarise(
     ("sink in kitchen") and, if it is unset, those under ``DOUBTFUL``. Where the last two rules
     would leave none, the strongest is kept. They do not apply with ``top=None``. What is
     stated counts as certain, whatever its score, and is never too obvious or one subject too many.
-    The boxes in ``also`` are kept in any case.
+    Of a reviewed graph, only ``top=None`` keeps guessed relations: one that was deleted must not
+    make room for a weaker one. The boxes in ``also`` are kept in any case.
     """
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
@@ -121,6 +131,8 @@ def summarise(
     if top is None:
         chosen = candidates[:MAX_SHOWN]
     else:
+        if is_vetted(graph):
+            candidates = [t for t in candidates if t.stated]
         lowest = DOUBTFUL if min_score is None else min_score
         telling = [t for t in candidates if t.stated or (t.score >= lowest and not obvious(t))]
         candidates, most = (telling, MAX_SHOWN) if telling else (candidates, 1)

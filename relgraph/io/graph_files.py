@@ -23,7 +23,6 @@ from relgraph.graph import settle, take_snapshot
 from relgraph.io.export import VERSION, one_graph, to_dot, to_graphml
 from relgraph.io.fingerprint import require_photo, same_photo
 from relgraph.io.graph_records import graph_from_dict, whole_record
-from relgraph.io.graph_records import with_edits as with_edits
 from relgraph.io.photos import Photo, photo_path
 from relgraph.io.units import warn_of_misfit
 from relgraph.snapshot import UserKeys
@@ -74,10 +73,6 @@ def graph_text(graph: HeteroData, suffix: str) -> str:
     if suffix.lower() == ".json":
         return json.dumps(whole_record(graph), indent=1, ensure_ascii=False) + "\n"
     return to_graphml(graph) if suffix.lower() == ".graphml" else to_dot(graph)
-
-
-def write_graph(graph: HeteroData, path: Path) -> None:
-    write_text(path, graph_text(graph, path.suffix))
 
 
 def load_graph(path: str | Path, *, photo: Photo | None = None) -> HeteroData:

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from PIL import Image
 from torch_geometric.data import Batch
 
 import relgraph
@@ -12,7 +13,10 @@ from captioning.runs.steering import Request, plan
 from relgraph import EDGE, AddDirections, InputError, load_graph, save_graph
 from relgraph.graph import make_graph, set_attributes, set_edges
 from relgraph.io.export import graph_to_dict
+from relgraph.io.fingerprint import fingerprint
 from relgraph.io.graph_records import graph_from_dict, graph_record, with_edits, with_stated
+from relgraph.io.relations import read_relations
+from relgraph.io.store import add_shard
 from relgraph.labelling.spatial import SpatialLabeller
 
 NAMES = ("man", "horse", "hat", "field", "fence")
@@ -164,6 +168,34 @@ def test_a_weak_guess_that_is_edited_is_shown_and_followed(graph, edited):
     assert "around" in [triplet.predicate for triplet in relgraph.triplets(loaded, min_score=0.5)]
     graph[EDGE].predicate[7] = 3
     assert ("feeding",) in said(graph)
+
+
+def test_a_reviewed_graph_shows_and_says_no_leftover_guess(edited):
+    graph = edited(lambda content: content["relations"][1].update(stated=True))
+    assert len(relgraph.triplets(graph)) > 1
+    graph.reviewed = True
+    assert [triplet[:3] for triplet in relgraph.triplets(graph)] == [("horse", "on", "hat")]
+    assert len(relgraph.triplets(graph, top=None)) == 8
+    assert sum(len(outline.links) for outline in plan(graph, Request(follow=True), 20)) == 1
+
+
+def test_a_store_keeps_who_said_what_and_takes_no_edges_of_another_photo(graph, edited, tmp_path):
+    shades = [fingerprint(Image.new("L", (9, 9), shade)) for shade in (0, 255)]
+    graph.fingerprint = shades[0]
+    add_shard(tmp_path / "store", [graph], ["hash"], {"size": 1})
+    edited(lambda content: content["relations"][1].update(predicate="wearing"))
+    [stored] = relgraph.label(tmp_path / "store", edges=tmp_path / "a.json")
+    assert stated(stored) == {"horse wearing hat"}
+    edited(lambda content: content.update(fingerprint=shades[1]))
+    with pytest.raises(InputError, match=r"a\.json: was made for another photo"):
+        relgraph.label(tmp_path / "store", edges=tmp_path / "a.json", name="other")
+
+
+def test_as_annotations_guesses_are_marked(edited, tmp_path):
+    edited(lambda content: content["relations"][1].update(predicate="wearing"))
+    [image] = read_relations(tmp_path / "a.json")
+    assert [t for n, t in enumerate(image.triples) if n not in image.guesses] == [(1, "wearing", 2)]
+    assert not image.reviewed
 
 
 @pytest.mark.parametrize("version", [{}, {"version": 1}, {"version": 2}])
