@@ -40,16 +40,18 @@ def read_relations(
 
 
 def iter_relations(
-    path: Path, split: str | None = None, *, skip_corrupt: bool = False
+    path: Path, split: str | None = None, *, skip_corrupt: bool = False, verbatim: bool = False
 ) -> Iterator[AnnotatedImage]:
     """Yield the images of ``split``: train, val, test, or None for all.
 
     A folder has a file for each split, VG150 and PSG mark theirs, and Flickr30k Entities lists
-    them. Other files are read whole, and so is a folder of graph files.
+    them. Other files are read whole, and so is a folder of graph files. ``verbatim`` leaves
+    HICO-DET's names and repeated boxes as they are, for a run that began with them.
     """
     path, seen = _home(path), set[str]()
     for file in _files(path, split) if path.is_dir() else [path]:
         name, read = _recognise(file)
+        read = hico.read_verbatim if verbatim and read is hico.read else read
         faults, check = Faults(file, skip_corrupt), FileCheck(file)
         with expecting(file, f"a {name} relation file"):
             for image in read(file, split, faults):

@@ -84,8 +84,11 @@ def _add_from(
 
 
 def _names(path: Path, key: str, faults: Faults) -> dict[str, str]:
+    """SGG-Benchmark also takes predicates as plain strings, and numbers those from 1."""
     names: dict[str, str] = {}
-    for place, row in rows(path, key):
+    for number, (place, row) in enumerate(rows(path, key), start=1):
+        if key == "rel_categories" and isinstance(row, str):
+            row = {"id": number, "name": row}
         with faults.at(place, row):
             name = plain_name(row["name"])
             if (first := names.setdefault(as_id(row["id"]), name)) != name:

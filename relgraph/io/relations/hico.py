@@ -8,15 +8,24 @@ from relgraph.io.ids import as_id
 from relgraph.io.reading import Faults, rows, section
 from relgraph.io.relations.records import (
     AnnotatedImage,
+    Box,
     from_corner_pixels,
     look_up,
     numbered,
+    plain_name,
     stated_size,
 )
 
+SAME_OBJECT_IOU = 0.7
+
 
 def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
-    """Each pair has its own two boxes, so equal ones are one object. The subject is a person."""
+    """Each pair's two boxes were drawn anew, so boxes that nearly coincide are one object."""
+    return map(_merged, read_verbatim(path, split, faults))
+
+
+def read_verbatim(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
+    """Keep the names' underscores, and merge only equal boxes. The subject is a person."""
     classes, verbs = (numbered(section(path, key)) for key in ("objects", "verbs"))
     lists = (rows(path, key) for key in ("annotation", "filenames", "size"))
     for (place, row), (_, name), (_, size) in zip(*lists, strict=True):
@@ -34,3 +43,33 @@ def read(path: Path, split: str | None, faults: Faults) -> Iterator[AnnotatedIma
                     if (predicate := look_up(verbs, verb, "verb")) != "no_interaction":
                         image.triples.append((subject, predicate, obj))
             yield image
+
+
+def _merged(drawn: AnnotatedImage) -> AnnotatedImage:
+    """An object keeps its first box. The two ends of a relation stay two objects."""
+    image = AnnotatedImage(drawn.image_id, file_name=drawn.file_name, size=drawn.size)
+    related = {frozenset((subject, obj)) for subject, _, obj in drawn.triples}
+    numbers: list[int] = []
+    for old, (box, name) in enumerate(zip(drawn.boxes, map(_spaced, drawn.labels), strict=True)):
+        partners = {new for other, new in enumerate(numbers) if {old, other} in related}
+        overlaps = [
+            (_iou(box, kept), new)
+            for new, kept in enumerate(image.boxes)
+            if image.labels[new] == name and new not in partners
+        ]
+        overlap, best = max(overlaps, default=(0, 0))
+        numbers.append(best if overlap >= SAME_OBJECT_IOU else image.add_box(box, name))
+    triples = ((numbers[s], _spaced(verb), numbers[o]) for s, verb, o in drawn.triples)
+    image.triples = list(dict.fromkeys(triples))
+    return image
+
+
+def _spaced(name: str) -> str:
+    return plain_name(name.replace("_", " "))
+
+
+def _iou(a: Box, b: Box) -> float:
+    """Without PyTorch, which readers do not import."""
+    width, height = (max(min(a[n + 2], b[n + 2]) - max(a[n], b[n]), 0) for n in (0, 1))
+    areas = sum((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (a, b))
+    return width * height / max(areas - width * height, 1e-12)

@@ -300,7 +300,7 @@ def test_splits_that_each_count_from_the_same_id(tmp_path):
 
 def test_hico_det(cli, cases, tmp_path):
     graph = drawn(cli, cases / "hico-det/test.json", tmp_path / "out")["a.jpg"]
-    assert said(graph) == [("person", "sit_on", "bench")]
+    assert said(graph) == [("person", "sit on", "bench")]
     content = json.loads((cases / "hico-det/test.json").read_text())
     content["verbs"].append("no_interaction")
     content["annotation"] = [
@@ -308,7 +308,29 @@ def test_hico_det(cli, cases, tmp_path):
     ]
     dump(tmp_path / "instances_train2015.json", content)
     [image] = read_relations(tmp_path, "train")
-    assert (image.boxes, image.triples) == ([(9, 9, 60, 90), (39, 49, 150, 95)], [(0, "sit_on", 1)])
+    assert (image.boxes, image.triples) == ([(9, 9, 60, 90), (39, 49, 150, 95)], [(0, "sit on", 1)])
+
+
+def test_hico_dets_redrawn_boxes_are_one_object(tmp_path):
+    people = [[1, 1, 100, 100], [3, 2, 101, 99], [61, 1, 160, 100], [2, 2, 100, 100]]
+    objects = [[1, 90, 200, 150], [2, 92, 198, 150], [1, 90, 200, 150], [1, 1, 99, 99]]
+    row = {"boxes_h": people, "boxes_o": objects, "object": [0, 0, 0, 1], "verb": [0, 0, 0, 1]}
+    content = {"annotation": [row], "filenames": ["a.jpg"], "size": [[200, 150]]}
+    content |= {"objects": ["dining_table", "person"], "verbs": ["sit_at", "hug"]}
+    dump(tmp_path / "a.json", content)
+    [image] = read_relations(tmp_path / "a.json")
+    assert image.labels == ["person", "dining table", "person", "person"]
+    assert image.triples == [(0, "sit at", 1), (2, "sit at", 1), (0, "hug", 3)]
+
+
+def test_sgg_benchmarks_plain_predicates_are_numbered_from_one(tmp_path, relation_file):
+    content = json.loads(relation_file.read_text()) | {"rel_categories": ["riding", "Leading"]}
+    dump(tmp_path / "a.json", content)
+    assert read_relations(tmp_path / "a.json") == read_relations(relation_file)
+    content["rel_annotations"][-1]["predicate_id"] = 0
+    dump(tmp_path / "a.json", content)
+    with pytest.raises(InputError, match="predicate_id 0 is not listed"):
+        read_relations(tmp_path / "a.json")
 
 
 def test_an_own_h5_file_names_its_photos_and_splits(cases):
@@ -345,6 +367,8 @@ def test_vg150_validates_on_its_first_images_that_have_relations(tmp_path, monke
 def test_a_vg150_run_that_held_out_a_share_goes_on_with_it(tmp_path, monkeypatch, caplog):
     file, settings = write_vg150(tmp_path, scenes(8)), {"xe.epochs": 1, "model.width": 8}
     train_relations("motifs", tmp_path / "run", relations=file, settings=settings)
+    record = json.loads((tmp_path / "run/data.json").read_text())
+    dump(tmp_path / "run/data.json", {"fingerprint": record["fingerprint"]})  # as released
     monkeypatch.setattr(vg_sgg, "VG150_VAL", 3)
     monkeypatch.setattr(vg_sgg, "VG150_IMAGES", 8)
     with caplog.at_level("INFO", "relgraph"):
