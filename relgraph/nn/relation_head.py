@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from relgraph.nn.reranker import FeatureReranker
 from relgraph.plugins import HEADS, Builder
 
 
@@ -31,6 +32,8 @@ class RelationHead(nn.Module, ABC):
         super().__init__()
         self.num_classes, self.feature_channels = num_classes, feature_channels
         self.word_channels, self.joint_regions = word_channels, joint_regions
+        self.reranker: FeatureReranker | None = None
+        """Set by a run whose features are read beside the head, to be saved and trained with it."""
         if joint_regions and not feature_channels:
             raise ValueError("joint_regions needs feature_channels")
         if word_channels:

@@ -8,11 +8,10 @@ from typing import Any, Literal, Self, TypeVar
 from relgraph.errors import InputError, require_positive, require_share
 from relgraph.files import real_path
 from relgraph.io.relations import plain_name
-from relgraph.recipe import FASTER_RCNNS, OPTIONAL, OWN_BOXES, TORCHVISION, Recipe
+from relgraph.recipe import FASTER_RCNNS, OPTIONAL, OWL_VIT, OWN_BOXES, TORCHVISION, Recipe
 from relgraph.settings import override
 
 DETR = "facebook/detr-resnet-50"
-OWL_VIT = "google/owlvit-base-patch32"
 SIGLIP = "google/siglip-base-patch16-224"
 PROMPTED = ("owlvit", "owlv2")  # model types
 MAX_NAMES = 10_000

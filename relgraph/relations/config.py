@@ -43,6 +43,8 @@ class MotifsConfig:
     """The dropout rate."""
     backbone: str = RegionConfig.backbone
     """The vision transformer that describes the boxes, if there are `photos`."""
+    features: Literal["auto", "head", "rerank"] = "auto"
+    """What reads them. `auto` is `head` if nearly all images have photos, and else `rerank`."""
     class_table: bool = False
     """Know the data's classes alone, with a bias for each pair, and need no text encoder."""
     head: Literal["motifs"] | str = "motifs"

@@ -5,6 +5,7 @@ The recall metrics keep running sums, so they can be fed a stream.
 
 import copy
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,22 +19,23 @@ from torch_geometric.data import Batch, Data
 
 from relgraph.errors import InputError, if_memory_runs_out
 from relgraph.files import as_path
-from relgraph.geometry import intersection, sides
+from relgraph.geometry import iou
 from relgraph.graph import UNKNOWN
 from relgraph.intervals import FEW_IMAGES, share_interval, warn_of_few
-from relgraph.io.photos import open_photo
+from relgraph.io.photos import full_size, open_photo
 from relgraph.io.relations import AnnotatedImage, iter_relations
+from relgraph.io.units import SLACK
 from relgraph.regions.config import DetectorConfig, DetectorSettings
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.relations.data import Exclusion
+from relgraph.relations.data import MATCH_IOU, Exclusion
 from relgraph.relations.model import RelationModel
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, on_photo
+from relgraph.relations.statements import Statements
 from relgraph.runtime import chunks, progress
 from relgraph.settings import as_flags, override
 
 log = logging.getLogger(__name__)
 
-MIN_IOU = 0.5
 SCORERS = ("motifs", "frequency")
 CONSTRAINTS = {"graph_constraint": True, "no_constraint": False}
 
@@ -109,12 +111,18 @@ class RecallAtK:
 
 
 def same_boxes(truth: Data, found: Data) -> Tensor:
-    """``[true boxes, found boxes]``: equal in class, with an IoU of at least a half."""
+    """``[true boxes, found boxes]``: equal in class, with an IoU of at least a half.
+
+    As in Scene-Graph-Benchmark, boxes are clipped to the image, where ``truth.wh`` gives its size,
+    and a box includes its last pixel: its sides are one longer.
+    """
     a, b = truth.xyxy[:, None].double(), found.xyxy.double()
-    shared = intersection(a, b)
-    iou = shared / (sides(a).prod(-1) + sides(b).prod(-1) - shared)
+    if a.max() > SLACK:  # else the boxes are shares of an image of unknown size
+        if "wh" in truth and truth.wh.isfinite().all():
+            a, b = (box.clamp(min=0).minimum(truth.wh.tile(2) - 1) for box in (a, b))
+        a, b = (box + torch.tensor([0, 0, 1, 1]) for box in (a, b))
     equal = (a == b).all(-1)  # a box without area has no IoU, not even with itself
-    return (truth.label[:, None] == found.label) & ((iou >= MIN_IOU) | equal)
+    return (truth.label[:, None] == found.label) & ((iou(a, b) >= MATCH_IOU) | equal)
 
 
 def predicate_detection(model: RelationModel, graphs: Iterable[Data]) -> dict[str, Any]:
@@ -192,8 +200,11 @@ class Evaluation:
             self.counts["skipped"] += len(image.triples) - truth.num_edges
             if not truth.num_edges:
                 continue
-            if path:
+            truth.wh = torch.tensor(image.size or (math.inf, math.inf), dtype=torch.float64)
+            if self.photos and path:
+                self.photos.check(image)
                 photo = open_photo(path)
+                truth.wh = torch.tensor(full_size(photo), dtype=torch.float64)
                 truth.xyxy = on_photo(truth.xyxy, image, photo)
                 if self.features:
                     self.features.describe(photo, truth)
@@ -305,6 +316,7 @@ def evaluate(
         detector = DetectorConfig.chosen(settings, "open")
     evaluation = Evaluation(loaded, k, folder, detector)
     images = exclusion.filter(iter_relations(as_path(relations), "test", skip_corrupt=skip_corrupt))
+    images = (statements := Statements()).filter(images)
     with if_memory_runs_out("lower --batch-size"):
         for batch in chunks(progress(images, "scoring", "image"), batch_size):
             evaluation.update(batch)
@@ -317,7 +329,9 @@ def evaluate(
     if not evaluation.counts["images"]:
         raise InputError(
             f"{relations}: has no relation in the classes and predicates of this model"
+            + statements.remark()
         )
+    statements.report()
     result = evaluation.result()
     if result["images"] < FEW_IMAGES:
         recall = result["predicate_detection"]["motifs"]["recall"]

@@ -17,6 +17,7 @@ from relgraph.files import expecting
 from relgraph.graph import UNKNOWN, Names, box_names
 from relgraph.hub import find_run
 from relgraph.nn import RelationHead
+from relgraph.nn.reranker import FeatureReranker, pair_features
 from relgraph.plugins import HEADS
 from relgraph.recipe import Recipe
 from relgraph.regions.config import (
@@ -56,7 +57,9 @@ class RelationModel:
             labels = run.read("labels")
             self.names = Names(tuple(labels["classes"]), tuple(labels["predicates"]))
             self.frequencies = Frequencies(self.names, labels["counts"])
-            channels, words = (labels.get(f"{kind}_channels", 0) for kind in ("feature", "word"))
+            channels, reranked, words = (
+                labels.get(f"{kind}_channels", 0) for kind in ("feature", "reranker", "word")
+            )
         supplied = {
             "classes": len(self.names.classes),
             "predicates": len(self.names.predicates),
@@ -69,9 +72,12 @@ class RelationModel:
         self.network: RelationHead = HEADS.build(
             config.model.head, supplied, config.model.heads, RelationHead
         )
-        self.backbone = config.model.backbone if self.network.feature_channels else None
+        if reranked:
+            self.network.reranker = FeatureReranker(reranked, len(self.names.predicates))
+        self.channels: int = self.network.feature_channels or reranked
+        self.backbone = config.model.backbone if self.channels else None
         """The backbone whose features the model reads; None if it reads none."""
-        self.needs_features = bool(self.backbone) and not config.xe.blind_rate
+        self.needs_features = bool(self.network.feature_channels) and not config.xe.blind_rate
         self.label_map = LabelMap(self.names, config.labels, bool(self.network.word_channels))
         self._other_words = torch.empty(0, words)
         self._lacked = {"unknown"}  # the classes that need no further warning
@@ -126,11 +132,11 @@ class RelationModel:
         if self.backbone is None:
             return False
         backbone = Recipe(graph.recipe).backbone
-        fits = (backbone, channels) == (self.backbone, self.network.feature_channels)
+        fits = (backbone, channels) == (self.backbone, self.channels)
         if self.needs_features and not fits:
             has = f"{channels}-channel features of {backbone or 'another source'}"
             raise InputError(
-                f"{self.run.path}: reads {self.network.feature_channels}-channel features of "
+                f"{self.run.path}: reads {self.channels}-channel features of "
                 f"{self.backbone}, but the boxes of {graph.image_id} have "
                 f"{has if channels else 'no features'}; extract them with that backbone, or use a "
                 "model trained without photos or with xe.blind_rate"
@@ -166,7 +172,7 @@ class RelationModel:
         given = {"xyxy": graph.xyxy}
         if self.network.word_channels:
             given["words"] = self._words(graph.label)
-        if self.backbone:
+        if self.network.feature_channels:
             blank = torch.zeros(len(graph.label), self.network.feature_channels)
             given["x"] = graph.x if "x" in graph else blank
         if self.network.joint_regions and "scene" in graph:
@@ -177,7 +183,12 @@ class RelationModel:
         label = graph.label.masked_fill(graph.label >= len(self.names.classes), -1).to(like.device)
         for pairs in graph.edge_index.to(like.device).split(self._pairs_at_once(), dim=1):
             with torch.no_grad():
-                logits = self.network(label, edge_index=pairs, **given).cpu()
+                logits = self.network(label, edge_index=pairs, **given)
+                if self.network.reranker and "x" in graph:
+                    x, scene = graph.x.to(like), graph.scene.to(like)
+                    features = pair_features(x, scene, pairs, given.get("batch"))
+                    logits = self.network.reranker(logits, features)
+            logits = logits.cpu()
             related = (1 - logits.softmax(-1)[:, -1:]).clamp(min=1e-20)  # at 0, all would tie
             balanced = logits[:, :-1] - self.config.predict.balance * self.frequencies.prior.log()
             yield (related * balanced.softmax(-1)).float()
@@ -212,7 +223,8 @@ class RelationModel:
 
     def _pairs_at_once(self) -> int:
         numbers = NUMBERS_AT_ONCE * (1 if next(self.network.parameters()).is_cpu else 8)
-        return numbers // max(len(self.names.predicates), 4 * self.config.model.width)
+        reranked = self.network.reranker.weight.size(1) if self.network.reranker else 0
+        return numbers // max(len(self.names.predicates), 4 * self.config.model.width, reranked)
 
     def _words(self, label: Tensor) -> Tensor:
         """Each box's text vector: the network's own, or a new one; zeros for "unknown"."""

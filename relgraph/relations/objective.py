@@ -11,6 +11,7 @@ from relgraph.errors import InputError
 from relgraph.geometry import sides
 from relgraph.graph import UNKNOWN
 from relgraph.nn import RelationHead
+from relgraph.nn.reranker import pair_features
 from relgraph.relations.config import RelationStageConfig
 from relgraph.training.stage import Term
 
@@ -20,7 +21,8 @@ TEXT_ONLY_RATE = 0.3  # of boxes are read by their text vector alone, as a name 
 class RelationObjective(nn.Module):
     """Cross-entropy over predicates and background, split in two so that each part has a weight.
 
-    The parts are which predicate an annotated pair has, and whether a pair is annotated at all.
+    The parts are which predicate an annotated pair has, and whether a pair is annotated at all. A
+    reranker adds its own term.
     """
 
     def __init__(
@@ -68,10 +70,15 @@ class RelationObjective(nn.Module):
         unrelated = batch.unrelated_weight * F.softplus(related[triples:])
         background = F.softplus(-related[:triples]).sum() + unrelated.sum()
         every = triples + batch.unrelated_weight.sum()
-        return {
+        terms = {
             "predicate": Term(predicate, triples),
             "background": Term(background, every, self.config.background_weight),
         }
+        if reranker := self.network.reranker:
+            features = pair_features(batch.x, batch.scene, batch.edge_index, batch.batch)
+            total = reranker.loss(logits[:triples], features, batch.predicate)
+            terms["features"] = Term(total, triples)
+        return terms
 
     def _augment(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the boxes, jittered and mirrored, and which images are mirrored."""

@@ -15,6 +15,7 @@ from torch_geometric.data import Data
 from relgraph.devices import default_device
 from relgraph.errors import InputError
 from relgraph.geometry import grid_cells
+from relgraph.io.fingerprint import require_match
 from relgraph.io.ids import ANY_STEM, ByImage
 from relgraph.io.photos import content_hash, find_photos, full_size, open_photo
 from relgraph.io.relations import AnnotatedImage
@@ -39,6 +40,11 @@ class PhotoFolder:
     def find(self, image: AnnotatedImage) -> Path | None:
         name = PureWindowsPath(image.file_name or image.image_id)  # takes either kind of slash
         return self._by_name.get(name.as_posix(), ANY_STEM)
+
+    def check(self, image: AnnotatedImage) -> None:
+        """Refuse a photo that has a graph file's name, but is not the one that it was made for."""
+        if image.graph_file and image.triples and (path := self.find(image)):
+            require_match(image.graph_file, image.fingerprint, image.size, path)
 
     def missed(self, image: AnnotatedImage) -> str:
         """An image that has no photo here, for a message."""

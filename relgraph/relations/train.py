@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch_geometric.data import Data
 
 from relgraph.errors import InputError
 from relgraph.files import Paths, as_path, as_paths, real_path
 from relgraph.graph import Names
 from relgraph.io.photos import content_hash
 from relgraph.io.relations import AnnotatedImage
-from relgraph.nn import Motifs
+from relgraph.nn import Motifs, RelationHead
+from relgraph.nn.reranker import pair_features
 from relgraph.plugins import HEADS
 from relgraph.regions.config import located
 from relgraph.relations.config import RelationConfig, RelationSet
@@ -31,6 +33,7 @@ from relgraph.relations.frequency import Frequencies
 from relgraph.relations.model import RelationModel, word_vectors
 from relgraph.relations.objective import RelationObjective
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, add_features
+from relgraph.relations.statements import Statements
 from relgraph.settings import as_flags, find_config, load_config
 from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first
@@ -43,6 +46,8 @@ log = logging.getLogger(__name__)
 PRIOR_SHARE = 0.25  # the frequency bias starts from a weakened prior, since the full one overfits
 IMAGES_TO_STANDARDISE_BY = 5000
 MAX_TABLE = 100_000_000
+MIN_PHOTO_SHARE = 0.9  # of each data set's images, for the head itself to read features
+RULES = 1  # the version of how annotations become examples
 
 Split = tuple[list[AnnotatedImage], list[AnnotatedImage]]
 
@@ -90,23 +95,34 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
     if config.model.class_table and began_with_table(out):  # an older run does not say so
         begun = load_config(RelationConfig, Run(out, "relations").config)
         config.model.class_table = begun.model.class_table
-    sources, exclusion = config.data, Exclusion(config.exclude)
-    splits = [
-        read_train_and_val(Path(s.relations), config.val_share, exclusion, skip_corrupt)
-        for s in sources
-    ]
+    older = _began_without_rules(out)
+    sources, exclusion = config.data, Exclusion(config.exclude, verbatim=older)
+    statements = Statements()
+    read = partial(read_train_and_val, statements=None if older else statements)
+    splits = [read(Path(s.relations), config.val_share, exclusion, skip_corrupt) for s in sources]
     exclusion.report()
-    splits = _as_begun(splits, config, out, skip_corrupt)
+    splits = _as_begun(splits, config, out, skip_corrupt) if older else splits
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
     names = choose_names(train_images, config.labels)
-    train_pairs = LabelMap(names, config.labels).encode(train_images)
+    known = LabelMap(names, config.labels)
+    train_pairs = known.encode(train_images)
     train_graphs = [graph for _, graph in train_pairs]
     if not train_graphs:
         paths = ", ".join(s.relations for s in sources)
-        raise InputError(f"{paths}: no image with a usable relation is left to train on")
+        raise InputError(
+            f"{paths}: no image with a usable relation is left to train on{statements.remark()}"
+        )
+    statements.report()
+    if not older:
+        for image, graph in train_pairs:
+            graph.doubtful_index = known.doubtful_pairs(image, graph)
     photos = PhotoFolder(Path(config.photos)) if config.photos else None
     if photos and not any(photos.find(image) for image, _ in train_pairs):
         raise photos.lacks(train_pairs[0][0])
+    rerank = photos is not None and _reranks(config, splits, photos, older)
+    if photos and not older:
+        for image in train_images + val_images:
+            photos.check(image)
     words = main_first(lambda: _words(names, config, out))
     label_map = LabelMap(names, config.labels, any_name=words is not None)
     val_pairs = label_map.encode(val_images)
@@ -118,14 +134,16 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
     )
 
     with Run.begin(out, config) as run:
-        run.record("data", {"fingerprint": fingerprint(splits)})
+        run.record(
+            "data", {"fingerprint": fingerprint(splits)} | ({} if older else {"rules": RULES})
+        )
         labels: dict[str, Any] = {"classes": names.classes, "predicates": names.predicates}
         labels["counts"] = frequencies.rows
         if words is not None:
-            labels |= {"word_channels": words.size(1), "joint_regions": bool(photos)}
+            labels |= {"word_channels": words.size(1), "joint_regions": bool(photos) and not rerank}
         if photos:
             features = BoxFeatures(config.model.backbone, cache=run.path / "stores" / "features")
-            labels["feature_channels"] = main_first(
+            labels["reranker_channels" if rerank else "feature_channels"] = main_first(
                 lambda: add_features(train_pairs + val_pairs, photos, features)
             )
             files = (photos.find(image) for image, _ in train_pairs + val_pairs)
@@ -140,10 +158,7 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
         elif isinstance(model.network, Motifs):
             model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
         if model.backbone:
-            described = (graph.x for graph in train_graphs if graph.x.any())
-            model.network.standardise_by(
-                torch.cat(list(islice(described, IMAGES_TO_STANDARDISE_BY)))
-            )
+            _standardise(model.network, train_graphs)
         stage = Stage(
             name="xe",
             config=config.xe,
@@ -157,13 +172,39 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
         fit([stage], run, config.seed, config.runtime)
 
 
+def _began_without_rules(out: Path) -> bool:
+    """Whether an earlier release began the run. It goes on reading its data as that one did."""
+    if not (out / "data.json").is_file() or not (run := Run(out, "relations")).has_trained:
+        return False
+    return "rules" not in run.read("data")
+
+
+def _reranks(config: RelationConfig, splits: list[Split], photos: PhotoFolder, older: bool) -> bool:
+    """Whether features are kept from the head, since having any would tell it the data set."""
+    if older or config.model.features != "auto":
+        return config.model.features == "rerank"
+    found = ([bool(photos.find(i)) for i in images if i.triples] for images, _ in splits)
+    return any(sum(part) < MIN_PHOTO_SHARE * len(part) for part in found)
+
+
+def _standardise(network: RelationHead, graphs: list[Data]) -> None:
+    described = list(islice((graph for graph in graphs if graph.x.any()), IMAGES_TO_STANDARDISE_BY))
+    if network.reranker:
+        pairs = [pair_features(g.x, g.scene, g.edge_index, None) for g in described]
+        predicates = [graph.predicate for graph in graphs if graph.x.any()]
+        network.reranker.standardise_by(torch.cat(pairs), torch.cat(predicates))
+    else:
+        network.standardise_by(torch.cat([graph.x for graph in described]))
+
+
 def _as_begun(splits: list[Split], config: RelationConfig, out: Path, skip: bool) -> list[Split]:
     """An earlier release held out a share of an HDF5 file too, and its runs go on with that."""
-    if not (out / "data.json").is_file() or not (run := Run(out, "relations")).has_trained:
+    if (recorded := Run(out, "relations").read("data")) == {"fingerprint": fingerprint(splits)}:
         return splits
-    if (recorded := run.read("data")) == {"fingerprint": fingerprint(splits)}:
-        return splits
-    paths, exclusion = [Path(s.relations) for s in config.data], Exclusion(config.exclude)
+    paths, exclusion = (
+        [Path(s.relations) for s in config.data],
+        Exclusion(config.exclude, verbatim=True),
+    )
     earlier = [
         read_train_and_val(path, config.val_share, exclusion, skip, own_val=False)
         if path.suffix.lower() in (".h5", ".hdf5") or any(path.glob("*.h5"))

@@ -10,12 +10,13 @@ from torch_geometric.data import Data
 from relgraph.graph import make_graph
 from relgraph.io.relations import AnnotatedImage
 from relgraph.regions.config import DetectorConfig
-from relgraph.relations.evaluate import Evaluation, RecallAtK
+from relgraph.relations.evaluate import Evaluation, RecallAtK, same_boxes
 from relgraph.relations.model import RelationModel
 from relgraph.relations.photos import PhotoFolder
 
 
 def iou(a, b):
+    a, b = ((x1, y1, x2 + 1, y2 + 1) for x1, y1, x2, y2 in (a, b))
     shared = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
 
@@ -71,6 +72,39 @@ def test_recall_at_k_equals_a_plain_loop(constrained):
         expected = plain_recall(scenes, 4, k, constrained)
         assert 0 < min(expected) < 1
         assert (recall.result()[f"R@{k}"], recall.result()[f"mR@{k}"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("true", "found", "size", "same"),
+    [
+        ([0, 0, 9, 9], [0, 0, 4, 9], None, True),  # 50 of 100 pixels, though 36 of 81 by area
+        ([0, 0, 9, 9], [0, 0, 3.9, 9], None, False),
+        ([10, -40, 90, 9], [10, 0, 19, 9], (20, 10), True),
+        ([10, -40, 90, 9], [10, 0, 19, 9], None, False),
+        ([0, 0, 0.2, 0.2], [0.1, 0.1, 0.3, 0.3], None, False),
+    ],
+)
+def test_boxes_match_as_in_scene_graph_benchmark(true, found, size, same):
+    truth, found = (Data(xyxy=torch.tensor([b]), label=torch.tensor([0])) for b in (true, found))
+    truth.wh = torch.tensor(size or [torch.inf] * 2).double()
+    assert same_boxes(truth, found).item() == same
+
+
+def test_scoring_clips_boxes_to_the_stated_size(relation_run):
+    def recall(size):
+        image = AnnotatedImage("a", size=size, triples=[(0, "riding", 2)])
+        image.boxes = [(80, 0, 900, 40), (80, 0, 100, 40), (70, 25, 100, 65)]
+        image.labels = ["person", "person", "horse"]
+        evaluation = Evaluation(model, [1])
+        evaluation.update([image])
+        return evaluation.result()["predcls"]["graph_constraint"]["motifs"]["R@1"]
+
+    model = RelationModel.load(relation_run)
+    model.probabilities = lambda graph: [  # the second person rides the horse
+        (graph.edge_index.t() == torch.tensor([1, 2])).all(1, True)
+        * torch.tensor([name == "riding" for name in model.names.predicates]).float()
+    ]
+    assert (recall((100, 100)), recall(None)) == (1, 0)
 
 
 def crowded_images(count):

@@ -191,7 +191,8 @@ def test_photos_are_found_by_path_and_then_by_name(tmp_path, write_photos):
     write_photos(tmp_path / "a", 2), write_photos(tmp_path / "b", 1)
     find = PhotoFolder(tmp_path).find
     assert find(AnnotatedImage("x", file_name="b\\00.png")) == tmp_path / "b/00.png"
-    assert find(AnnotatedImage("x", file_name="C:/old/01.JPG")) == tmp_path / "a/01.png"
+    assert find(AnnotatedImage("x", file_name="C:/old/a/01.JPG")) == tmp_path / "a/01.png"
+    assert find(AnnotatedImage("x", file_name="b/01.png")) is None
     with pytest.raises(InputError, match=r"image 00 could be a/00\.png or b/00\.png"):
         find(AnnotatedImage("00"))
 
@@ -206,7 +207,8 @@ IMAGES = [
 @pytest.mark.parametrize(
     ("name", "text", "left"),
     [
-        ("ids.txt", "42\n", ["7", "9"]),
+        ("ids.txt", "42\n", ["9"]),
+        ("ids.txt", "42.jpg\n", ["7", "9"]),
         ("ids.txt", "coco:42\nbarn door.JPG", ["42"]),
         ("ids.txt", "COCO_val2014_000000000042.jpg", ["42", "9"]),
         ("ids.txt", "7, 9", ["42"]),
@@ -217,6 +219,32 @@ IMAGES = [
 def test_exclusion_lists(tmp_path, name, text, left):
     (tmp_path / name).write_text(text, "utf-8")
     assert [image.image_id for image in Exclusion(str(tmp_path / name)).filter(IMAGES)] == left
+
+
+COCO_42 = [
+    AnnotatedImage("7", coco_id="42"),
+    AnnotatedImage("val2014/COCO_val2014_000000000042.jpg"),
+    AnnotatedImage("0", file_name="val2017/000000000042.jpg"),
+]
+
+
+@pytest.mark.parametrize(
+    "entry", ["42", "42.0", "coco:42", "000000000042.jpg", "COCO_val2014_000000000042.jpg"]
+)
+def test_cocos_photo_is_left_out_under_any_of_its_names(tmp_path, entry, caplog):
+    (tmp_path / "ids.txt").write_text(entry)
+    exclusion, other = Exclusion(str(tmp_path / "ids.txt")), AnnotatedImage("8", coco_id="420")
+    assert list(exclusion.filter([*COCO_42, other])) == [other]
+    exclusion.report()
+    assert "bare numbers" not in caplog.text
+
+
+def test_a_number_that_means_two_images_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "ids.txt").write_text("42")
+    exclusion = Exclusion(str(tmp_path / "ids.txt"))
+    list(exclusion.filter(IMAGES))
+    exclusion.report()
+    assert "the ids of 1 images and the COCO ids of 1 others" in caplog.text
 
 
 def test_a_list_with_two_columns_is_refused(tmp_path):
