@@ -28,6 +28,7 @@ from relgraph.io.units import SLACK
 from relgraph.regions.config import DetectorConfig, DetectorSettings
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.relations.data import MATCH_IOU, Exclusion
+from relgraph.relations.held_out import unseen
 from relgraph.relations.model import RelationModel
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, on_photo
 from relgraph.relations.statements import Statements
@@ -317,6 +318,7 @@ def evaluate(
     evaluation = Evaluation(loaded, k, folder, detector)
     images = exclusion.filter(iter_relations(as_path(relations), "test", skip_corrupt=skip_corrupt))
     images = (statements := Statements()).filter(images)
+    images = unseen(loaded.run, images, folder, relations)
     with if_memory_runs_out("lower --batch-size"):
         for batch in chunks(progress(images, "scoring", "image"), batch_size):
             evaluation.update(batch)

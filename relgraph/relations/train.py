@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from relgraph.files import Paths, as_path, as_paths, real_path
 from relgraph.graph import Names
 from relgraph.io.photos import content_hash
 from relgraph.io.relations import AnnotatedImage
+from relgraph.io.terms import file_terms, joined_terms
 from relgraph.nn import Motifs, RelationHead
 from relgraph.nn.reranker import pair_features
 from relgraph.plugins import HEADS
@@ -30,6 +31,7 @@ from relgraph.relations.data import (
 )
 from relgraph.relations.evaluate import predicate_detection
 from relgraph.relations.frequency import Frequencies
+from relgraph.relations.held_out import image_digests, without_held_out
 from relgraph.relations.model import RelationModel, word_vectors
 from relgraph.relations.objective import RelationObjective
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, add_features
@@ -39,6 +41,7 @@ from relgraph.splits import fingerprint
 from relgraph.training.cluster import main_first
 from relgraph.training.loop import fit
 from relgraph.training.run import Run
+from relgraph.training.seen import record_seen
 from relgraph.training.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -103,6 +106,9 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
     exclusion.report()
     splits = _as_begun(splits, config, out, skip_corrupt) if older else splits
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
+    photos = PhotoFolder(Path(config.photos)) if config.photos else None
+    if not older:
+        train_images = without_held_out(train_images, val_images, photos)
     names = choose_names(train_images, config.labels)
     known = LabelMap(names, config.labels)
     train_pairs = known.encode(train_images)
@@ -116,7 +122,6 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
     if not older:
         for image, graph in train_pairs:
             graph.doubtful_index = known.doubtful_pairs(image, graph)
-    photos = PhotoFolder(Path(config.photos)) if config.photos else None
     if photos and not any(photos.find(image) for image, _ in train_pairs):
         raise photos.lacks(train_pairs[0][0])
     rerank = photos is not None and _reranks(config, splits, photos, older)
@@ -137,6 +142,11 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
         run.record(
             "data", {"fingerprint": fingerprint(splits)} | ({} if older else {"rules": RULES})
         )
+        digests = (image_digests(image, photos) for image, _ in train_pairs)
+        record_seen(run, chain.from_iterable(digests), len(val_graphs))
+        if not run.has_trained:
+            terms = joined_terms(*(file_terms(Path(source.relations)) for source in sources))
+            run.record("terms", {"terms": terms})
         labels: dict[str, Any] = {"classes": names.classes, "predicates": names.predicates}
         labels["counts"] = frequencies.rows
         if words is not None:

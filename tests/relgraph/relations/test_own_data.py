@@ -69,6 +69,7 @@ def test_features_tell_what_boxes_cannot(
         patch.delattr(BoxFeatures, "_rows")
         assert "finished 20 of 20" in cli(*train).err  # the features are cached
 
+    (run / "seen.json").unlink()  # so that its training images are scored
     score = ["relgraph", "eval", run, "--relations", file, "--json"]
     assert "give --photos" in cli(*score, status=1).err
     result = json.loads(cli(*score, "--photos", photos, *detector_flags).out)
@@ -262,5 +263,5 @@ def test_excluded_and_corrupt_records_stay_out_of_training_and_scores(cli, tmp_p
     train = ["train", "--config", "motifs", "--xe.epochs", 1, "--out", tmp_path / "run"]
     assert "17 training and 2 validation images" in cli("relgraph", *train, *data).err
     assert (
-        json.loads(cli("relgraph", "eval", tmp_path / "run", *data, "--json").out)["images"] == 19
+        json.loads(cli("relgraph", "eval", tmp_path / "run", *data, "--json").out)["images"] == 2
     )

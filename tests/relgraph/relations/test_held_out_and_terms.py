@@ -1,0 +1,94 @@
+"""A relation model is not scored on its training images, and inherits its graphs' terms."""
+
+import json
+import shutil
+
+import pytest
+
+import relgraph
+from relgraph import EDGE, InputError
+from relgraph.io.terms import file_terms, run_terms
+from relgraph.relations.model import STARTER
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"model.width": 8, "xe.epochs": 1}
+
+
+def test_a_run_and_its_export_leave_out_their_training_images(
+    cli, relation_run, relation_file, tmp_path
+):
+    relgraph.export(relation_run, tmp_path / "export")
+    for model in (relation_run, tmp_path / "export"):
+        printed = cli("relgraph", "eval", model, "--relations", relation_file, "--json")
+        assert json.loads(printed.out)["images"] == 12
+        assert "leaving out 108 images that the model was trained on" in printed.err
+    content = json.loads(relation_file.read_text())
+    for box in content["annotations"]:  # other images under the same ids
+        box["bbox"][0] += 1
+    (other := tmp_path / "other.json").write_text(json.dumps(content))
+    assert relgraph.evaluate(other, model=tmp_path / "export")["images"] == 120
+    (tmp_path / "export/seen.json").unlink()
+    printed = cli("relgraph", "eval", tmp_path / "export", "--relations", relation_file)
+    assert "has no record of its training images" in printed.err
+
+
+def test_a_file_of_nothing_but_training_images_is_refused(relation_file, tmp_path):
+    settings = SMALL | {"val_share": 0}
+    relgraph.train_relations("motifs", tmp_path, relations=relation_file, settings=settings)
+    with pytest.raises(InputError, match="was trained on all of its images"):
+        relgraph.evaluate(relation_file, model=tmp_path)
+
+
+def test_a_photo_is_known_under_another_id(
+    relation_file, tiny_models, write_photos, tmp_path, caplog
+):
+    photos = write_photos(tmp_path / "photos", 120)
+    for number in range(120):
+        (photos / f"{number:02d}.png").rename(photos / f"{number}.png")
+    for number in range(60):
+        shutil.copy(photos / f"{number}.png", photos / f"{number + 60}.png")
+    settings = SMALL | {"photos": photos, "model.backbone": tiny_models / "siglip"}
+    relgraph.train_relations("motifs", tmp_path / "run", relations=relation_file, settings=settings)
+    copies = int(caplog.text.split("leaving out ")[1].split()[0])
+    scores = relgraph.evaluate(relation_file, model=tmp_path / "run", photos=photos, sgdet=False)
+    assert 0 < copies <= 12 and scores["images"] == 12 + copies
+
+
+@pytest.fixture
+def graphs(tmp_path):
+    """Graph files of the starter model, in which a person has accepted every guess."""
+    for number in range(12):
+        boxes = [[10 + number, 0, 30, 40], [0, 25, 40, 65]]
+        graph = relgraph.graph_from_boxes(boxes, ["man", "horse"], (80, 80))
+        graph.image_id, graph.reviewed = f"{number}.jpg", True
+        graph[EDGE].stated[:] = True
+        relgraph.save_graph(graph, tmp_path / "graphs" / f"{number}.json")
+    return tmp_path / "graphs"
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_model_of_the_starters_graphs_has_its_terms_and_a_true_card(graphs, tmp_path, older):
+    relgraph.train_relations("motifs", run := tmp_path / "run", relations=graphs, settings=SMALL)
+    if older:
+        (run / "terms.json").unlink()
+        (run / "seen.json").unlink()
+    else:
+        shutil.rmtree(graphs)
+    relgraph.export(run, tmp_path / "export")
+    card = (tmp_path / "export/README.md").read_text()
+    assert "license_name: non-commercial" in card and run_terms(STARTER)[0] in card
+    count = "number was not recorded" if older else "On the 2 validation images"
+    assert count in card and "too few for a reliable score" in card
+    made = relgraph.graph_from_boxes([[0, 0, 9, 9]], ["man"], (9, 9), model=tmp_path / "export")
+    assert made.terms.splitlines() == run_terms(STARTER)
+
+
+def test_a_version_1_file_is_known_by_its_predicates_and_its_recipe(tmp_path):
+    record = {"version": 1, "image_id": "a", "width": 9, "height": 9, "boxes": [], "relations": []}
+    (file := tmp_path / "a.json").write_text(json.dumps(record | {"predicates": ["on"]}))
+    assert file_terms(file) == []
+    record["predicates"] = json.loads((STARTER / "labels.json").read_text())["predicates"]
+    file.write_text(json.dumps(record | {"recipe": {"detector": "google/owlvit-base-patch32"}}))
+    relations, objects = file_terms(file)
+    assert "starter relation model" in relations and "starter object models" in objects
