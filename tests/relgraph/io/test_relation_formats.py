@@ -366,9 +366,10 @@ def test_vg150_validates_on_its_first_images_that_have_relations(tmp_path, monke
 @pytest.mark.slow
 def test_a_vg150_run_that_held_out_a_share_goes_on_with_it(tmp_path, monkeypatch, caplog):
     file, settings = write_vg150(tmp_path, scenes(8)), {"xe.epochs": 1, "model.width": 8}
-    train_relations("motifs", tmp_path / "run", relations=file, settings=settings)
-    record = json.loads((tmp_path / "run/data.json").read_text())
-    dump(tmp_path / "run/data.json", {"fingerprint": record["fingerprint"]})  # as released
+    with monkeypatch.context() as patch:  # begin it as an earlier release did
+        patch.setattr("relgraph.relations.train._began_without_rules", lambda out: True)
+        patch.setattr("relgraph.relations.train._as_begun", lambda splits, *_: splits)
+        train_relations("motifs", tmp_path / "run", relations=file, settings=settings)
     monkeypatch.setattr(vg_sgg, "VG150_VAL", 3)
     monkeypatch.setattr(vg_sgg, "VG150_IMAGES", 8)
     with caplog.at_level("INFO", "relgraph"):
