@@ -104,3 +104,14 @@ def test_a_missing_tokenizer_is_named(siglip, tmp_path):
     copy = shutil.copytree(siglip, tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(InputError, match=r"copy: cannot load.*tokenizer"):
         initialise.embed_texts(str(copy), ["a"])
+
+
+@pytest.mark.slow
+def test_words_are_embedded_by_the_commit_that_made_the_regions(
+    train, siglip, publish, monkeypatch
+):
+    asked, embed = [], initialise.embed_texts
+    monkeypatch.setattr(initialise, "embed_texts", lambda *a: asked.append(a[2:]) or embed(*a))
+    publish(siglip, "lab/siglip", "a" * 40)
+    train("run", "lab/siglip", "photo")
+    assert asked == [("a" * 40,)]

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from relgraph.recipe import Recipe
 from relgraph.regions import words
-from relgraph.regions.config import OWL_VIT
+from relgraph.regions.config import OWL_VIT, DetectorConfig
+from relgraph.regions.prompted import PromptedDetector
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -71,6 +72,20 @@ def test_names_are_embedded_and_kept_by_revision(cased, publish):
     assert words.name_vectors("lab/text", ["dog"], OLD).equal(first)
     shutil.rmtree(words.cache_folder())
     assert words.name_vectors("lab/text", ["dog"], OLD).equal(first)
+
+
+def test_a_pinned_detector_reads_names_with_its_own_commit(tiny_owls, publish):
+    def queries(revision):
+        config = DetectorConfig("lab/owl", names=["cup"])
+        return PromptedDetector(config, torch.device("cpu"), revision=revision).queries
+
+    publish(tiny_owls / "owlvit", "lab/owl", OLD)
+    first = queries(None)
+    shutil.rmtree(words.cache_folder())
+    weights = publish(tiny_owls / "owlvit", "lab/owl", NEW) / "model.safetensors"
+    save_file({k: v + 0.3 for k, v in load_file(weights).items()}, weights, {"format": "pt"})
+    assert not queries(None).allclose(first, atol=0.01)
+    assert queries(OLD).equal(first)
 
 
 def test_a_pinned_backbone_is_known_by_its_own_commit(cased, tiny_models, publish):
