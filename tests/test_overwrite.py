@@ -154,6 +154,19 @@ def test_pictures_are_refused_before_any_work(refused, write_photos, name, comma
     assert REFUSED in refused("captioning", *command.split())
 
 
+@pytest.mark.slow
+def test_an_edited_sheet_is_kept(cli, refused, draw, write_photos):
+    cli(*draw, "json")
+    write_photos(Path("photos"), 1)
+    command = "captioning", "search", "? ? bench", "--store", "a.jpg.json", "--photos", "photos"
+    command += "--sheet", "found.svg"
+    cli(*command)
+    cli(*command)
+    edit(Path("found.svg"))
+    assert "found.svg: has been edited" in refused(*command)
+    cli(*command, "--overwrite")
+
+
 def test_an_export_replaces_only_an_export_and_only_when_told(cli, refused):
     command = "relgraph", "export", "motifs", "--out"
     cli("captioning", "export", "captioner", "--out", "out")

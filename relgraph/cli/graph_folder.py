@@ -148,10 +148,10 @@ class Resumer:
     def _claim(self, photo: _Photo, finished: HeteroData | None) -> Origin:
         """The photo's origin, unless its files' names are taken by another photo."""
         if finished is None:
-            known = fingerprint(photo.image), list(full_size(photo.image))
+            known, size = fingerprint(photo.image), list(map(float, full_size(photo.image)))
         else:
-            known = finished.fingerprint, finished["image"].wh[0].tolist()
-        origin = Origin.of(*known, photo.file, self.folder.out)
+            known, size = finished.fingerprint, finished["image"].wh[0].tolist()
+        origin = Origin.of(known, size, photo.file, self.folder.out)
         self.folder.require_room(photo.image_id, origin)
         return origin
 
