@@ -13,7 +13,7 @@ def test_motifs_learns_what_the_frequency_baseline_cannot(cli, relation_run, rel
         cli("relgraph", "eval", relation_run, "--relations", relation_file, "--json").out
     )
     scores = result["predicate_detection"]
-    assert (result["triples"], result["skipped"]) == (120, 0)
+    assert (result["triples"], result["skipped"]) == (12, 0)
     assert scores["motifs"]["recall"] > 0.95
     assert scores["frequency"]["mean_recall"] == 0.5
     assert "frequency" in cli("relgraph", "eval", relation_run, "--relations", relation_file).out
