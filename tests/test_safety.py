@@ -120,6 +120,7 @@ def test_ids_and_labels_stay_text_inside_the_output_folder(cli, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps(graphs))
     cli("relgraph", "draw", tmp_path / "in.json", "--out", out, "--format", "svg", "graphml")
     written = {file for file in tmp_path.rglob("*") if file.is_file()} - {tmp_path / "in.json"}
-    assert [file.parent for file in written] == [out] * 4
-    for file in written:
+    drawn = [file for file in written if file.parent != out / ".relgraph"]  # the digests' folder
+    assert [file.parent for file in drawn] == [out] * 4
+    for file in drawn:
         assert name in [element.text for element in ElementTree.parse(file).iter()]
