@@ -19,6 +19,7 @@ from relgraph.errors import InputError
 from relgraph.files import as_path, real_path
 from relgraph.graph import require_numbers
 from relgraph.io.ids import EXACT, SHORT_ID, ByImage, telling
+from relgraph.io.photo_folders import photo_paths
 from relgraph.io.photos import find_photos, skip_broken
 from relgraph.io.relations.entities import SceneFiles
 from relgraph.io.store import RegionStore, stored_recipe
@@ -350,7 +351,9 @@ def in_store(images: Iterable[CaptionedImage], store: RegionStore) -> list[int |
     """
     rows = {str(image_id): row for row, image_id in enumerate(store.ids)}
     if not Recipe.of(**store.recipe).imported:
-        return [rows[key] if key else None for key in among_photos(images, dict.fromkeys(rows))]
+        paths = photo_paths(store.path)
+        keys = among_photos(images, {key: paths.get(key) for key in rows})
+        return [rows[key] if key else None for key in keys]
     stored = ByImage(rows.items())
     by_id = [stored.get(image.image_id, EXACT) for image in images]
     if None not in by_id:

@@ -29,6 +29,7 @@ from relgraph.regions.config import SIGLIP, located
 from relgraph.regions.extraction import fill_store
 from relgraph.runtime import progress
 from relgraph.splits import fingerprint
+from relgraph.training.local_files import weight_digests
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +150,8 @@ def _by_run(
     model.recipe.require_photos_fit(model.run.path)
     name, path = next(iter(photos.items()))
     folder = real_path(path.absolute().parents[name.count("/")])
-    cached = words.cache_folder() / "stores" / fingerprint([str(folder), model.recipe.text])
+    made_by = model.recipe.text, *weight_digests(vars(model.regions))
+    cached = words.cache_folder() / "stores" / fingerprint([str(folder), *made_by])
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.with_suffix(".lock")):  # another search's new photos would shift the rows
         try:

@@ -60,6 +60,11 @@ def deleted_photos(store: Path) -> set[str]:
     return deleted.union(*(_newly_deleted(store, folder) for folder in folders))
 
 
+def photo_paths(store: Path) -> dict[str, Path]:
+    """Where each recorded photo was read from."""
+    return {key: Path(folder.path, key) for folder in _read(store)[0] for key in folder.photos}
+
+
 def record_photos(store: Path, photos: Mapping[str, Path]) -> None:
     """Note where these photos lie, and which others are deleted. Hold the store's lock."""
     folders, deleted = _read(store)

@@ -25,7 +25,11 @@ _POSITION = position_code(torch.eye(4), torch.ones(2)).numpy()  # the code is a 
 
 
 def write_regions(
-    path: Path, graphs: Sequence[HeteroData], hashes: Sequence[str], recipe: Mapping[str, Any]
+    path: Path,
+    graphs: Sequence[HeteroData],
+    hashes: Sequence[str],
+    recipe: Mapping[str, Any],
+    weights: Sequence[str] = (),
 ) -> None:
     graphs = list(map(settled, graphs))
     labels, classes = _joined([(g["box"].label, g.names.classes) for g in graphs])
@@ -49,6 +53,8 @@ def write_regions(
     if any(fingerprints := [getattr(graph, "fingerprint", "") for graph in graphs]):
         arrays["fingerprints"] = text_array(fingerprints)
     about = {"recipe": recipe, "classes": classes}
+    if weights:
+        about["weights"] = weights
     if attributes:
         arrays["attributes"], about["attributes"] = table, attributes
     write_arrays(path, arrays, about, (_region_spans(arrays, row) for row in range(len(graphs))))

@@ -249,15 +249,26 @@ def row_checksums(store: RegionStore) -> np.ndarray:
 
 
 def add_shard(
-    store: Path, graphs: Sequence[HeteroData], hashes: Sequence[str], recipe: Mapping[str, Any]
+    store: Path,
+    graphs: Sequence[HeteroData],
+    hashes: Sequence[str],
+    recipe: Mapping[str, Any],
+    weights: Sequence[str] = (),
 ) -> None:
-    """Append rows. The name sorts after every shard so far, and no other process can pick it."""
+    """Append rows. The name sorts after every shard so far, and no other process can pick it.
+
+    ``weights`` are the digests of the local models that made them.
+    """
     with nullcontext() if list_shards(store) else _locked(store):  # the first decides the recipe
         if shards := list_shards(store):  # another process may have begun it since this one did
             Recipe.of(**recipe).check_same(store, stored_recipe(store))
         number = max((int(shard.name.split("-")[1]) for shard in shards), default=0) + 1
         write_regions(
-            store / f"regions-{number:06d}-{uuid.uuid4().hex[:12]}.h5", graphs, hashes, recipe
+            store / f"regions-{number:06d}-{uuid.uuid4().hex[:12]}.h5",
+            graphs,
+            hashes,
+            recipe,
+            weights,
         )
 
 
@@ -285,6 +296,11 @@ def stored_recipe(store: Path) -> Recipe:
     return Recipe(Shard(shards[0]).recipe) if shards else Recipe()
 
 
-def require_recipe(store: Path, wanted: Recipe) -> None:
-    for shard in list_shards(store):
-        wanted.check_same(store, Recipe(Shard(shard).recipe))
+def require_recipe(store: Path, wanted: Recipe, weights: Sequence[str] = ()) -> None:
+    for shard in map(Shard, list_shards(store)):
+        wanted.check_same(store, Recipe(shard.recipe))
+        if weights and shard.about.get("weights", weights) != weights:
+            raise InputError(
+                f"{store}: the weights of its local detector or backbone have changed since it "
+                "was made; restore them, or extract to a new store"
+            )

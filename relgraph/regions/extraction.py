@@ -35,6 +35,7 @@ from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.runtime import progress
 from relgraph.settings import as_flags
 from relgraph.training.interrupts import saving
+from relgraph.training.local_files import weight_digests
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def fill_store(
     extractor = RegionExtractor(
         config, boxes=boxes, precision=precision, device=device, revisions=pinned
     )
-    require_recipe(store, config.recipe())
+    require_recipe(store, config.recipe(), weights := weight_digests(vars(config)))
     if config.detector == OWN_BOXES and boxes is None:
         raise InputError(f"{store}: its detector is {OWN_BOXES!r}, so it needs your --boxes")
     stored = stored_hashes(store)
@@ -123,7 +124,7 @@ def fill_store(
     def flush() -> None:
         if pending:
             digests = [hashes[graph.image_id] for graph in pending]
-            add_shard(store, pending, digests, extractor.recipe.settings)
+            add_shard(store, pending, digests, extractor.recipe.settings, weights)
             seen.update(name for graph in pending for name in box_names(graph))
             pending.clear()
 

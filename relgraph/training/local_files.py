@@ -32,6 +32,12 @@ def named_files(settings: Mapping[str, object]) -> list[Path]:
     return [file for path in paths if path.is_absolute() for file in model_files(path)]
 
 
+def weight_digests(settings: Mapping[str, object]) -> list[str]:
+    """Changes with the weights of the local models that a flattened config names."""
+    files = (file for file in named_files(settings) if file.suffix not in (".json", ".txt"))
+    return sorted(map(content_hash, files))
+
+
 def record_files(run: Path, files: Iterable[Path]) -> None:
     if digests := sorted(set(map(content_hash, files))):
         write_json(run / RECORD, {"sha256": digests})

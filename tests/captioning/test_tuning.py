@@ -68,7 +68,9 @@ SCARLET = {
 
 
 def test_it_learns_a_new_word_and_keeps_those_that_it_is_not_shown(tune, root, tmp_path):
-    printed = tune(SCARLET, "--splits.val_share", 0.3)
+    source = shutil.copytree(root / "run", tmp_path / "source")
+    (source / "seen.json").unlink()  # it trained on these photos, which would leave none to score
+    printed = tune(SCARLET, "--splits.val_share", 0.3, "--init", source)
     old, new = (Captioner.load(run).words for run in (root / "run", tmp_path / "tuned"))
     assert new == [*old, "scarlet"]
     said = [caption.split()[1] for caption in captions(tmp_path / "tuned", root)]

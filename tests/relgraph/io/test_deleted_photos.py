@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 import relgraph
+from captioning.data.readers import CaptionedImage
+from captioning.data.sets import in_store
 from relgraph import InputError, RegionStore
 
 pytestmark = pytest.mark.slow
@@ -99,3 +101,10 @@ def test_a_damaged_record_is_named(store, text):
     (store / "folders.json").write_text(text)
     with pytest.raises(InputError, match=r"folders\.json: not "):
         RegionStore(store)
+
+
+def test_a_caption_of_another_folders_photo_finds_no_row(photos, store):
+    (photos.parent / "day1").mkdir()
+    shutil.copy(photos / "03.png", photos.parent / "day1/00.png")
+    images = [CaptionedImage(name, name) for name in ("day1/00.png", "photos/01.png", "02.png")]
+    assert in_store(images, RegionStore(store)) == [None, 1, 2]
