@@ -7,8 +7,9 @@ from pathlib import Path
 import h5py
 import pytest
 import torch
+from PIL import Image
 
-from relgraph import EDGE, RegionStore, load_graph, save_graph
+from relgraph import EDGE, InputError, RegionStore, load_graph, save_graph
 from relgraph.io import export, shards
 from relgraph.training import run
 
@@ -88,6 +89,18 @@ def test_graph_files_of_released_commits_open_whole(tmp_path, name, boxes, relat
         assert_whole(graph, json.loads(file.read_text()))
         assert (graph["box"].stated.sum(), graph[EDGE].stated.sum()) == (boxes, relations)
         assert not graph.fingerprint and not graph.reviewed and graph.terms
+
+
+def test_a_file_of_version_2_still_knows_its_photo_and_notices_edits(tmp_path):
+    file = FIXTURES[0].with_name("run-3-graph-2") / "graph.json"
+    photo = Image.linear_gradient("L")
+    assert load_graph(file, photo=photo)[EDGE].stated.tolist() == [False]
+    with pytest.raises(InputError, match="rotated"):
+        load_graph(file, photo=photo.rotate(180))
+    content = json.loads(file.read_text())
+    content["relations"][0]["predicate"] = "peering at"
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    assert load_graph(tmp_path / "a.json")[EDGE].stated.tolist() == [True]
 
 
 def test_a_new_name_in_a_file_of_version_1_is_noticed(tmp_path):

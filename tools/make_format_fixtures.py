@@ -18,12 +18,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch_geometric.data import HeteroData
 
 import captioning.cli
 import relgraph.cli
 from captioning.data.synthetic import synthetic_set
+from relgraph.files import read_json, write_json
 from relgraph.graph import set_attributes
+from relgraph.io.fingerprint import fingerprint
 from relgraph.io.shards import write_edges
 from relgraph.io.store import add_shard, edges_path, list_shards
 from relgraph.recipe import SYNTHETIC
@@ -91,10 +95,19 @@ def write_store(path: Path) -> relgraph.RegionStore:
     return relgraph.RegionStore(path)
 
 
+def write_graph_file(graph: HeteroData, path: Path) -> None:
+    """A graph whose rows are guesses, but for its first box, with a key of the user's."""
+    for kind in ("box", relgraph.EDGE):
+        graph[kind].stated[:] = False
+    graph["box"].stated[0], graph.fingerprint = True, fingerprint(Image.linear_gradient("L"))
+    relgraph.save_graph(graph, path)
+    write_json(path, read_json(path) | {"note": "mine"})
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
     store = write_store(folder / "store")
-    relgraph.save_graph(store[1], folder / "graph.json")
+    write_graph_file(store[1], folder / "graph.json")
     run, relations = folder / "captioner", folder / "relations.json"
     write_relations(relations)
     flags = [*MOTIFS, f"--relations={relations}"]
@@ -119,6 +132,8 @@ def main(folder: Path) -> None:
     }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
     shutil.rmtree(run / "stores")
+    for picture in folder.glob("*/curves.png"):
+        picture.unlink()
     config = folder / "motifs" / "config.yaml"
     config.write_text(config.read_text().replace(str(folder), "FOLDER"))
 

@@ -143,7 +143,7 @@ def graph_from_dict(record: Record) -> HeteroData:
     set_attributes(graph, words, _listed(record, "attributes", any(words)))
     pairs = torch.tensor(ends, dtype=torch.long).reshape(-1, 2).t().contiguous()
     set_edges(graph, pairs, predicate, predicates, _scores(relations), _stated(relations))
-    _notice_edits(graph, record)
+    _notice_edits(graph, record | {"relations": relations})
     stated = torch.cat([graph["box"].stated, graph[EDGE].stated])
     graph.reviewed = _flag(record, "reviewed", bool(len(stated) and stated.all()))
     graph.fingerprint = checked_fingerprint(record.get("fingerprint"))
@@ -164,7 +164,7 @@ def _without_clashes(record: Record) -> Record:
 
 
 def _notice_edits(graph: HeteroData, record: Record) -> None:
-    """Mark as stated the rows that are not as relgraph wrote them."""
+    """Mark as stated the rows that are not as relgraph wrote them, each with a score."""
     boxes, edges = graph["box"], graph[EDGE]
     if written := record.get("written"):
         try:
@@ -172,8 +172,10 @@ def _notice_edits(graph: HeteroData, record: Record) -> None:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError("its `written` is damaged; delete that key") from error
         matches = graph.baseline.rows().compare(earlier, graph["image"].wh[0].tolist())
-        for part, found in zip((boxes, edges), matches, strict=True):
-            part.stated |= torch.tensor([match.edited for match in found], dtype=torch.bool)
+        for part, key, found in zip((boxes, edges), ("boxes", "relations"), matches, strict=True):
+            rows = zip(found, record[key], strict=True)
+            edited = [match.edited or row.get("score") is None for match, row in rows]
+            part.stated |= torch.tensor(edited, dtype=torch.bool)
     elif int(record.get("version", VERSION)) == 1 and {"edge_order", *KINDS} <= record.keys():
         # Version 1 listed every name that it wrote, so any other has been typed.
         boxes.stated |= boxes.label >= len(record["classes"])
@@ -183,7 +185,7 @@ def _notice_edits(graph: HeteroData, record: Record) -> None:
 
 def _stated(rows: Sequence[Record]) -> Tensor:
     """A row that does not say, as in version 1 or by hand, is stated if it has no score or 1."""
-    flags = [_flag(row, "stated", float(row.get("score", 1)) >= 1) for row in rows]
+    flags = [_flag(row, "stated", _score(row) >= 1) for row in rows]
     return torch.tensor(flags, dtype=torch.bool)
 
 
@@ -244,8 +246,12 @@ def _attributes(row: Record) -> list[str]:
     return []
 
 
+def _score(row: Record) -> float:
+    return 1.0 if row.get("score") is None else float(row["score"])
+
+
 def _scores(rows: list[Any]) -> Tensor:
-    scores = torch.tensor([float(row.get("score", 1)) for row in rows])
+    scores = torch.tensor([_score(row) for row in rows])
     if not scores.isfinite().all():
         raise InputError("a score is NaN or infinite")
     return scores

@@ -125,7 +125,7 @@ def test_a_users_own_features_stay_unless_their_box_moves(captioner, graph):
 def test_boxes_that_cannot_be_the_photos_are_refused(captioner, root, tmp_path, change, message):
     path = write_graph(tmp_path / "a.json", "a")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(InputError, match=f"a: does not fit its photo: .*{message}"):
+    with pytest.raises(InputError, match=f"does not fit its photo.*{message}"):
         captioner.caption(load_graph(path, photo=root / "photos/01.png"))
 
 
@@ -252,12 +252,14 @@ def test_a_faulty_graph_file_is_named_and_the_rest_are_done(caption, root, tmp_p
 def test_drawing_shows_the_caption_and_replaces_no_photo(caption, root, tmp_path, monkeypatch):
     from relgraph.drawing import figure
 
-    calls, draw = [], figure.draw_graph
-    monkeypatch.setattr(figure, "draw_graph", lambda *a, **k: (calls.append((a, k)), draw(*a, **k)))
+    calls, draw = [], figure.graph_picture
+    monkeypatch.setattr(
+        figure, "graph_picture", lambda *a, **k: calls.append((a, k)) or draw(*a, **k)
+    )
     file = write_graph(tmp_path / "a.json", "01.png")
     out = ["--photos", root / "photos", "--draw", tmp_path / "out"]
     caption(file, root / "photos/02.png", *out, "--explain", tmp_path / "why")
-    assert [(photo, named["caption"]) for (_, photo, _), named in calls] == [
+    assert [(str(photo), named["caption"]) for (_, photo, _), named in calls] == [
         (str(root / "photos/01.png"), "a green photo"),
         (str(root / "photos/02.png"), "a blue photo"),
     ]

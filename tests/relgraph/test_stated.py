@@ -71,6 +71,7 @@ def test_a_score_is_only_a_score(graph, edited):
         ("relations", 1, {"subject": 2, "object": 1}, "hat on horse"),
         ("relations", 1, {"object": 4}, "horse on fence"),
         ("relations", 1, {"stated": True}, "horse on hat"),
+        ("relations", 1, {"score": None}, "horse on hat"),
         ("boxes", 1, {"label": "pony"}, "pony"),
         ("boxes", 1, {"attributes": ["white"]}, "horse"),
         ("boxes", 1, {"attributes": []}, "horse"),
