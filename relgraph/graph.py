@@ -160,7 +160,7 @@ def assemble(
     for kind in ("box", EDGE):
         if "stated" not in parts[kind]:
             parts[kind]["stated"] = torch.zeros(len(parts[kind]["score"]), dtype=torch.bool)
-    about = {"image_id": image_id, "names": names, "recipe": recipe, "photo": ""}
+    about: dict[str, Any] = {"image_id": image_id, "names": names, "recipe": recipe, "photo": ""}
     about |= {"fingerprint": fingerprint, "reviewed": False, "terms": terms, "file": ""}
     about["baseline"] = _snapshot(names, parts)
     return _restore(about, parts) if _can_restore() else _build(about, parts)

@@ -128,7 +128,11 @@ class UserKeys(NamedTuple):
     def following(self, boxes: Sequence[Match], relations: Sequence[Match]) -> "UserKeys":
         """The same keys, by the numbers that their rows have now."""
         moved = (
-            {now: keys[match.row] for now, match in enumerate(matches) if match.row in keys}
+            {
+                now: keys[row]
+                for now, (row, _) in enumerate(matches)
+                if row is not None and row in keys
+            }
             for keys, matches in ((self.boxes, boxes), (self.relations, relations))
         )
         return UserKeys(self.top, *moved)

@@ -44,7 +44,8 @@ TOP_KEYS |= {"digest"}  # of version 1; it is dropped
 def graph_record(graph: HeteroData) -> Record:
     """What ``relgraph graph --json`` prints: a graph file without its features and numbering."""
     graph = one_graph(graph)
-    record, keys = {"version": VERSION} | graph_to_dict(graph), graph.baseline.keys
+    record: Record = {"version": VERSION} | graph_to_dict(graph)
+    keys = graph.baseline.keys
     order, rows = edges_by_score(graph).tolist(), graph.baseline.rows()
     for number, box in enumerate(record["boxes"]):
         box.update(keys.boxes.get(number, {}))
