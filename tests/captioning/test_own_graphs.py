@@ -266,9 +266,10 @@ def test_drawing_shows_the_caption_and_replaces_no_photo(caption, root, tmp_path
     assert Image.open(tmp_path / "out/01.png.png").width > 1000
     assert (tmp_path / "why/explanations.html").read_text().count("data:image/jpeg") == 2
     assert "would show 2 graphs" in caption(file, file, *out, status=1).err
-    shutil.copy(root / "photos/01.png", tmp_path / "out")
+    for name in ("mine.png", "mine.png.png"):
+        shutil.copy(root / "photos/01.png", tmp_path / "out" / name)
     printed = caption(tmp_path / "out", "--draw", tmp_path / "out", status=1)
-    assert "01.png.png: is one of the files being read" in printed.err
+    assert "mine.png.png: is one of the files being read" in printed.err
 
 
 def test_required_words_are_said_even_if_they_are_new(caption, captioner, root):
