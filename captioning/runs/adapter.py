@@ -4,6 +4,7 @@ import copy
 import logging
 
 from PIL import Image
+from torch import Tensor
 from torch_geometric.data import Batch, HeteroData
 
 from relgraph.errors import InputError
@@ -54,7 +55,8 @@ class GraphAdapter:
         graph, photo = settled(graph), photo or getattr(graph, "photo", "")
         if photo and (isinstance(photo, Image.Image) or as_path(photo).exists()):
             require_photo(graph, photo := open_photo(photo))
-        if follow and not (self._fits(graph) or (photo and self.recipe.backbone)):
+        described_anew = photo and self.recipe.backbone
+        if follow and not described_anew and (not self._fits(graph) or _moved(graph).any()):
             return without_features(graph)
         described = self._described(graph, photo)
         if self.predicates is None or graph.names.predicates == self.predicates:
@@ -72,8 +74,7 @@ class GraphAdapter:
     def _described(self, graph: HeteroData, photo: Photo) -> HeteroData:
         """Features that are missing, stale or another backbone's are computed from the photo."""
         boxes, recipe = graph["box"], Recipe(graph.recipe)
-        fitting = self._fits(graph)
-        moved = moved_boxes(graph) | recipe.stale
+        fitting, moved = self._fits(graph), _moved(graph)
         if fitting and not moved.any():
             return graph
         if self.recipe.backbone and photo:
@@ -87,8 +88,10 @@ class GraphAdapter:
             raise InputError(f"{graph.image_id}: lacks features for its boxes; {cause}")
         else:
             self.recipe.check_features(graph.image_id, recipe)
-            x, advice = boxes.x, f"; {GIVE_PHOTO}" * bool(self.recipe.backbone)
-            log.warning("%s: a box has moved, but keeps its old features%s", graph.image_id, advice)
+            if self.recipe.backbone:
+                raise InputError(f"{graph.image_id}: a box has moved, so {GIVE_PHOTO}")
+            x = boxes.x  # nothing can compute them again
+            log.warning("%s: a box has moved, but keeps its imported features", graph.image_id)
         graph, xyxy = copy.copy(graph), as_boxes(boxes.xyxy)
         graph["box"].update(
             {"x": x, "xyxy": xyxy, "pos": position_code(xyxy, graph["image"].wh[0])}
@@ -122,6 +125,11 @@ class GraphAdapter:
         pairs, score = edges.edge_index[:, forward][:, keep], edges.score[forward][keep]
         stated = edges.stated[forward][keep]
         return set_edges(copy.copy(graph), pairs, predicate[keep], predicates, score, stated)
+
+
+def _moved(graph: HeteroData) -> Tensor:
+    """Which boxes' features may be those of another place."""
+    return moved_boxes(graph) | Recipe(graph.recipe).stale
 
 
 def _has_features(graph: HeteroData) -> bool:

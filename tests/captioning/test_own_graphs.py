@@ -102,7 +102,8 @@ def test_a_moved_box_is_described_where_it_now_is(captioner, graph, tmp_path):
     path = tmp_path / "a.json"
     save_graph(graph, path)
     torch.testing.assert_close(inputs(captioner, load_graph(path, photo=graph.photo)), after)
-    assert inputs(captioner, path)[0].equal(before[0])  # without the photo
+    with pytest.raises(InputError, match="a box has moved"):  # without the photo
+        inputs(captioner, path)
 
 
 def test_a_users_own_features_stay_unless_their_box_moves(captioner, graph):
@@ -147,12 +148,11 @@ def test_a_broken_photo_costs_only_its_own_picture(caption, graph, root, tmp_pat
     assert printed.out == "02.png\ta blue photo\n" and "01.png: not a photo" in printed.err
 
 
-def test_without_its_photo_a_moved_box_keeps_its_features(captioner, graph, caplog):
-    before = inputs(captioner, graph)
+def test_without_its_photo_a_moved_box_is_not_captioned_by_its_old_features(captioner, graph):
     graph["box"].xyxy[1], graph.photo = torch.tensor([0.0, 0, 41, 15]), ""
-    x, pos, *_ = inputs(captioner, graph)
-    assert x.equal(before[0]) and pos[2].tolist() == [0, 0.5, 0, 1, 1, 0.5]
-    assert "01.png: a box has moved" in caplog.text
+    with pytest.raises(InputError, match=r"01\.png: a box has moved, so it needs its photo"):
+        captioner.caption(graph)
+    assert not captioner._model.adapted(graph, follow=True)["box"].x.numel()
 
 
 def test_a_box_is_removed_alike_in_a_subgraph_and_in_a_file(captioner, graph, tmp_path):
