@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 ROLES = 3  # subject, object, whole photo
-SCALE = 1.0
+SCALE = 3.0  # of the weights, on unit vectors; chosen on validation images
 OFFSET_SCALE = 10.0  # the offset has far to go, and the weights must not stand in for it meanwhile
 DROPOUT = 0.5
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from relgraph.io.relations import AnnotatedImage
 
@@ -57,7 +58,7 @@ def _without_guesses(image: AnnotatedImage) -> PartlyStated:
     related = sorted({box for subject, _, obj in stated for box in (subject, obj)})
     kept = range(len(image.boxes)) if image.reviewed and stated else related
     new = {old: number for number, old in enumerate(kept)}
-    changes = {
+    changes: dict[str, Any] = {
         "boxes": [image.boxes[box] for box in kept],
         "labels": [image.labels[box] for box in kept],
         "triples": [(new[s], predicate, new[o]) for s, predicate, o in stated],
