@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import time
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -150,18 +149,14 @@ def file_name(model: str) -> str:
 
 def save_vectors(path: Path, vectors: dict[str, Tensor]) -> None:
     table, names = torch.stack(list(vectors.values())).half().cpu(), json.dumps(list(vectors))
-    save_tensors(path, {"vectors": table}, {"names": names, "checksum": _checksum(names, table)})
-
-
-def _checksum(names: str, table: Tensor) -> str:
-    return f"{zlib.crc32(table.view(torch.uint8).numpy().data, zlib.crc32(names.encode())):08x}"
+    save_tensors(path, {"vectors": table}, {"names": names})
 
 
 def _read(path: Path, checked: bool) -> dict[str, Tensor]:
     with open_tensors(path) as file, expecting(path, "a table of vectors"):
         about, table = file.metadata(), file.get_tensor("vectors").clone()
-        if checked and about.get("checksum") != _checksum(about["names"], table):
-            raise InputError(f"{path}: is damaged, or from an older release")
+        if checked and "checksum" not in about:
+            raise InputError(f"{path}: has no checksum")
         return dict(zip(json.loads(about["names"]), table, strict=True))
 
 

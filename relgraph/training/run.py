@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from filelock import FileLock, Timeout
@@ -208,13 +210,34 @@ def _copy(source: Path, target: Path, ignore: Callable[[Path, list[str]], set[st
 def save_tensors(
     path: Path, tensors: Mapping[str, Tensor], about: dict[str, str] | None = None
 ) -> None:
+    """Write a safetensors file whose metadata is ``about`` and a checksum."""
     # Copies, since the format refuses tensors that share their memory, as tied weights do.
-    content = save({key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}, about)
+    plain = BytesIO(save({key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}))
+    header = _read_header(plain)
+    start, about = plain.tell(), about or {}
+    # Not through `save`, which orders metadata at random: equal runs have equal bytes.
+    header["__metadata__"] = about | {"checksum": _checksum(about, plain)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    plain.seek(start)
     try:
-        with atomic(path) as temporary:
-            temporary.write_bytes(content)
+        with atomic(path) as temporary, temporary.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            shutil.copyfileobj(plain, file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; its last good copy is kept") from error
+
+
+def _read_header(file: BinaryIO) -> dict[str, Any]:
+    return json.loads(file.read(int.from_bytes(file.read(8), "little")))
+
+
+def _checksum(about: Mapping[str, str], data: BinaryIO) -> str:
+    """The CRC-32 of the metadata and of the rest of ``data``."""
+    value = zlib.crc32(json.dumps(about, sort_keys=True).encode())
+    while block := data.read(2**20):
+        value = zlib.crc32(block, value)
+    return f"{value:08x}"
 
 
 def require_sound(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -226,9 +249,13 @@ def require_sound(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
-    path.open("rb").close()  # safetensors names neither the file nor the true cause
+    """Open a safetensors file. One that has a checksum must match it."""
     try:
-        with safe_open(path, "pt") as file:
+        # Opened here first, since safetensors names neither a missing file nor the true cause.
+        with path.open("rb") as raw, safe_open(path, "pt") as file:
+            about = _read_header(raw).get("__metadata__") or {}
+            if (recorded := about.pop("checksum", None)) and recorded != _checksum(about, raw):
+                raise InputError(f"{path}: is damaged: it does not match its checksum")
             yield file
     except SafetensorError as error:
         raise InputError(f"{path}: is damaged: {error}") from error
