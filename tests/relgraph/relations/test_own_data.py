@@ -262,6 +262,4 @@ def test_excluded_and_corrupt_records_stay_out_of_training_and_scores(cli, tmp_p
     data = ["--relations", tmp_path / "a.json", "--exclude", tmp_path / "ids.txt", "--skip-corrupt"]
     train = ["train", "--config", "motifs", "--xe.epochs", 1, "--out", tmp_path / "run"]
     assert "17 training and 2 validation images" in cli("relgraph", *train, *data).err
-    assert (
-        json.loads(cli("relgraph", "eval", tmp_path / "run", *data, "--json").out)["images"] == 2
-    )
+    assert json.loads(cli("relgraph", "eval", tmp_path / "run", *data, "--json").out)["images"] == 2
