@@ -66,6 +66,7 @@ class LanguageModel(Decoder):
         if getattr(model.config, "attn_logit_softcapping", None):  # fused attention has no cap
             model.set_attn_implementation("eager")
         logit_scale, soft_cap = _scale_and_cap(model, pretrained)
+        _open_local_windows(model)
         self._plain_head = (logit_scale, soft_cap) == (1, NO_CAP)
         self._cache_name = "cache" if "cache" in takes else "past_key_values"  # by its version
         self.pieces = pieces = Pieces(tokenizer)
@@ -177,6 +178,16 @@ def _require_attention(model: Any, takes: Collection[str], name: str) -> None:
             f"{name}: the decoder lm needs a model of attention layers alone that takes "
             "position_ids, such as GPT-2, Llama or Qwen"
         )
+
+
+def _open_local_windows(model: Any) -> None:
+    """Let our mask alone say what a token sees. In other models it replaces the sliding window.
+
+    GPT-Neo's window counts the other captions' tokens too, which would push the prefix out of it.
+    """
+    if model.config.model_type == "gpt_neo":
+        for block in model.base_model.h:
+            block.attn.attention.bias.fill_(True).tril_()
 
 
 def _capped(logits: Tensor, cap: Tensor | float) -> Tensor:

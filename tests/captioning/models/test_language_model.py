@@ -272,3 +272,26 @@ def test_a_run_stores_what_was_trained_and_names_the_rest(tiny_lms, tmp_path, mo
     assert Captioner.load("export").caption(scene, require=["zebra crossing"]) == caption
     with pytest.raises(InputError, match="gpt2: cannot load"):
         Captioner.load("run")
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_neo"])
+def test_a_window_that_holds_one_caption_holds_any_number(
+    lm, with_llamas_tokenizer, random_graph, kind
+):
+    settings = {"sliding_window": 64, "head_dim": 8}
+    if kind == "gpt_neo":
+        settings = {"window_size": 64, "num_layers": 2, "attention_types": [[["local"], 2]]}
+    folder = with_llamas_tokenizer(kind, **settings)
+    model = lm(folder, lora=0)
+    stock = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    decoder, scenes, beams = model.decoder, model.collate([random_graph(3)]), 20
+    tokens = torch.tensor([START, 9, 5, 7, 8, 6])
+    with torch.no_grad():
+        rows = torch.cat(list(model.encode(scenes).branches.values()), -1)[0]
+        x = [decoder.first[None], decoder.project(rows) * decoder.scale, decoder.embedding(tokens)]
+        wanted = stock.base_model(inputs_embeds=torch.cat(x)[None]).last_hidden_state[0, -1]
+        state = decoder.start(model.encode(scenes))
+        state = state.select(torch.zeros(beams, dtype=torch.long))
+        for token in tokens:
+            hidden, state = decoder.step(token.expand(1, beams), state)
+    torch.testing.assert_close(hidden[0, 0], wanted, atol=1e-4, rtol=1e-4)
