@@ -10,14 +10,17 @@ from torch_geometric.data import HeteroData
 
 from captioning.data.english import (
     NUMBERS,
+    Words,
     is_plural,
     kind_of,
     listed_number,
     name_and_attributes,
     noun_phrases,
+    plural,
     singular_name,
 )
-from captioning.data.outline import Outline, Sentence, Thing
+from captioning.data.outline import Outline, Sentence, Thing, reword
+from captioning.data.tokenizer import detokenize
 from captioning.data.written import caption_words
 from relgraph.io.export import decimals
 from relgraph.regions.config import SIGLIP
@@ -47,8 +50,9 @@ def find_mentions(graph: HeteroData, caption: str, chosen: Collection[int] = ())
     """The caption's noun phrases, in order. Of boxes that fit equally, a ``chosen`` one wins."""
     whole = Outline.of_graph(graph)
     names = {" ".join(thing.name) for thing in whole.things}
-    mentions, lower, end = [], "".join(c.lower()[0] for c in caption), 0
-    for text in re.split(r"(?<=[.!?])\s", caption):
+    lower, meant = _with_names_joined("".join(c.lower()[0] for c in caption), names)
+    mentions, names, end = [], names | meant.keys(), 0
+    for text in re.split(r"(?<=[.!?])\s", lower):
         words, spans = [], []
         for word in (*caption_words(text, names), ","):
             if (start := lower.find(word, end)) >= 0 and word != ",":
@@ -60,6 +64,7 @@ def find_mentions(graph: HeteroData, caption: str, chosen: Collection[int] = ())
         things = tuple(Thing(name, tuple((word,) for word in rest)) for name, rest in split)
         said = Sentence.of_text(text, names).outline
         links = said.links if said.things == things else ()
+        things = tuple(thing._replace(name=reword(thing.name, meant)) for thing in things)
         found = boxes_named(Outline(things, links), whole, chosen=chosen)
         for (start, stop, _), boxes in zip(phrases, found, strict=True):
             span = [spans[start][0], spans[stop - 1][1]]
@@ -75,6 +80,29 @@ def find_mentions(graph: HeteroData, caption: str, chosen: Collection[int] = ())
                 )
             )
     return [mention for mention in mentions if mention["words"]]
+
+
+def _with_names_joined(text: str, names: Collection[str]) -> tuple[str, dict[str, Words]]:
+    """Make one word, of the same length, of each name that would be read in pieces.
+
+    Such are "st. bernard" and "cup of tea". Return the text, and what each new word stands for.
+    """
+    meant: dict[str, Words] = {}
+    for name in sorted(names, key=lambda name: (-len(name), name)):
+        if not (words := tuple(name.split()))[1:] or _is_one_phrase(words, names):
+            continue
+        for form in (words, (*words[:-1], plural(words[-1]))):
+            written = detokenize(form)
+            meant[word := re.sub(r"\W", "_", written)] = form
+            text = re.sub(rf"(?<!\w){re.escape(written)}(?!\w)", word, text)
+    return text, meant
+
+
+def _is_one_phrase(name: Words, names: Collection[str]) -> bool:
+    ends_sentence = any(word.endswith((".", "!", "?")) for word in name[:-1])
+    phrases = noun_phrases(words := ("a", *name), names)
+    whole = [phrase.stop for phrase in phrases] == [len(words)]
+    return whole and not ends_sentence and name_and_attributes(words, names)[0] == name
 
 
 def boxes_named(

@@ -1,12 +1,14 @@
 """A user's names, attributes, predicates and required words are said as they were written."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from captioning import Captioner
+from captioning.data.mentions import find_mentions
 from captioning.data.tokenizer import tokenize
 from captioning.data.vocabulary import Vocabulary
 from captioning.data.written import as_written, caption_words, garbled, spellings, words_of
@@ -107,3 +109,14 @@ def test_attributes_predicates_plurals_and_required_words(starter, graph):
     assert all(words in caption for words in ("man", "two iPhones", "w/", "C#", "+5 V")), caption
     caption = starter.caption(graph("size 5 valve", "table"), follow=True, require="valve")
     assert "size 5 valve" in caption and caption.count("valve") == caption.count("5") == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["St. Bernard", "Yahoo! mug", "salt and pepper shaker", "O'Brien's hat", "bag of red nails"],
+)
+def test_a_name_is_one_mention_whatever_it_holds(graph, name):
+    caption = f"a red {name} on a table. two {name.removesuffix('s')}s"
+    mentions = find_mentions(graph(name, "table", name), caption)
+    assert [m["words"] for m in mentions] == re.split(r" on |(?<=table)\. ", caption)
+    assert [m["box"] for m in mentions] == [0, 1, 0] and mentions[2]["others"] == [2]
