@@ -66,7 +66,9 @@ def _read_lines(file: Path) -> ClassList:
     names = {str(number): name for number, name in enumerate(lines) if name}
     stated = [re.fullmatch(r"(\d+)[\s:,]+(\S.*)", name) for name in names.values()]
     if all(match and int(match[1]) == number for number, match in enumerate(stated)):
-        names = {match[1]: match[2] for match in stated if match}  # `0: valve`
+        bare = {match[1]: match[2] for match in stated if match}
+        if len(set(bare.values())) == len(bare):  # `0: valve`, but not `0 stars` and `1 stars`
+            names = bare
     return ClassList(file, names)
 
 
@@ -104,16 +106,13 @@ def _named_file(path: str, config: Path) -> ClassList:
 
 def _read_label_map(text: str) -> dict[str, str]:
     """TensorFlow's ``item { id: 1 name: "valve" }``, where ``display_name`` is the readable one."""
-    items = (
-        {
-            key: value
-            for key, _, value in re.findall(
-                r"""(\w+)\s*:\s*(['"]?)((?<=['"]).*?(?=\2)|\d+)""", item
-            )
-        }
-        for item in re.findall(r"\bitem\s*:?\s*\{(.*?)\}", text, re.DOTALL)
-    )
-    return {item["id"]: item.get("display_name") or item["name"] for item in items}
+    names = {}
+    text = re.sub(r"^\s*#.*|\bkeypoints\s*:?\s*\{[^}]*\}", "", text, flags=re.MULTILINE)
+    for item in re.findall(r"\bitem\s*:?\s*\{([^}]*)\}", text):
+        pairs = re.findall(r"""(\w+)\s*:\s*("(?:\\.|[^"])*"|'(?:\\.|[^'])*'|\d+)""", item)
+        values = {key: v if v.isdecimal() else v[1:-1].replace("\\'", "'") for key, v in pairs}
+        names[values["id"]] = values.get("display_name") or values["name"]
+    return names
 
 
 def _in_json(content: Any) -> Any:

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from itertools import pairwise
 from pathlib import Path
 
 from relgraph.errors import InputError
@@ -29,16 +30,17 @@ def names_to_look_for(given: str) -> list[str]:
         if not (names := read_class_list(path).names):
             raise InputError(f"{path}: has no `names`. {_FILES}")
         return [name for name in names.values() if name != "__background__"]
-    rows = [row for row in _rows(path) if not row[0].startswith(REMARKS)]
+    rows = [row for row in _rows(path).values() if not row[0].startswith(REMARKS)]
     if markup := next((row[0] for row in rows if _MARKUP.match(row[0])), None):
         raise InputError(f"{path}: has the line {markup!r:.80}, which is not a name. {_FILES}")
     return rows[0] if len(rows) == 1 else _checked([row[0] for row in rows], path)
 
 
-def _rows(path: Path) -> list[list[str]]:
+def _rows(path: Path) -> dict[int, list[str]]:
+    """The rows that are not blank, by their numbers from 1."""
     lines = (re.sub("[\t;]", ",", line.strip()) for line in read_text(path).splitlines())
     try:
-        return [row for row in csv.reader(lines) if any(map(str.strip, row))]
+        return {n: row for n, row in enumerate(csv.reader(lines), 1) if any(map(str.strip, row))}
     except csv.Error as error:
         raise InputError(f"{path}: not a list of class names: {error}") from error
 
@@ -48,8 +50,16 @@ def read_names(path: Path) -> list[str]:
     if path.suffix.lower() in YAML:
         names = read_class_list(path).names
         return _checked([names.get(str(number)) for number in range(len(names))], path)
-    is_json = path.suffix.lower() == ".json"
-    return _checked(read_json(path) if is_json else [row[0] for row in _rows(path)], path)
+    if path.suffix.lower() == ".json":
+        return _checked(read_json(path), path)
+    rows = _rows(path)
+    for (before, _), (number, _) in pairwise(rows.items()):
+        if number > before + 1:
+            raise InputError(
+                f"{path}, line {before + 1}: is blank, so the later classes' numbers are unclear; "
+                "delete it, or write its class's name or __background__ there"
+            )
+    return _checked([row[0] for row in rows.values()], path)
 
 
 def _checked(names: object, path: Path) -> list[str]:

@@ -267,7 +267,7 @@ def test_pickles_and_damaged_files(bring, source, tmp_path):
 @pytest.mark.parametrize(
     ("text", "columns"),
     [
-        ("person,people\r\nhorse\r\n\r\nstop sign\r\n", slice(1, 4)),
+        ("person,people\r\nhorse\r\nstop sign\r\n\r\n", slice(1, 4)),
         ("person\nhorse\nstop sign\n__background__", slice(0, 3)),
     ],
 )

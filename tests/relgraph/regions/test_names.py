@@ -72,3 +72,21 @@ def test_names_that_owl_vit_would_merge(cases):
     for names in (listed, ["不锈钢高压阀门", "不锈钢高压水泵"]):
         with pytest.raises(InputError, match=f"{names[0]}.*{names[1]}.*too long.*become one"):
             check_names(names, tokenizer, 16)
+
+
+def test_a_blank_line_among_numbered_names_is_refused(tmp_path):
+    (file := tmp_path / "names.txt").write_text("\nvalve\npump\n\n")
+    assert read_names(file) == ["valve", "pump"]
+    file.write_text("valve\n \npump\n")
+    assert names_to_look_for(str(file)) == ["valve", "pump"]
+    with pytest.raises(InputError, match="line 2: is blank"):
+        read_names(file)
+
+
+def test_a_label_map_with_key_points_and_remarks(tmp_path):
+    points = 'keypoints { id: 0 label: "tip" }'
+    (file := tmp_path / "map.pbtxt").write_text(
+        f"item: {{ id: 1 name: 'valve' {points} }}\n# item {{ id: 9 name: 'old' }}\n"
+        f"item {{ {points} id: 2 name: 'chef\\'s hat' }}\n"
+    )
+    assert names_to_look_for(str(file)) == ["valve", "chef's hat"]
