@@ -15,17 +15,23 @@ from urllib.parse import unquote
 
 PHOTO_WORDS = "image img photo pic picture jpegimage jpg jpeg png frame"
 LABEL_WORDS = "label labeltxt annotation annot anno ann box boxe bbox xml txt json gt"
-_OTHER_WORDS = "data dataset file obj all raw original resized small full yolo voc coco dota"
-_KINDS = frozenset(f"{PHOTO_WORDS} {LABEL_WORDS} {_OTHER_WORDS}".split())
+_FORMAT_WORDS = "yolo darknet pascal voc coco dota cvat labelme"
+_OTHER_WORDS = "data dataset file obj all raw original resized small full"
+_KINDS = frozenset(f"{PHOTO_WORDS} {LABEL_WORDS} {_FORMAT_WORDS} {_OTHER_WORDS}".split())
 # CVAT's export, and the two halves of Visual Genome, whose users merge them.
 _NO_SUBJECT = re.compile(r"obj_train_data|vg_100k(_2)?")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 # Label Studio's own addresses, a host, or a drive.
-_SERVER = re.compile(r".*/local-files/\?d=|.*\bdata/upload/(\d+/)?|\w\w+:/+[^/]*/|[a-z]:/", re.I)
-# COCO's and Flickr's photos have one name each in the whole world.
+_SERVER = re.compile(
+    r".*/local-files/\?d=|.*\b(data|media)/upload/(\d+/)?|\w\w+:/+[^/]*/|[a-z]:/", re.IGNORECASE
+)
+UPLOAD = re.compile(r"^(?!(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__)(?=.)")  # but not a date
+"""The random prefix that Label Studio gives a file."""
+# COCO's, Flickr's and Roboflow's photos have one name each in the whole world.
 _UNIQUE = re.compile(
-    r"(\bcoco_\w+_\d{12}|(train|val|test|unlabeled)201\d/\d{12}|\b\d{7,}_[0-9a-f]{10})(\.\w+)?$",
+    r"(\bcoco_\w+_\d{12}|(train|val|test|unlabeled)201\d/\d{12}|\b\d{7,}_[0-9a-f]{10}"
+    r"|\.rf\.[0-9a-f]{32})(\.\w+)?$",
     re.IGNORECASE,
 )
 
@@ -57,9 +63,12 @@ def in_other_folder(name: str, image_id: str, photo: Path | None = None) -> bool
         return False
     if _UNIQUE.search(image_id) and re.search(r"\d{12}", name):  # COCO's, in another spelling
         return False
-    if _first_difference(named, _folders(image_id)):
-        return True
-    return photo is not None and _is_elsewhere(named, absolute(photo).parent)
+    if (prefix := UPLOAD.match(image_id.rpartition("/")[2])) and prefix[0] in name:
+        return False
+    if photo is None:
+        return bool(_first_difference(named, _folders(image_id)))
+    in_id = _first_difference(named, _folders(image_id), past_splits=True)
+    return bool(in_id) or _is_elsewhere(named, absolute(photo).parent)
 
 
 def differ_in_subject(one: Path, other: Path) -> bool:
@@ -72,7 +81,7 @@ def labels_other_folder(labels: Path, photos: Path) -> bool:
     Users name such folders freely, so two names that merely differ are not enough.
     """
     labels, photos = absolute(labels), absolute(photos)
-    if not (pair := _first_difference(labels.parts, photos.parts)):
+    if not (pair := _first_difference(labels.parts, photos.parts, past_splits=True)):
         return False
     parallel = (
         _is_kind(labels.parent.name, LABEL_WORDS)
@@ -103,17 +112,31 @@ def _folders(name: str) -> Folders:
     return tuple(filter(None, without_server(name).split("/")[:-1]))
 
 
-def _first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
-    """The innermost two subjects that differ. One path may have more in front."""
-    subjects = (filter(None, map(subject, reversed(folders))) for folders in (ours, theirs))
-    return next(((a, b) for a, b in zip(*subjects, strict=False) if a != b), None)
+def _first_difference(
+    ours: Sequence[str], theirs: Sequence[str], past_splits: bool = False
+) -> tuple[str, str] | None:
+    """The innermost two subjects that differ. One path may have more in front.
+
+    ``past_splits`` passes over a split that only one path has, as photos or labels are often split
+    after they were named.
+    """
+    a, b = (list(filter(None, map(subject, folders))) for folders in (ours, theirs))
+    while a and b:
+        if past_splits and a[-1] in _SPLITS and _SPLITS.keys().isdisjoint(b[-1].split()):
+            a.pop()
+        elif past_splits and b[-1] in _SPLITS and _SPLITS.keys().isdisjoint(a[-1].split()):
+            b.pop()
+        elif (pair := (a.pop(), b.pop()))[0] != pair[1]:
+            return pair
+    return None
 
 
 def _is_elsewhere(named: Folders, folder: Path) -> bool:
     """Only the innermost folders must agree outright, since those above change with a move."""
-    if not (pair := _first_difference(named, folder.parts)):
+    if not _first_difference(named, folder.parts):
         return False
-    if pair == (subject(named[-1]), subject(folder.name)) or _of_one_series(*pair):
+    pair = _first_difference(named, folder.parts, past_splits=True)
+    if pair and (pair == (subject(named[-1]), subject(folder.name)) or _of_one_series(*pair)):
         return True
     return any(os.path.isdir(above.joinpath(*named)) for above in folder.parents[:3])  # noqa: PTH112
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from relgraph.errors import InputError
-from relgraph.io.folders import in_other_folder, without_server
+from relgraph.io.folders import UPLOAD, in_other_folder, without_server
 
 T = TypeVar("T")
 Key = Callable[[str], str]
@@ -25,7 +25,6 @@ PHOTO_ENDING = re.compile(rf"{SUFFIX}$")
 _LAST_SUFFIX = re.compile(rf"(?<=[^/]){SUFFIX}\Z")
 _NUMBER = re.compile(r"(?i:coco_\w+_)?0*([0-9]+)")
 _COCO = re.compile(r"(coco_\w+_)?[0-9]{12}")
-_UPLOAD = re.compile(r"^(?!(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__)(?=.)")  # but not a date
 
 
 def as_id(value: object, strict: bool = False) -> str:
@@ -95,7 +94,7 @@ def _decoded_stem(name: str) -> str:
 
 def _as_uploaded(file: str) -> str:
     """Label Studio puts a random prefix before a file's name, and drops its spaces and signs."""
-    return re.sub(r"[^-\w.]", "", _UPLOAD.sub("", file).replace(" ", "_"))
+    return re.sub(r"[^-\w.]", "", UPLOAD.sub("", file).replace(" ", "_"))
 
 
 def _coco_number(name: str) -> str:
@@ -273,7 +272,7 @@ def _same_file(one: str, other: str) -> bool:
 def _is_exported(name: str, photo: str) -> bool:
     """Whether ``name`` is what a labelling tool made of the photo's."""
     name, photo = _last(_decoded(name)), folded(_last(photo))
-    if _UPLOAD.match(name) and not _UPLOAD.match(photo):
+    if UPLOAD.match(name) and not UPLOAD.match(photo):
         name, photo = _as_uploaded(name), _as_uploaded(photo)
     return _same_file(name, photo)
 

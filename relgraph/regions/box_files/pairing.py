@@ -1,8 +1,8 @@
 """Finding each photo's boxes, among files that are named after photos and files that list them."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from relgraph.errors import InputError
@@ -17,6 +17,8 @@ from relgraph.io.folders import (
 from relgraph.io.ids import ByImage
 from relgraph.regions.box_files.records import PhotoBoxes
 
+_PHOTO_FOLDERS = ("images", "JPEGImages", "photos")
+
 
 class Pairing:
     """Collects what the readers give, and pairs it with photos."""
@@ -25,7 +27,9 @@ class Pairing:
         self._listed: dict[str, PhotoBoxes] = {}
         self._files: dict[str, PhotoBoxes] = {}
         self._inside: dict[PhotoBoxes, str] = {}
-        self._apart: dict[tuple[Path, Path], bool] = {}  # by the labels' and the photos' folder
+        # Each by the labels' and the photos' folder
+        self._for_other_folder, self._homes = cache(labels_other_folder), cache(_other_homes)
+        self._rivals: dict[tuple[Path, Path], Path | None] = {}
 
     def add_listed(self, entries: Sequence[PhotoBoxes]) -> None:
         """Add photos that a file lists by name."""
@@ -46,6 +50,8 @@ class Pairing:
     def of_photos(self, photos: Mapping[str, Path]) -> dict[str, PhotoBoxes]:
         """Each photo's boxes. A file's name counts before the one inside, which may be stale."""
         found = ByImage(self._listed.items()).of_photos(photos)
+        for image_id, entry in found.items():
+            self._require_same_folder(entry, photos[image_id])
         if not self._files:
             return found
 
@@ -71,26 +77,56 @@ class Pairing:
         return {key: found[key] for key in photos if key in found}
 
     def _fits(self, entry: PhotoBoxes, image_id: str, photo: Path) -> bool:
-        """Whether the labels may be for the photo's folder. One photo is looked at for each."""
-        if (folders := (entry.file.parent, photo.parent)) not in self._apart:
-            self._apart[folders] = differ_in_subject(*folders) and (
-                labels_other_folder(*folders) or _has_other_photo(entry.file, photo)
-            )
-        return not (self._apart[folders] or in_other_folder(self._inside[entry], image_id, photo))
+        """Whether one photo's file may be for the photo's folder."""
+        return not (
+            self._for_other_folder(entry.file.parent, photo.parent)
+            or in_other_folder(self._inside[entry], image_id, photo)
+            or self._rival(entry.file.parent, photo)
+        )
+
+    def _require_same_folder(self, entry: PhotoBoxes, photo: Path) -> None:
+        """Refuse a file that lies with other photos of these names, unless it names this folder."""
+        if rival := self._rival(entry.file.parent, photo):
+            folder = next(filter(None, map(subject, reversed(absolute(photo).parent.parts))), "")
+            if folder not in subject(f"{entry.file.stem} {entry.stated_name.rpartition('.')[0]}"):
+                raise InputError(
+                    f"{entry.file}: lies with {rival}, which is another picture than {photo}. "
+                    f"Give those photos; or, if the boxes are for these, move it to {photo.parent}"
+                )
+
+    def _rival(self, labels: Path, photo: Path) -> Path | None:
+        """A different picture of this name that lies with the labels.
+
+        The first namesake that is found decides for the photo's whole folder.
+        """
+        if (folders := (labels, photo.parent)) not in self._rivals:
+            for namesake in (home / photo.name for home in self._homes(*folders)):
+                with suppress(InputError):  # it is not there, or cannot be read
+                    same = same_photo(fingerprint(namesake), fingerprint(photo))
+                    self._rivals[folders] = None if same else namesake
+                    break
+        return self._rivals.get(folders)
 
 
-def _has_other_photo(labels: Path, photo: Path) -> bool:
-    """Whether a different picture of this name lies beside the labels, or in their ``images``."""
-    for place in (absolute(labels).with_suffix("").as_posix(), _photo_path(labels)):
-        with suppress(InputError):  # it is not there, or cannot be read
-            return not same_photo(fingerprint(Path(place + photo.suffix)), fingerprint(photo))
-    return False
+def _other_homes(labels: Path, photos: Path) -> list[Path]:
+    """Where the photos of a folder of labels would lie, if ``photos`` has another subject."""
+    if not differ_in_subject(labels, photos):
+        return []
+    labels = absolute(labels)
+    above = labels if subject(labels.name) else labels.parent
+    homes = [labels, _photo_folder(labels), *(above / name for name in _PHOTO_FOLDERS)]
+    return [] if absolute(photos) in homes else list(filter(Path.is_dir, dict.fromkeys(homes)))
+
+
+def _photo_folder(labels: Path) -> Path:
+    """``labels/train`` is for ``images/train``."""
+    partners = {"labels": "images", "Annotations": "JPEGImages"}
+    return Path(*(partners.get(part, part) for part in absolute(labels).parts))
 
 
 def _photo_path(file: Path) -> str:
-    """``labels/train/a.txt`` is for ``images/train/a``, with any suffix."""
-    name = absolute(file).with_suffix("").as_posix()
-    return re.sub("/Annotations(?=/)", "/JPEGImages", re.sub("/labels(?=/)", "/images", name))
+    """The path of a label file's photo, without a suffix."""
+    return (_photo_folder(file.parent) / file.stem).as_posix()
 
 
 def _stated_path(entry: PhotoBoxes) -> str:

@@ -17,6 +17,7 @@ from relgraph.relations.photos import PhotoFolder
 VOC = """<annotation><filename>{}</filename><object><name>valve</name>
 <bndbox><xmin>2</xmin><ymin>2</ymin><xmax>8</xmax><ymax>8</ymax></bndbox></object></annotation>"""
 COCO = "COCO_val2014_000000000042.jpg"
+ROBOFLOW = f"a_jpg.rf.{'0a1b' * 8}.jpg"
 
 
 def put(path, text=None, turn=0):
@@ -39,7 +40,16 @@ def put(path, text=None, turn=0):
         ("kitchen/images/a.jpg", "garden/images", "a.jpg", False),  # the kitchen's are there too
         ("kitchen/day1/a.jpg", "all", "garden/day1/a.jpg", False),
         ("/data/local-files/?d=day1/a.jpg", "day2", "a.jpg", False),
+        ("day1/a.jpg", "images", "day2/train/a.jpg", False),
+        ("day1/train/a.jpg", "day2", "a.jpg", False),
+        ("train/a.jpg", "images", "val/a.jpg", False),
         ("day1/a.jpg", "day1", "a.jpg", True),
+        ("train/a.jpg", "holiday", "a.jpg", True),
+        ("train/a.jpg", "test_v2", "a.jpg", False),
+        ("holiday/a.jpg", "train", "a.jpg", True),
+        ("images/1/0a1b2c3d-a.jpg", "holiday", "0a1b2c3d-a.jpg", True),
+        ("../label-studio/media/upload/1/a.jpg", "holiday", "a.jpg", True),
+        (f"train/{ROBOFLOW}", "valid", ROBOFLOW, True),
         ("Day 1/a.jpg", "day1_resized", "a.jpg", True),
         ("day1/a.jpg", "photos", "a.jpg", True),
         ("images/a.jpg", "holiday", "a.jpg", True),
@@ -85,7 +95,12 @@ def test_a_stated_name_in_every_reader(tmp_path, name, given, photo, fits):
         ("|labels/day1", "|images/day2", False),
         ("Annotations|day1", "JPEGImages|day2", False),
         ("VOC2007/Annotations|", "VOC2012/JPEGImages|", False),
+        ("labels/train|", "images/val|", False),
         ("labels|day1", "images|day1", True),
+        ("labels|train", "holiday|", True),
+        ("export|project-1/labels", "images|train", True),
+        ("annotations/pascal_voc|", "images/day1|", True),
+        ("annotations/checked|", "images/train|", True),
         ("labels/train|", "images/train|", True),
         ("labels/val|", "images/valid|", True),
         ("labels/train2017|", "images/train|", True),
@@ -153,7 +168,13 @@ def test_names_as_label_studio_writes_them(name, photo, fits):
 
 
 @pytest.mark.parametrize(
-    ("labels", "own"), [("kitchen", "kitchen"), ("kitchen/labels", "kitchen/images")]
+    ("labels", "own"),
+    [
+        ("kitchen", "kitchen"),
+        ("kitchen/labels", "kitchen/images"),
+        ("hall/boxes", "hall/photos"),
+        ("labels/train", "images/train"),
+    ],
 )
 def test_labels_that_have_photos_go_only_with_copies_of_those(tmp_path, labels, own):
     put(tmp_path / labels / "a.xml", VOC.format("a.jpg"))
@@ -163,3 +184,26 @@ def test_labels_that_have_photos_go_only_with_copies_of_those(tmp_path, labels, 
     assert BoxFiles([tmp_path / labels], find_photos([tmp_path / "copies"])).found["a.jpg"].boxes
     with pytest.raises(InputError, match="lists none of these photos"):
         BoxFiles([tmp_path / labels], find_photos([tmp_path / "garden"]))
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    put(tmp_path / "bus/a.jpg")
+    put(tmp_path / "train/b.jpg")
+    assert among_photos([CaptionedImage(1, "train/a.jpg")], find_photos([tmp_path])) == [None]
+
+
+@pytest.mark.parametrize("folder", ["day1", "day1/images", "day1/annotations"])
+def test_one_file_of_boxes_goes_only_with_copies_of_the_photos_beside_it(tmp_path, folder):
+    def read(file, photos, name="a.jpg"):
+        put(tmp_path / file, f"filename,class,xmin,ymin,xmax,ymax\n{name},valve,1,1,8,8")
+        return BoxFiles([tmp_path / file], find_photos([tmp_path / photos])).found["a.jpg"].boxes
+
+    put(tmp_path / "day1/images/a.jpg")
+    put(tmp_path / "copies/a.jpg")
+    put(tmp_path / "day2/images/a.jpg", turn=60)
+    with pytest.raises(InputError, match=r"day1.images.a\.jpg, which is another picture.*move it"):
+        read(f"{folder}/all.csv", "day2/images")
+    assert read("day2/images/all.csv", "day2/images")
+    assert read(f"{folder}/all.csv", "copies")
+    assert read(f"{folder}/day2.csv", "day2/images")
+    assert read(f"{folder}/all.csv", "day2/images", "day2/images/a.jpg")
