@@ -60,7 +60,11 @@ class BoxFiles:
                 elif suffix == ".xml":
                     self._add(read_xml(file, self.classes), file, folder)
                 elif is_for_one_photo(file):
-                    self._add(read_json_boxes(file, self.classes), file, folder)
+                    try:
+                        found = read_json_boxes(file, self.classes)
+                    except InputError as error:
+                        found = PhotoBoxes(file, fault=str(error).removeprefix(f"{file}: "))
+                    self._add(found, file, folder)
 
     def _read_file(self, file: Path, photos: Mapping[str, Path]) -> PhotoBoxes | list[PhotoBoxes]:
         if (suffix := file.suffix.lower()) == ".xml":

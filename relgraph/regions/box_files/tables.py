@@ -74,7 +74,7 @@ def read_table(file: Path, classes: Classes, photos: Mapping[str, Path]) -> list
                 label = classes.number(class_name(row["class"]))
                 photo.add(place, _box(values, columns), label, values.get("score"))
     if max((side for p in listed.values() for box in p.boxes for side in box), default=2) <= SLACK:
-        for photo in listed.values():  # they are shares, as in Open Images
+        for photo in listed.values():  # they are shares
             photo.size = (1, 1)
     return list(listed.values())
 

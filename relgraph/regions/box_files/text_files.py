@@ -41,6 +41,9 @@ class Layout(NamedTuple):
     key_points: int = 0
     """How many numbers they take."""
     tracked: bool = False
+    """Whether a whole number, alone after the shape, is a track id and not a score."""
+    score_and_id: bool = False
+    """Whether polygons are followed by both, which look like one more point."""
 
 
 def read_text_files(folder: Path, photos: Sequence[PhotoBoxes], classes: Classes) -> list[Path]:
@@ -132,14 +135,30 @@ def _layout(folder: Path, rows: Sequence[Row], listed: ClassList) -> Layout:
         task is None and lengths == {6} and whole and (boxes or max(lasts) > 1)
     ):
         return Layout(tracked=whole)
-    odd = all(length % 2 for length in lengths)
-    tracked = whole and (odd or max(lasts) > 1 or bool(run and run[2].startswith("track")))
     if task or not boxes or max(lengths) > min(lengths) + 1 or all(map(_is_outline, long)):
-        return Layout(polygons=True, tracked=tracked)
+        return _polygons(folder, long, tracker=bool(run and run[2].startswith("track")))
     raise InputError(
         f"{folder}: rows of {min(lengths) + 1} numbers are ambiguous: they may be polygons, or "
         f"boxes followed by key points. Write `task: segment` for polygons, "
         f"or for key points {shape}"
+    )
+
+
+def _polygons(folder: Path, rows: Sequence[Row], tracker: bool) -> Layout:
+    """Tell what follows them. A tracker leaves out the id of an object that it is not sure of."""
+    odd, even = ([row for row in rows if len(row) % 2 == rest] for rest in (1, 0))
+    if odd and all(row[-1].is_integer() for row in odd):
+        return Layout(polygons=True, tracked=True)
+    if not even or any(_is_closed(row) or not row[-1].is_integer() for row in even):
+        return Layout(polygons=True)
+    if odd or tracker or any(row[-1] > 1 for row in even):
+        return Layout(polygons=True, score_and_id=True)
+    if min(map(len, even)) == 6 or all(row[-1] in row[1:-2:2] for row in even):
+        return Layout(polygons=True)  # triangles, or roads, which run along the photo's edge
+    raise InputError(
+        f"{folder}: its polygons are ambiguous: each row ends in 0 or 1, which may be a track id "
+        "after a score, or a point on the photo's edge. Delete the track ids; or, if they are "
+        "points, repeat one polygon's first point at the end of its row"
     )
 
 
@@ -159,12 +178,16 @@ def _is_outline(row: Row) -> bool:
         abs(row[n] + row[n + 4] - row[n + 2] - row[n + 6]) < _ROUNDING for n in (0, 1)
     ):
         return True
+    return _is_closed(row)
+
+
+def _is_closed(row: Row) -> bool:
     return len(row) > 6 and row[:2] == row[-2:]
 
 
 def _yolo_box(values: Row, layout: Layout) -> tuple[list[float], float | None]:
     if layout.polygons and len(values) > 5:
-        end = (len(values) - layout.tracked) // 2 * 2
+        end = (len(values) - layout.score_and_id) // 2 * 2
         shape, rest = values[:end], values[end:]
     else:
         shape, rest = values[:4], values[4 + layout.key_points :]

@@ -28,7 +28,7 @@ def read_xml(file: Path, classes: Classes) -> PhotoBoxes | list[PhotoBoxes]:
         root = xml_root(file)
     except ValueError as error:
         return PhotoBoxes(file, fault=str(error))
-    if root.find("track") is not None and root.find("image") is None:
+    if root.tag == "annotations" and root.find("track") is not None and root.find("image") is None:
         raise InputError(f"{file}: is CVAT's export for video; export it as `CVAT for images`")
     if root.tag == "annotations" and root.find("image") is not None:
         with expecting(file, "a CVAT file"):

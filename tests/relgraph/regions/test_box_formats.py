@@ -99,6 +99,37 @@ def test_yolo_rows(tmp_path, row, config, score):
     assert read_written(tmp_path, files) == [(*VALVE[:2], score)]
 
 
+@pytest.mark.parametrize(
+    ("end", "other", "score"),
+    [("0.95 1", "0.5", 0.95), ("0.95", "0.5 1", 0.95), ("3", "", 1), ("", "3", 1)],
+)
+def test_polygons_of_which_only_some_are_tracked(tmp_path, end, other, score):
+    files = {"labels/a.txt": f"0 {POLYGON} {end}", "labels/b.txt": f"0 {POLYGON} {other}"}
+    assert read_written(tmp_path, NAMES | files) == [(*VALVE[:2], score)]
+
+
+def test_a_last_number_that_may_be_a_track_id_or_the_photos_edge(tmp_path):
+    def boxes(end):
+        return read_written(tmp_path, NAMES | {"labels/a.txt": f"0 {POLYGON} {end}"})
+
+    with pytest.raises(InputError, match=r"Delete the track ids.*repeat one polygon's first point"):
+        boxes("0.95 1")
+    assert boxes("0.95") == [(*VALVE[:2], 0.95)]
+    assert boxes("0.95 1 0.1 0.2") == boxes("0.95 1 0.2 1") == [("valve", [20, 20, 190, 100], 1)]
+
+
+def test_a_number_that_begins_a_name_is_kept(tmp_path):
+    files = {"classes.txt": "0 stars\n1 stars", "labels/a.txt": f"1 {BOX}"}
+    assert read_written(tmp_path, files)[0][0] == "1 stars"
+
+
+def test_a_broken_file_stops_only_its_photo(tmp_path):
+    files = {"labels/b.json": '{"shapes": [', "labels/c.xml": "<album><track/></album>"}
+    assert read_written(tmp_path, NAMES | files | {"labels/a.txt": f"0 {BOX}"}) == [VALVE]
+    with pytest.raises(InputError, match=r"a\.json, not valid JSON"):
+        read_written(tmp_path / "2", {"labels/a.json": '{"shapes": ['})
+
+
 def test_a_score_of_zero_among_other_scores_is_no_track_id(tmp_path):
     files = {"labels/a.txt": f"0 {BOX} 0", "labels/b.txt": f"0 {BOX} 0.5"}
     assert read_written(tmp_path, NAMES | files) == [(*VALVE[:2], 0)]
@@ -245,10 +276,11 @@ CENTRE = {"x": 50, "y": 50, "width": 60, "height": 60}
         ),
         (
             "a.csv",
-            "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\nvalve,20,20,60,60,a.jpg",
+            "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\n"
+            "valve,10,10,30,30,a.jpg,100,50",
         ),
         ("a.tsv", "file\tclass\tcx\tcy\twidth\theight\na.jpg\tvalve\t50\t50\t60\t60\nb.jpg"),
-        ("a.csv", "ImageID,LabelName,Confidence,XMin,XMax,YMin,YMax\na,valve,1,0.1,0.4,0.2,0.8"),
+        ("a.csv", "image_id,label,confidence,xmin,xmax,ymin,ymax\na,valve,1,0.1,0.4,0.2,0.8"),
     ],
 )
 def test_json_files_and_tables(tmp_path, name, content):
