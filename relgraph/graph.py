@@ -39,7 +39,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 
 from relgraph.errors import InputError
@@ -64,18 +64,35 @@ class Direction(IntEnum):
     SELF = 2
 
 
-class SceneGraph(HeteroData):
+class _OneNumbering:
+    """Lets a PyG graph be batched only with graphs that number their names as it does."""
+
+    stores: Any
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        # PyG has no hook that sees a whole batch, but it sets this once the batch is collated.
+        if key == "_num_graphs" and "names" in (about := self.stores[0]):
+            ids = about.get("image_id", count())
+            graphs = zip(
+                ids.tolist() if isinstance(ids, Tensor) else ids, about.names, strict=False
+            )
+            require_same_numbering(graph for graph in graphs if isinstance(graph[1], Names))
+        super().__setattr__(key, value)
+
+
+class HomogeneousGraph(_OneNumbering, Data):
+    """What a scene graph's ``to_homogeneous`` returns."""
+
+
+class SceneGraph(_OneNumbering, HeteroData):
     """A ``HeteroData`` that prints what it shows, in a few lines, and batches only with
     graphs that number their names as it does.
     """
 
-    def __setattr__(self, key: str, value: Any) -> None:
-        # PyG has no hook that sees a whole batch, but it sets this once the batch is collated.
-        if key == "_num_graphs" and "names" in self._global_store:
-            ids = self._global_store.get("image_id", count())
-            graphs = zip(ids.tolist() if isinstance(ids, Tensor) else ids, self.names, strict=False)
-            require_same_numbering(graph for graph in graphs if isinstance(graph[1], Names))
-        super().__setattr__(key, value)
+    def to_homogeneous(self, *args: Any, **kwargs: Any) -> Data:
+        data = super().to_homogeneous(*args, **kwargs)
+        object.__setattr__(data, "__class__", HomogeneousGraph)
+        return data
 
     def __repr__(self) -> str:
         whole = {"image", "box", "cell"} <= set(self.node_types) and EDGE in self.edge_types
@@ -315,6 +332,14 @@ def _snapshot(names: Names, parts: Any) -> Snapshot:
         if "stated" in rows:
             tensors[f"{key}_stated"] = rows["stated"]
     return Snapshot.of(names, tensors | {"wh": parts["image"]["wh"]})
+
+
+def is_whole(graph: HeteroData) -> bool:
+    """Whether this is one graph that still has all that its edits are noticed by."""
+    parts = dict([*graph.node_items(), *graph.edge_items()])
+    needed = {"image": ["wh"], "box": ["xyxy", "label", "score"], EDGE: ["edge_index", "predicate"]}
+    present = all(key in parts.get(kind, ()) for kind, keys in needed.items() for key in keys)
+    return present and "names" in graph and not isinstance(graph, Batch)
 
 
 def take_snapshot(graph: HeteroData, user_keys: UserKeys | None = None) -> HeteroData:

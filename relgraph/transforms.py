@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, HeteroData
+from torch_geometric.data import HeteroData
 from torch_geometric.transforms import BaseTransform
 
-from relgraph.graph import EDGE, Direction, settle, settled, take_snapshot
+from relgraph.graph import EDGE, Direction, is_whole, settle, settled, take_snapshot
 from relgraph.numbering import KINDS, UNKNOWN, Names, numbered
 
 
@@ -20,7 +20,7 @@ class AddDirections(BaseTransform):
     """
 
     def forward(self, data: HeteroData) -> HeteroData:
-        edges, single = data[EDGE], "baseline" in data and not isinstance(data, Batch)
+        edges, single = data[EDGE], "baseline" in data and is_whole(data)
         if single:
             settle(data)
         forward = edges.direction == Direction.FORWARD
@@ -29,6 +29,8 @@ class AddDirections(BaseTransform):
             edges.edge_index[:, forward], edges.predicate[forward], boxes
         )
         edges.score = torch.cat([score, score, score.new_ones(boxes)])
+        if "stated" in edges and len(edges.stated) != len(forward):
+            del edges.stated  # edges were added or removed without it, so it says nothing of them
         if "stated" in edges:
             stated = edges.stated[forward]
             edges.stated = torch.cat([stated, stated, stated.new_zeros(boxes)])

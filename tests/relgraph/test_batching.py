@@ -1,6 +1,7 @@
 """In a stock PyG batch a number means one name, and the same in every batch."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,17 @@ def test_other_lists_are_refused_and_the_remedy_works(other, kind):
         list(DataLoader(graphs, batch_size=2))
     batch = Batch.from_data_list(share_names(graphs))
     assert list(map(graph_to_dict, batch.to_data_list())) == list(map(graph_to_dict, graphs))
+
+
+def test_homogeneous_graphs_are_refused_too():
+    graphs = [scene("flange", "on", "table"), scene("gasket", "on", "table")]
+    with pytest.raises(InputError, match="share_names"):
+        Batch.from_data_list([graph.to_homogeneous() for graph in graphs])
+    shared = share_names(graphs)
+    batch = Batch.from_data_list([graph.to_homogeneous() for graph in shared])
+    back = pickle.loads(pickle.dumps(batch))[1]
+    assert back.label[back.node_type == 1].tolist() == shared[1]["box"].label.tolist()
+    assert shared[1].to_homogeneous().to_heterogeneous().node_types == shared[1].node_types
 
 
 def test_a_graph_that_lists_no_names_batches_with_any():

@@ -22,6 +22,23 @@ def test_add_directions(random_graph):
     assert graph_to_dict(AddDirections()(graph)) == graph_to_dict(graph)
 
 
+def test_directions_are_added_to_a_graph_that_was_cut_down_for_a_network(random_graph):
+    graph = random_graph(4, edges=5)
+    expected, boxes_only = edge_list(AddDirections()(graph)), graph.node_type_subgraph(["box"])
+    assert edge_list(AddDirections()(boxes_only)) == expected
+    del graph["box"].xyxy, graph.names
+    assert edge_list(AddDirections()(graph)) == expected
+
+
+def test_directions_are_added_to_a_batch_whose_edges_were_filtered_by_hand(random_graph):
+    graph = random_graph(4, edges=5)
+    for key in ("edge_index", "predicate", "direction", "score"):
+        graph[EDGE][key] = graph[EDGE][key][..., :2]
+    directed = AddDirections()(Batch.from_data_list([graph]))
+    assert edge_list(directed) == edge_list(AddDirections()(graph))
+    assert "stated" not in directed[EDGE]
+
+
 @pytest.mark.parametrize("turn", range(4))
 def test_edges_stay_in_their_image_wherever_the_empty_ones_are(random_graph, turn):
     graphs = [random_graph(0), random_graph(1), random_graph(3), random_graph(4, edges=5, cells=2)]
