@@ -57,7 +57,9 @@ def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
     else:
         path.write_text('{"notes": "mine"}')
     own = path.read_bytes()
-    assert f"{path}: exists, and was not written by this command; {REFUSED}" in refused(*draw, kind)
+    assert f"{path}: exists, and this command has no record of writing it; {REFUSED}" in refused(
+        *draw, kind
+    )
     cli(*draw, kind, "--overwrite")
     assert path.read_bytes() != own
     cli(*draw, kind)

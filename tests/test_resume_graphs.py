@@ -30,6 +30,22 @@ def files(folder="graphs"):
     return {p.name: (p.read_bytes(), p.stat().st_ino) for p in Path(folder).glob("[!.]*")}
 
 
+def brighten(path):
+    Image.open(path).point(lambda value: value + 3).save(path)
+
+
+def as_version_1(folder="graphs"):
+    """Leave the folder as the releases without records and fingerprints did."""
+    shutil.rmtree(f"{folder}/.relgraph")
+    for path in Path(folder).glob("*.json"):
+        content, names = json.loads(path.read_text()), relgraph.load_graph(path).names
+        for key in ("fingerprint", "written", "terms", "reviewed"):
+            del content[key]
+        for row in content["boxes"] + content["relations"]:
+            del row["stated"]
+        path.write_text(json.dumps(content | vars(names) | {"version": 1, "digest": "0" * 16}))
+
+
 def rename_first_box(path):
     content = json.loads(Path(path).read_text())
     content["boxes"][0]["label"] = "zeppelin"
@@ -102,7 +118,7 @@ def test_a_changed_photo_setting_or_model_is_computed_again(graph, tiny_models):
     model = shutil.copytree(Path(relgraph.__file__).with_name("starter_coco80"), "model")
     flags = ["--regions.detector", detector, "--model", model]
     graph(*flags)
-    write_photo("day1/b.png", 7)
+    brighten("day1/b.png")
     graph(*flags)
     assert graph.computed == ["b.png"]
     relgraph.load_graph("graphs/b.png.json", photo="day1/b.png")
@@ -120,7 +136,7 @@ def test_a_changed_photo_setting_or_model_is_computed_again(graph, tiny_models):
 def test_folders_may_be_moved(graph):
     graph()
     Path("graphs").rename("moved")
-    write_photo("day1/a.png", 7)
+    brighten("day1/a.png")
     graph("--out", "moved")
     assert graph.computed == ["a.png"]
     Path("day1").rename("monday")
@@ -159,10 +175,84 @@ def test_a_graph_without_a_fingerprint_is_kept_and_not_taken_for_the_photos(grap
     typed = {"image_id": "a.png", "width": 96, "height": 64, "relations": []}
     text = json.dumps(typed | {"boxes": [{"label": "zeppelin", "xyxy": [0, 0, 9, 9]}]})
     Path("graphs/a.png.json").write_text(text)
-    printed = graph("--json")
+    printed = graph("--json", status=1)
     assert Path("graphs/a.png.json").read_text() == text
     assert files().keys() == {"a.png.json", "b.png.json", "b.png.dot"}
-    assert (len(json.loads(printed.out)), "zeppelin" in printed.out) == (2, False)
+    assert ("may be another photo's" in printed.err, "zeppelin" in printed.out) == (True, False)
+    graph(formats="dot")
+    assert "zeppelin" not in Path("graphs/a.png.dot").read_text()
+
+
+def test_an_earlier_releases_folder_is_taken_over_where_nothing_is_lost(graph):
+    graph(formats="json png")
+    fresh = {name: content for name, (content, _) in files().items()}
+    as_version_1()
+    assert "pass" not in graph(formats="json png").err
+    assert {name: content for name, (content, _) in files().items()} == fresh
+    assert "pass" not in graph("--top", 0, formats="json png").err
+    assert not graph.computed
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda content: content["boxes"][0].update(label="zeppelin"),
+        lambda content: content["boxes"][0].update(score=1),
+        lambda content: content["boxes"][0].update(note="mine"),
+        lambda content: content.update(reviewed=True),
+        lambda content: content["boxes"][0].update(score=0.01),
+    ],
+)
+def test_an_earlier_releases_file_is_kept_after_any_edit(graph, edit):
+    graph(formats="json")
+    as_version_1()
+    edit(content := json.loads(Path("graphs/a.png.json").read_text()))
+    Path("graphs/a.png.json").write_text(json.dumps(content))
+    before, printed = files(), graph()
+    assert files()["a.png.json"] == before["a.png.json"]
+    assert "a.png.json: differs from the models' graph; passing over it" in printed.err
+    assert "delete any such file" in printed.err
+    assert content["boxes"][0]["label"] in Path("graphs/a.png.dot").read_text()
+
+
+def test_other_formats_show_an_edited_graph_when_no_json_is_asked_for(graph):
+    graph()
+    rename_first_box("graphs/a.png.json")
+    Path("graphs/b.png.json").write_text('{"title": "a photo manager\'s notes"}')
+    graph(formats="graphml")
+    assert "zeppelin" in Path("graphs/a.png.graphml").read_text()
+    assert Path("graphs/b.png.graphml").exists()
+
+
+def test_guesses_do_not_replace_the_copy_that_draw_made_of_an_edited_graph(graph, cli):
+    graph("--out", "guesses")
+    graph("--out", "mine")
+    rename_first_box("mine/a.png.json")
+    for _ in range(2):
+        cli("relgraph", "draw", "mine", "--format", "json")
+    before = files()["a.png.json"]
+    assert "a.png.json: is a copy" in graph().err
+    assert graph.computed == ["b.png"]
+    assert "is a copy" in cli("relgraph", "draw", "guesses", "--format", "json", status=1).err
+    assert files()["a.png.json"] == before
+
+
+@pytest.mark.parametrize("given", ["inside", "file", "same path", "version 1"])
+def test_another_days_photo_replaces_nothing_however_it_is_given(graph, monkeypatch, given):
+    graph()
+    write_photo("day2/a.png", 7)
+    out, photos = Path("graphs").resolve(), "day2"
+    if given in ("inside", "file"):
+        monkeypatch.chdir("day2")
+        photos = "." if given == "inside" else "a.png"
+    elif given == "same path":  # as a memory card's
+        Path("day1").rename("archive")
+        photos = Path("day2").rename("day1")
+    else:
+        as_version_1()
+    before = files(out)
+    assert "another photo" in graph("--out", out, photos=photos, status=1).err
+    assert files(out) == before
 
 
 @pytest.mark.parametrize("formats", ["json dot", "png", "edited", "unrecorded"])
@@ -184,7 +274,7 @@ def test_another_days_photo_of_the_same_name_replaces_nothing(graph, formats):
 def test_a_resized_copy_is_the_same_photo_and_a_fixed_cameras_next_is_not(graph):
     graph()
     write_photo("camera/a.png", 0)
-    Image.open("camera/a.png").point(lambda value: value + 3).save("camera/a.png")
+    brighten("camera/a.png")
     assert "another photo of that name" in graph(photos="camera", status=1).err
     write_photo("small/a.png", 0, (48, 32))
     graph(photos="small")

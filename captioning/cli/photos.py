@@ -24,7 +24,7 @@ from relgraph.errors import InputError
 from relgraph.io.graph_files import output_path
 from relgraph.io.ids import telling
 from relgraph.io.origin import origin_of
-from relgraph.io.outputs import InTheWay, require_free, without_pictures, write_output
+from relgraph.io.outputs import InTheWay, require_free, write_output
 from relgraph.io.store import RegionStore
 from relgraph.runtime import progress
 from relgraph.settings import override
@@ -67,7 +67,6 @@ def run_caption(
             raise InputError(f"{folder}: is a file; {flag} takes a folder")
     broken, request = dict[str, str](), Request(require, about, follow, sentences)
     given, found = find_sources(sources, photos, broken)
-    found = without_pictures(found)
     if given and images:
         raise InputError("--images chooses among photos or a store's images, not graph files")
     listed = read_image_list(images) if images else None
@@ -157,7 +156,7 @@ def _draw(
 
     path, photo = output_path(out, name, "png"), Path(graph.photo) if graph.photo else None
     picture = graph_picture(graph, photo, path, caption=caption, mentions=mentions)
-    write_output(path, picture, "graph", overwrite, origin_of(graph, photo, out))
+    write_output(path, picture, "graph", overwrite, origin_of(graph, photo))
 
 
 def _explain(

@@ -19,7 +19,7 @@ from relgraph.io.graph_records import graph_record
 from relgraph.io.ids import ANY_STEM, ByImage, telling
 from relgraph.io.names import names_to_look_for
 from relgraph.io.origin import origin_of
-from relgraph.io.outputs import InTheWay, has_mark, require_free, without_pictures, write_output
+from relgraph.io.outputs import InTheWay, has_mark, require_free, without_pictures
 from relgraph.io.photos import find_photos, open_photo, photos_for
 from relgraph.labelling.labellers import MotifsLabeller
 from relgraph.regions.config import (
@@ -82,6 +82,8 @@ def run_graph(
         log.info("%d of %d photos had their graphs in %s", done - resumer.computed, done, out)
     if resumer.written:
         log.info("wrote %s files to %s", ", ".join(folder.formats).upper(), out)
+    if resumer.passed_over:
+        log.warning("delete any such file that is to be made anew; --overwrite replaces them all")
     report_broken(broken)
 
 
@@ -128,16 +130,15 @@ def run_draw(
             graph = require_numbers(item.graph(photo))
             if photo:
                 require_photo(graph, photo)
-            origin = origin_of(graph, files.get(item.file_name), out)
+            origin = origin_of(graph, files.get(item.file_name))
             folder.require_room(item.image_id, origin)
         except InputError as error:
             named = f"image {item.image_id}: "
             broken[item.image_id] = named + str(error).removeprefix(named)
             continue
         for path in folder.paths([item.image_id]):
-            content = file_content(graph, photo, path, top, min_score)
             try:
-                write_output(path, content, "graph", overwrite, origin)
+                folder.write(path, graph, file_content(graph, photo, path, top, min_score), origin)
             except InTheWay as error:
                 broken[item.image_id] = str(error)
         bar.write(_triplets(graph, top, min_score))

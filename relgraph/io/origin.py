@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -16,30 +15,28 @@ if TYPE_CHECKING:
 class Origin(NamedTuple):
     fingerprint: str
     size: list[float]
-    places: list[str]
-    """Digests of the photo's path, whole and from the output's folder; either may be moved."""
+    place: str
+    """A digest of the photo's path; empty if that is unknown."""
 
     @classmethod
-    def of(cls, fingerprint: str, size: list[float], photo: Path | None, out: Path) -> Self:
-        places = []
-        if photo:
-            places.append(str(real_path(photo.parent) / photo.name))
-            with suppress(ValueError):  # on another drive
-                places.append(os.path.relpath(places[0], real_path(out)))
-        digests = [hashlib.sha256(os.fsencode(place)).hexdigest()[:16] for place in places]
-        return cls(fingerprint, size, digests)
+    def of(cls, fingerprint: str, size: list[float], photo: Path | None) -> Self:
+        place = hashlib.sha256(os.fsencode(real_path(photo))).hexdigest()[:16] if photo else ""
+        return cls(fingerprint, size, place)
 
     def is_same(self, other: "Origin") -> bool:
-        """Whether this is that photo's file, changed or not, or a moved or resized copy of it.
+        """Whether this is that photo: moved, resized, or saved again under its path.
 
-        Two photos of one size that merely look alike may be two days' of a fixed camera.
+        A path alone proves nothing, as each day's memory card has the same one. Nor does a
+        likeness alone: two files of one size may be two days' of a fixed camera.
         """
-        if self.fingerprint == other.fingerprint or set(self.places) & set(other.places):
+        if self.fingerprint == other.fingerprint:
             return True
-        return self.size != other.size and same_photo(self.fingerprint, other.fingerprint)
+        same_file = bool(self.place) and self.place == other.place
+        resized = self.size != other.size
+        return (same_file or resized) and same_photo(self.fingerprint, other.fingerprint)
 
 
-def origin_of(graph: "HeteroData", photo: Path | None, out: Path) -> Origin | None:
-    """That of a graph's files in the folder ``out``; ``None`` if its photo is unknown."""
+def origin_of(graph: "HeteroData", photo: Path | None) -> Origin | None:
+    """That of a graph's files; ``None`` if its photo is unknown."""
     known = getattr(graph, "fingerprint", "") or (fingerprint(photo) if photo else "")
-    return Origin.of(known, graph["image"].wh[0].tolist(), photo, out) if known else None
+    return Origin.of(known, graph["image"].wh[0].tolist(), photo) if known else None

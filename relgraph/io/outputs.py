@@ -87,19 +87,21 @@ def write_output(
 ) -> None:
     """Write a command's file and record it. A symbolic link is followed.
 
+    A file that holds this very content already is never in the way.
+
     Raises:
         InTheWay: If the file there is not the command's own, however late it was changed,
             or was made for another photo than ``origin``.
     """
 
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
     def check() -> None:
-        if not overwrite and (cause := why_kept(path, kind)):
+        if not overwrite and (cause := why_kept(path, kind)) and _digest(path) != new.sha256:
             raise InTheWay(path, cause)
 
-    if isinstance(content, str):
-        content = content.encode(errors="backslashreplace")
     new = Record(
-        hashlib.sha256(content).hexdigest(),
+        hashlib.sha256(data).hexdigest(),
         kind,
         list(origin) if origin else None,
         dict(notes or {}),
@@ -109,7 +111,7 @@ def write_output(
         if not overwrite:
             require_same_origin(path, origin)
         with atomic(link_target(path), check) as temporary:
-            temporary.write_bytes(content)
+            temporary.write_bytes(data)
             # Both versions, since the command may be killed before the file is replaced.
             versions = filter(None, [new, record_of(path)])
             write_json(_record_file(path), [version._asdict() for version in versions])
@@ -129,7 +131,7 @@ def why_kept(path: Path, kind: Kind = "graph") -> str | None:
         return None
     if any(version.kind == kind for version in versions_of(path)):
         return "has been edited"
-    return "exists, and was not written by this command"
+    return "exists, and this command has no record of writing it"
 
 
 def is_output(path: Path) -> bool:
@@ -161,11 +163,15 @@ def has_mark(path: Path) -> bool:
 
 def record_of(path: Path) -> Record | None:
     """The record of what the file now holds, if a command wrote that."""
-    if not ((versions := versions_of(path)) and path.is_file()):
-        return None
-    with suppress(OSError), path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-        return next((version for version in versions if version.sha256 == found), None)
+    found = (versions := versions_of(path)) and _digest(path)
+    return next((version for version in versions if version.sha256 == found), None)
+
+
+def _digest(path: Path) -> str | None:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 
 

@@ -272,6 +272,19 @@ def test_drawing_shows_the_caption_and_replaces_no_photo(caption, root, tmp_path
     assert "mine.png.png: is one of the files being read" in printed.err
 
 
+def test_a_caption_is_not_drawn_over_another_photos_picture(caption, root, tmp_path):
+    (tmp_path / "day2").mkdir()
+    shutil.copy(root / "photos/02.png", other := tmp_path / "day2/01.png")
+    draw, picture = ["--draw", tmp_path / "out"], tmp_path / "out/01.png.png"
+    for _ in range(2):
+        caption(root / "photos/01.png", *draw)
+    before = picture.read_bytes()
+    assert "another photo of that name" in caption(other, *draw, status=1).err
+    assert picture.read_bytes() == before
+    caption(other, *draw, "--overwrite")
+    assert picture.read_bytes() != before
+
+
 def test_required_words_are_said_even_if_they_are_new(caption, captioner, root):
     photo = root / "photos/01.png"
     assert captioner.caption(photo, require=["A green"]) == "a green photo"

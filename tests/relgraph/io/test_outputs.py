@@ -96,7 +96,7 @@ def test_with_a_damaged_record_a_file_is_the_users(tmp_path, damage):
 
 def test_one_kind_of_output_does_not_replace_another(tmp_path):
     write_output(path := tmp_path / "a.json", "{}", "graph")
-    with pytest.raises(InTheWay, match="not written by this command"):
+    with pytest.raises(InTheWay, match="no record of writing it"):
         write_output(path, "[]", "results")
 
 
