@@ -28,7 +28,7 @@ release = import_module("relgraph").__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 root_doc = "README"
-include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "*/starter*/README.md"]
+include_patterns = ["*.md", "docs/*.md", "*/starter*/README.md"]
 exclude_patterns = [  # so that environments and data sets are not searched
     path.name for path in ROOT.iterdir() if path.is_dir() and path.name not in ("docs", *PACKAGES)
 ]
