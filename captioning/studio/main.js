@@ -61,14 +61,15 @@ const isTyping = () => [...document.querySelectorAll("#editor form")].some(hasTy
 
 addEventListener("focusout", ({ target, relatedTarget }) => {
   const form = target.closest("#editor form");
-  if (hasTyping(form) && !form.contains(relatedTarget) && !patching) submit(form);
+  const next = document.activeElement === target ? target : relatedTarget; // it stays when the window is left
+  if (hasTyping(form) && !form.contains(next) && !patching) submit(form);
 });
 
 // Nothing is redrawn while the mouse button is down, so that a click lands on what it was aimed at.
 let clicking = false;
 addEventListener("mousedown", (event) => {
   clicking = event.button === 0 && !event.target.closest("dialog");
-  if (event.detail > 1 && !event.target.matches("input")) event.preventDefault(); // the focus stays where the first click put it
+  if (event.detail > 1 && lastClicked && !event.target.matches("input")) event.preventDefault(); // the focus stays where the first click put it
 });
 
 function release() {

@@ -9,6 +9,9 @@ const iou = (a, b) => overlap(a, b) / (area(a) + area(b) - overlap(a, b));
 const content = (item) =>
   JSON.stringify(item.xyxy ? [item.label, item.xyxy, item.attributes.toSorted()] : [item.predicate, ...ends(item)]);
 
+/** Whether `item` is not among `items`, or says something else there. */
+const differsFrom = (items, item) => !withKey(items, item.key) || content(item) !== content(withKey(items, item.key));
+
 /** What a graph says, in any order. */
 const contents = ({ boxes, relations }) => [...boxes.map((box) => box.key + content(box)), ...relations.map(content)].sort();
 
@@ -47,7 +50,7 @@ function rekeyed(graph, known, newKey) {
 
 /** The changes from `base` to `winner` and to `loser`, together. Where they clash, the winner's count. */
 function merge(base, winner, loser) {
-  const isChanged = (item, kind) => !withKey(base[kind], item.key) || content(item) !== content(withKey(base[kind], item.key));
+  const isChanged = (item, kind) => differsFrom(base[kind], item);
 
   // A box that the winner has changed or related stays, with the relations that its deletion took along.
   const related = winner.relations.filter((relation) => isChanged(relation, "relations")).flatMap(ends);

@@ -5,6 +5,7 @@ const MOST_DRAWN = 24; // relations
 
 const board = document.getElementById("board");
 const button = (act, text, attributes = {}) => html("button", { type: "button", "data-act": act, ...attributes }, text);
+const submitButton = (text) => html("button", {}, text);
 const unless = (possible) => ({ "aria-disabled": !possible }); // a disabled button would lose the focus
 const certainty = ({ stated, score = 1 }) => (stated ? Number.MAX_VALUE : score);
 const surestFirst = (relations) => relations.toSorted((a, b) => certainty(b) - certainty(a));
@@ -51,16 +52,18 @@ function bar() {
   ];
 }
 
-/** A held change in words: what it would put in and, if nothing, what it would take out. */
+/** A held change in words: what it would put in, and what it would delete. */
 function heldText({ from, to }) {
-  const onlyIn = (graph, other) => {
-    const names = boxNames(graph), known = contents(other);
+  const listed = (graph, isListed) => {
+    const names = boxNames(graph), rows = (kind) => graph[kind].filter((item) => isListed(item, kind));
     return [
-      ...graph.boxes.filter((box) => !known.includes(box.key + content(box))).map(({ key, attributes }) => [...attributes, names.get(key)]),
-      ...graph.relations.filter((r) => !known.includes(content(r))).map((r) => [names.get(r.subject), r.predicate, names.get(r.object)]),
+      ...rows("boxes").map(({ key, attributes }) => [...attributes, names.get(key)]),
+      ...rows("relations").map(({ subject, predicate, object }) => [names.get(subject), predicate, names.get(object)]),
     ].map((words) => words.join(" ")).join(", ");
   };
-  return onlyIn(to, from) || `deleting ${onlyIn(from, to)}`;
+  const put = listed(to, (item, kind) => differsFrom(from[kind], item));
+  const deleted = listed(from, ({ key }, kind) => !withKey(to[kind], key));
+  return [put, deleted && `deleting ${deleted}`].filter(Boolean).join("; ");
 }
 
 function notices() {
@@ -110,19 +113,19 @@ function phrases({ text, mentions }, graph) {
   return [parts, between(boxed.at(-1)?.span[1])];
 }
 
-/** A text field that does `act` on Enter and, in the editor, also when it is left. `submit` names its button. */
-function field(act, label, attributes, submit) {
+/** A text field that does `act` on Enter and, in the editor, also when it is left. Its `control` counts as part of it. */
+function field(act, label, attributes, control) {
   const key = [act, view.place.photo, ...(act === "find" ? [] : [...view.boxes, view.relation])].join();
   return html("form", { class: "tools", "data-submit": act, "data-key": key },
     html("input", { "aria-label": label, placeholder: label, autocomplete: "off", dir: "auto", maxlength: data.limits.letters, ...attributes }),
-    submit && html("button", {}, submit));
+    control);
 }
 
 function photoTools() {
   return [
     html("h2", {}, "Photo"),
     button("draw", "Draw a box", { "aria-pressed": view.mode === "draw", title: "B", ...unless(view.sheet) }),
-    field("find", "Look for a name", { id: "wanted" }, "Find"),
+    field("find", "Look for a name", { id: "wanted" }, submitButton("Find")),
   ];
 }
 
@@ -177,7 +180,7 @@ function editor() {
     return [
       html("h2", {}, exists ? "Relation" : "New relation"),
       html("p", {}, name(subject), " → ", name(object)),
-      field("relate", "Predicate", { list: "predicates", value: predicate }, !exists && "Add"),
+      field("relate", "Predicate", { list: "predicates", value: predicate }, !exists && submitButton("Add")),
       suggested("predicates", "relate", [predicate]),
       html("div", { class: "tools" }, button("reverse", "Reverse", { title: "R" }), exists ? remove : button("remove", "Delete both boxes")),
     ];
@@ -191,10 +194,10 @@ function editor() {
     field("rename", "Name", { list: "names", value: label === UNNAMED ? "" : label }),
     suggested("names", "rename", [label]),
     html("h2", {}, "Attributes"),
-    attributes.map((word, place) => html("div", { class: "tools attribute", "data-key": word },
-      field("reword", `Attribute ${place + 1}`, { list: "attributes", value: word, "data-old": word }),
-      button("reword", "×", { "aria-label": `Delete ${word}`, "data-old": word }))),
-    field("describe", "New attribute", { list: "attributes" }, "Add"),
+    attributes.map((word, place) => html("div", { "data-key": word },
+      field("reword", `Attribute ${place + 1}`, { list: "attributes", value: word, "data-old": word },
+        button("reword", "×", { "aria-label": `Delete ${word}`, "data-old": word })))),
+    field("describe", "New attribute", { list: "attributes" }, submitButton("Add")),
     suggested("attributes", "describe", attributes),
     html("div", { class: "tools" }, button("link", "Add a relation", { title: "L", ...unless(names.size > 1) }), remove),
   ];

@@ -21,7 +21,8 @@ from relgraph.io.fingerprint import fingerprint
 from relgraph.io.outputs import is_output
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
-expect.set_options(timeout=60_000)
+PATIENCE = 120_000  # milliseconds; a model may be loading, on a busy machine
+expect.set_options(timeout=PATIENCE)
 
 MARKUP = "<img src=x onerror=window.ran=1>"
 ODD_PHOTO = f"c & #{MARKUP}?.jpg"
@@ -61,6 +62,7 @@ def open_tab(browser, studio, root):
     (root / "out").mkdir()
     (root / "out" / "a.jpg.json").write_text(json.dumps(GRAPH | {"image_id": "a.jpg"}))
     context = browser.new_context(viewport={"width": 1400, "height": 900})
+    context.set_default_timeout(PATIENCE)
     problems, home = [], studio.url.partition("?")[0]
     context.on("request", lambda r: home in r.url or problems.append(r.url))
     context.on("weberror", lambda error: problems.append(error.error))
@@ -93,6 +95,7 @@ def saved(root):
 def stop_polling(page):
     """The tab learns of another's change only when it saves, as if both had been quick."""
     page.route("**/graph?*known=*", lambda route: route.abort())
+    page.wait_for_function("() => !polling")  # a look that is under way could see that change
     return page
 
 
@@ -411,6 +414,22 @@ def test_a_deletion_does_not_take_the_other_tabs_new_work_along(open_tab, saved)
     press(second, "Keep theirs")
     assert triplets(saved(second)) == ["man holding camera"]
     assert saved(second)["boxes"][1]["attributes"] == ["old"]
+
+
+def test_a_notice_names_all_that_putting_mine_back_would_do(open_tab, saved):
+    first, second = open_tab(), stop_polling(open_tab())
+    rename(first, "camera", "telescope")
+    rename(first, "tripod", "stand")
+    saved(first)
+    second.route("**/graph?*", lambda route: route.abort())
+    rename(second, "camera", "kite")
+    node(second, "tripod").click()
+    press(second, "Delete")
+    expect(second.locator("#saved")).to_have_text("Not saved")
+    second.unroute("**/graph?*")
+    press(second, "Try again")
+    expect(second.locator("#notices")).to_contain_text("where they clash")
+    assert "clash: kite; deleting stand." in second.inner_text("#notices")
 
 
 def test_merging_gives_what_making_both_edits_in_turn_gives(page):
@@ -743,6 +762,36 @@ def test_typed_text_is_kept_on_leaving_its_field(page, saved):
     expect(page.locator(".current")).to_have_text("b.jpg")
     press(page, "Previous photo")
     assert triplets(saved(page)) == ["man holding camera", "man behind tripod"]
+
+
+def test_a_word_is_not_cut_in_two_by_a_look_at_another_window(page, saved):
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Emulation.setFocusEmulationEnabled", {"enabled": False})
+    node(page, "tripod").click()
+    page.get_by_label("New attribute").fill("woo")
+    page.context.new_page().bring_to_front()
+    page.wait_for_function("() => !document.hasFocus()", polling=50)
+    page.bring_to_front()
+    page.keyboard.type("den\n")
+    assert saved(page)["boxes"][2]["attributes"] == ["wooden"]
+
+
+def test_an_attribute_that_is_being_retyped_can_be_deleted_or_tabbed_past(page, saved):
+    node(page, "camera").click()
+    for word in ("red", "small"):
+        enter(page, "New attribute", word)
+    page.get_by_label("Attribute 1").fill("dark")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.ariaLabel") == "Attribute 2"
+    page.keyboard.type("lar")
+    press(page, "Delete small")
+    assert saved(page)["boxes"][1]["attributes"] == ["dark"]
+
+
+def test_a_triple_click_selects_text(page):
+    page.locator(".hint").click(click_count=3)
+    assert page.evaluate("String(getSelection())").strip() == page.inner_text(".hint")
 
 
 def test_the_browser_gets_the_token_from_a_private_file(browser, root, monkeypatch):
