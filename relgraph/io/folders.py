@@ -20,6 +20,8 @@ _OTHER_WORDS = "data dataset file obj all raw original resized small full"
 _KINDS = frozenset(f"{PHOTO_WORDS} {LABEL_WORDS} {_FORMAT_WORDS} {_OTHER_WORDS}".split())
 # CVAT's export, and the two halves of Visual Genome, whose users merge them.
 _NO_SUBJECT = re.compile(r"obj_train_data|vg_100k(_2)?")
+# Resized copies, such as images_640. In room_640, the number may be the room's.
+_SIZED = re.compile(r"(\D+?)[\W_]*(\d+x\d+|\d+px|224|256|320|384|416|512|640|1024|1280)")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 # Label Studio's own addresses, a host, or a drive.
@@ -98,6 +100,8 @@ def subject(folder: str) -> str:
     if _NO_SUBJECT.fullmatch(folder):
         return ""
     folder = re.sub(r"\b(train|val|test)20\d\d\b", r"\1", folder)
+    if (sized := _SIZED.fullmatch(folder)) and subject(sized[1]) in ("", *_SPLITS):
+        return subject(sized[1])
     words = re.findall(r"[^\W\d_]+|\d+", folder)
     return " ".join(_SPLITS.get(w, w) for w in words if w.removesuffix("s") not in _KINDS)
 
