@@ -19,7 +19,7 @@ async function openPhoto(choose) {
     render();
     const sheet = await inTurn(() => own === visit && loadSheet(place.photo));
     if (own === visit) view.sheet = sheet;
-    view.total ??= (await ask("GET", "photos")).total;
+    view.total ??= await ask("GET", "count");
   } catch ({ message }) {
     if (own === 1 && !view.place) return openPhoto(() => "").then(() => (view.notice = message)).then(render);
     if (own === visit) view[view.sheet ? "notice" : "failure"] = message;

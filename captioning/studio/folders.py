@@ -130,7 +130,9 @@ class Folders:
         path, picture = self.graph_file(photo), self.photo_file(photo)
         graph = for_page(path, content)
         recorded, size = checked_graph(path, content).fingerprint, (graph["width"], graph["height"])
-        self.fingerprint(photo)  # a broken photo is no fault of the graph's
+        current = self.fingerprint(photo)  # a broken photo is no fault of the graph's
+        if recorded and same_photo(recorded, current):  # spares decoding the photo again
+            return graph
         try:
             self._require_match(_stamp(picture), path, recorded, size, picture)
         except InputError as error:

@@ -62,6 +62,7 @@ def application(folders: Folders, advisor: Advisor, worker: Executor, token: str
         for method, path, answer in [
             ("GET", "/", own.page),
             ("GET", "/place", own.place),
+            ("GET", "/count", own.count),
             ("GET", "/photos", own.photos),
             ("GET", "/photo", own.photo),
             ("GET", "/graph", own.graph),
@@ -145,6 +146,9 @@ class _Answers:
 
     def place(self, request: Request, _body: Any) -> object:
         return self.folders.neighbours(request.query_params.get("photo"))
+
+    def count(self, _request: Request, _body: Any) -> object:
+        return sum(1 for _ in self.folders.ids())
 
     def photos(self, request: Request, _body: Any) -> object:
         """A page of the photos that have ``text`` in their id, and are ``reviewed`` or not."""

@@ -16,6 +16,7 @@ import relgraph
 from captioning import Captioner, open_studio
 from captioning.studio import advisor, folders, routes
 from relgraph.errors import InputError
+from relgraph.io import fingerprint
 from relgraph.io.outputs import require_free
 from relgraph.regions.backbone import Backbone
 
@@ -31,7 +32,7 @@ GRAPH = {
     "relations": [{"subject": 0, "predicate": "grooming", "object": 1, "stated": True}],
 }
 ROUTES = [("GET", path) for path in ("/", "/place", "/photos", "/photo", "/graph", "/nothing")]
-ROUTES += [("PUT", "/graph")]
+ROUTES += [("GET", "/count"), ("PUT", "/graph")]
 ROUTES += [("POST", f"/{name}") for name in ("caption", "suggestions", "find", "diagram", "figure")]
 
 
@@ -340,3 +341,14 @@ def test_what_cannot_be_served(cli, run, photos, out, tmp_path):
             ([photos, "--out", out, "--relation-model", photos], "not a run folder"),
         ):
             assert message in cli("captioning", "studio", *arguments, "--model", run, status=1).err
+
+
+def test_a_reviewed_photo_is_decoded_once_for_the_list(photos, out, monkeypatch):
+    graph = GRAPH | {"version": 2, "image_id": "00.png", "reviewed": True}
+    graph["fingerprint"] = fingerprint.fingerprint(photos / "00.png")
+    out.mkdir()
+    (out / "00.png.json").write_text(json.dumps(graph))
+    opened, open_photo = [], fingerprint.open_photo
+    monkeypatch.setattr(fingerprint, "open_photo", lambda p: opened.append(p) or open_photo(p))
+    assert folders.Folders(photos, out).state("00.png") == "Reviewed"
+    assert opened == [photos / "00.png"]

@@ -534,6 +534,13 @@ def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_
     expect(page.locator(".row")).to_have_count(total)
 
 
+def test_the_first_graph_does_not_wait_for_the_list_of_photos(page):
+    page.route("**/photos?*", lambda _route: None)  # which opens each reviewed photo
+    page.reload()
+    expect(page.locator("#position")).to_have_text("1 of 4")
+    expect(page.locator(".row")).to_have_count(1)
+
+
 def test_the_list_shows_what_is_left_to_review(page, saved):
     rename(page, "camera", "kite")
     assert not saved(page)["reviewed"]
