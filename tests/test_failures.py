@@ -79,7 +79,7 @@ def test_a_full_disk_is_not_blamed_on_the_file_that_is_copied():
 def without_checksums(shard):
     """Open a shard for editing, as one from before images had checksums."""
     file = h5py.File(shard, "a")
-    file.attrs.pop("crc32", None)
+    file.attrs.pop("xxh3", None)
     return file
 
 

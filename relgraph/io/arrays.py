@@ -1,15 +1,15 @@
 """An HDF5 file of arrays that is read an image at a time, and whose damage is noticed.
 
 Every array has HDF5's Fletcher-32, which any HDF5 reader verifies. That sum is blind to zeros
-that cover a whole chunk with its sum, or that replace a -1, as in a table of attributes. So a
-CRC-32 is kept too: for each image's rows, and for each array that is read whole.
+that cover a whole chunk with its sum, or that replace a -1, as in a table of attributes. So an
+XXH3 hash is kept too: for each image's rows, and for each array that is read whole. A CRC-32 would
+take longer than reading them.
 """
 
 import json
 import math
 import re
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from io import FileIO
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from xxhash import xxh3_64
 
 from relgraph.errors import DamagedFileError, InputError
 from relgraph.files import buffered, check_version
@@ -45,11 +46,11 @@ def write_arrays(
     for spans in images:
         by_image.update(spans)
         parts = (arrays[name][a : a + n] for name, (a, n) in spans.items() if name in arrays)
-        sums.append(_crc32(parts))
-    arrays["checksums"], text = np.array(sums, np.uint32), json.dumps(about)
+        sums.append(_checksum(parts))
+    arrays["checksums"], text = np.array(sums, np.uint64), json.dumps(about)
     # From the format of HDF5 1.10 on, the file's own tables have checksums as well.
     with buffered(path) as content, h5py.File(content, "w", libver=("v110", "v110")) as file:
-        file.attrs.update(version=VERSION, about=text, crc32=zlib.crc32(text.encode()))
+        file.attrs.update(version=VERSION, about=text, xxh3=_checksum([text.encode()]))
         for name, array in arrays.items():
             if array.size:
                 rows = math.ceil(len(array) / math.ceil(array.nbytes / CHUNK_BYTES))
@@ -58,14 +59,15 @@ def write_arrays(
             else:
                 file[name] = array
             if name not in by_image or array.dtype.kind == "S":  # text may be read either way
-                file[name].attrs["crc32"] = _crc32([array])
+                file[name].attrs["xxh3"] = _checksum([array])
 
 
-def _crc32(parts: Iterable[np.ndarray]) -> int:
-    value = 0
+def _checksum(parts: Iterable[Any]) -> np.uint64:
+    """The hash of some arrays or bytes, one after another."""
+    hasher = xxh3_64()
     for part in parts:
-        value = zlib.crc32(part, value)  # type: ignore[arg-type]  # an array is a buffer
-    return value
+        hasher.update(part)
+    return np.uint64(hasher.intdigest())
 
 
 class _Place(NamedTuple):
@@ -90,8 +92,8 @@ class ArrayFile:
             if any(_lies_elsewhere(file, name) for name in file):
                 raise ValueError("it refers to another file")
             _check_heaps(path, file)
-            about, checked = file.attrs["about"], "crc32" in file.attrs
-            if checked and zlib.crc32(about.encode()) != file.attrs["crc32"]:
+            about, checked = file.attrs["about"], "xxh3" in file.attrs
+            if checked and _checksum([about.encode()]) != file.attrs["xxh3"]:
                 raise ValueError("its description is damaged")
             self._checksums = whole(file, "checksums") if checked else None
             self._places = {name: _place(array) for name, array in file.items()}
@@ -107,30 +109,34 @@ class ArrayFile:
 
     def _read(self, row: int, image_id: str | int, spans: Spans) -> dict[str, np.ndarray]:
         """One image's rows, of the arrays that the file has."""
-        with self.path.open("rb", buffering=0) as file:
+        with FileIO(self.path) as file:
             found = {
                 name: self._rows(file, name, *span)
                 for name, span in spans.items()
                 if name in self._places
             }
-        if self._checksums is not None and _crc32(found.values()) != self._checksums[row]:
+        if self._checksums is not None and _checksum(found.values()) != self._checksums[row]:
             raise self._damaged(f"the row of image {image_id} is damaged")
         return found
 
     def _rows(self, file: FileIO, name: str, start: int, count: int) -> np.ndarray:
         dtype, shape, chunk_rows, starts = self._places[name]
-        rows, done = np.empty((count, *shape), dtype), 0
-        if rows.size and not starts:  # another tool has compressed it
+        rows = rest = np.empty((count, *shape), dtype)
+        if not rows.size:
+            return rows
+        if not starts:  # another tool has compressed it
             with self._hdf5() as packed:
                 return packed[name][start : start + count]
-        while rows.size and done < count:
-            chunk, skipped = divmod(start + done, chunk_rows)
-            part = rows[done : done + chunk_rows - skipped]
+        chunk, skipped = divmod(start, chunk_rows)
+        while True:
+            room = chunk_rows - skipped
+            part: Any = rest if len(rest) <= room else rest[:room]
             file.seek(starts[chunk] + skipped * rows.strides[0])
-            if file.readinto(part.data) != part.nbytes:
+            if file.readinto(part) != part.nbytes:
                 raise self._damaged("it is cut short")
-            done += len(part)
-        return rows
+            if part is rest:
+                return rows
+            rest, chunk, skipped = rest[room:], chunk + 1, 0
 
     def _damaged(self, cause: object) -> DamagedFileError:
         return DamagedFileError(
@@ -152,8 +158,8 @@ class ArrayFile:
 
 def whole(file: h5py.File, name: str) -> np.ndarray:
     """Read an array that is not read by image, and verify it."""
-    array, expected = file[name][:], file[name].attrs.get("crc32")
-    if expected is not None and _crc32([array]) != expected:
+    array, expected = file[name][:], file[name].attrs.get("xxh3")
+    if expected is not None and _checksum([array]) != expected:
         raise ValueError(f"its array `{name}` is damaged")
     return array
 

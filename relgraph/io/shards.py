@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -90,8 +89,8 @@ def write_edges(path: Path, graphs: Iterable[HeteroData], source: str | None = N
 
 
 def _span(offsets: np.ndarray, row: int) -> tuple[int, int]:
-    start, stop = offsets[row : row + 2].tolist()
-    return start, stop - start
+    start = offsets.item(row)
+    return start, offsets.item(row + 1) - start
 
 
 def _region_spans(offsets: Mapping[str, np.ndarray], row: int) -> Spans:
@@ -122,6 +121,13 @@ class Shard(ArrayFile):
         """Those of the models that made these edges."""
         return edge_terms(self.about.get("terms"), self.names.predicates)
 
+    @cached_property
+    def _from_user(self) -> bool:
+        """Whether its boxes or edges were given, and are no model's."""
+        if "offsets" in self._offsets:
+            return "source" in self.about or self.path.parent.name == SYNTHETIC
+        return self.about.get("recipe", {}).get("detector") == OWN_BOXES
+
     def number_as(self, names: Names) -> None:
         """Give graphs these lists, which have all of this shard's names, in place of its own."""
         for kind in KINDS:
@@ -137,50 +143,48 @@ class Shard(ArrayFile):
             return [int(key) if flag else key for key, flag in zip(ids, integer, strict=True)]
 
     def graph(self, row: int, image_id: str | int, edges: "Shard | None" = None) -> HeteroData:
-        """What ``make_graph`` and ``set_edges`` would build, at a fraction of their cost."""
+        """What ``make_graph`` and ``set_edges`` would build, at a fraction of their cost.
+
+        ``edges`` must have been numbered as this shard is.
+        """
         rows = self._read(row, image_id, _region_spans(self._offsets, row))
         wh, x, boxes = rows["sizes"], rows["features"], len(rows["boxes"])
-        scale = np.concatenate([wh, wh], axis=1)
         with np.errstate(all="ignore"):  # whoever uses a row with NaN names it
-            box, cell = (
-                {"x": features, "xyxy": rows[kind], "pos": (rows[kind] / scale) @ _POSITION}
-                for kind, features in (("boxes", x[1 : 1 + boxes]), ("cells", x[1 + boxes :]))
-            )
+            xyxy = np.concatenate([rows["boxes"], rows["cells"]])
+            pos = (xyxy / np.concatenate([wh, wh], axis=1)) @ _POSITION
+        box = {"x": x[1 : 1 + boxes], "xyxy": rows["boxes"], "pos": pos[:boxes]}
+        cell = {"x": x[1 + boxes :], "xyxy": rows["cells"], "pos": pos[boxes:]}
         if "attributes" in rows:
             box["attributes"] = self._labels(image_id, rows["attributes"], "attributes", UNKNOWN)
         else:
             box["attributes"] = np.full((boxes, MAX_ATTRIBUTES), UNKNOWN, np.int64)
         box["label"] = self._labels(image_id, rows["labels"], "classes", UNKNOWN)
-        users = self.about.get("recipe", {}).get("detector") == OWN_BOXES
-        box |= {"score": rows["scores"], "stated": _stated(rows, users)}
+        box |= {"score": rows["scores"], "stated": _stated(rows, self._from_user)}
         parts: dict[Any, dict[str, np.ndarray]] = {
             "image": {"x": x[:1], "wh": wh},
             "box": box,
             "cell": cell,
             EDGE: edges._edges(row, image_id, boxes) if edges else _no_edges(),
         }
-        predicates = edges._joint_names.predicates if edges else ()
-        names = replace(self._joint_names, predicates=predicates)
         tensors = {
             kind: {name: torch.from_numpy(array) for name, array in arrays.items()}
             for kind, arrays in parts.items()
         }
         fingerprint = rows["fingerprints"][0].decode() if "fingerprints" in rows else ""
         terms = "\n".join(edges.terms) if edges else ""
-        return assemble(image_id, names, self.recipe, tensors, fingerprint, terms)
+        return assemble(image_id, self._joint_names, self.recipe, tensors, fingerprint, terms)
 
     def _edges(self, row: int, image_id: str | int, boxes: int) -> dict[str, np.ndarray]:
         if row + 1 >= len(self._offsets["offsets"]):
             raise self._damaged("it has too few rows")
         rows = self._read(row, image_id, _edge_spans(self._offsets, row))
         self._check(image_id, rows["pairs"], 0, boxes)
-        users = "source" in self.about or self.path.parent.name == SYNTHETIC
         return {
             "edge_index": rows["pairs"].T.astype(np.int64, order="C"),
             "predicate": self._labels(image_id, rows["predicates"], "predicates", 0),
             "direction": np.full(len(rows["pairs"]), Direction.FORWARD.value, np.int64),
             "score": rows["scores"],
-            "stated": _stated(rows, users),
+            "stated": _stated(rows, self._from_user),
         }
 
     def _labels(self, image_id: str | int, stored: np.ndarray, kind: str, low: int) -> np.ndarray:
