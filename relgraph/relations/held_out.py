@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.io.ids import listed_id
 from relgraph.io.photos import content_hash
-from relgraph.io.relations import AnnotatedImage
+from relgraph.io.relations import AnnotatedImage, find_test_split, iter_relations
 from relgraph.relations.photos import PhotoFolder
 from relgraph.splits import fingerprint
 from relgraph.training.run import Run
@@ -30,14 +31,25 @@ def image_digests(image: AnnotatedImage, photos: PhotoFolder | None) -> set[str]
     return digests
 
 
+def images_kept_for_testing(sources: Sequence[Path]) -> Iterator[AnnotatedImage]:
+    """The images of the sources' test splits, but for a split that is itself given to train on."""
+    for source in sources:
+        others = set(sources) - {source}
+        if (file := find_test_split(source)) and others.isdisjoint({file, file.parent}):
+            try:
+                yield from iter_relations(source, "test", skip_corrupt=True)
+            except InputError as error:  # a test file may have no annotations
+                log.warning("test images are not looked for among the training images: %s", error)
+
+
 def without_held_out(
     training: Sequence[AnnotatedImage],
-    validation: Sequence[AnnotatedImage],
+    held_out: Iterable[AnnotatedImage],
     photos: PhotoFolder | None,
 ) -> list[AnnotatedImage]:
-    """Leave out the training images that are validation images under another name or data set."""
-    held_out = {digest for image in validation for digest in image_digests(image, photos)}
-    kept = [image for image in training if held_out.isdisjoint(image_digests(image, photos))]
+    """Leave out the training images that are held out under another name or data set."""
+    digests = {digest for image in held_out for digest in image_digests(image, photos)}
+    kept = [image for image in training if digests.isdisjoint(image_digests(image, photos))]
     if left_out := len(training) - len(kept):
         log.warning("leaving out %d training images that are also held out", left_out)
     return kept

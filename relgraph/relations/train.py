@@ -31,7 +31,7 @@ from relgraph.relations.data import (
 )
 from relgraph.relations.evaluate import predicate_detection
 from relgraph.relations.frequency import Frequencies
-from relgraph.relations.held_out import image_digests, without_held_out
+from relgraph.relations.held_out import image_digests, images_kept_for_testing, without_held_out
 from relgraph.relations.model import RelationModel, word_vectors
 from relgraph.relations.objective import RelationObjective
 from relgraph.relations.photos import BoxFeatures, PhotoFolder, add_features
@@ -108,7 +108,8 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
     train_images, val_images = ([image for s in splits for image in s[part]] for part in (0, 1))
     photos = PhotoFolder(Path(config.photos)) if config.photos else None
     if not older:
-        train_images = without_held_out(train_images, val_images, photos)
+        test_images = images_kept_for_testing([Path(s.relations) for s in sources])
+        train_images = without_held_out(train_images, chain(val_images, test_images), photos)
     names = choose_names(train_images, config.labels)
     known = LabelMap(names, config.labels)
     train_pairs = known.encode(train_images)

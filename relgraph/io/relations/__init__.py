@@ -10,7 +10,14 @@ from relgraph.io.relations import coco, entities, graphs, hico, psg, vg_sgg, vis
 from relgraph.io.relations.records import AnnotatedImage, plain_name
 from relgraph.io.units import SHARES, FileCheck
 
-__all__ = ["AnnotatedImage", "has_val", "iter_relations", "plain_name", "read_relations"]
+__all__ = [
+    "AnnotatedImage",
+    "find_test_split",
+    "has_val",
+    "iter_relations",
+    "plain_name",
+    "read_relations",
+]
 
 Reader = Callable[[Path, str | None, Faults], Iterator[AnnotatedImage]]
 
@@ -80,6 +87,16 @@ def has_val(path: Path) -> bool:
         return True
     file = _files(path, "train")[0] if path.is_dir() else path
     return _recognise(file)[1] is vg_sgg.read and vg_sgg.has_val(file)
+
+
+def find_test_split(path: Path) -> Path | None:
+    """The file that holds or marks the data's test split, if it has one."""
+    if file := _split_file(path := _home(path), "test"):
+        return file
+    file = _files(path, "train")[0] if path.is_dir() else path
+    read = _recognise(file)[1]
+    marked = read is vg_sgg.read or (read is psg.read and section(file, "test_image_ids"))
+    return file if marked else None
 
 
 def _home(path: Path) -> Path:

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import relgraph
 from relgraph import EDGE, InputError
+from relgraph.io.relations import find_test_split
 from relgraph.io.terms import file_terms, run_terms
 from relgraph.relations.model import STARTER
 
@@ -53,6 +55,53 @@ def test_a_photo_is_known_under_another_id(
     copies = int(caplog.text.split("leaving out ")[1].split()[0])
     scores = relgraph.evaluate(relation_file, model=tmp_path / "run", photos=photos, sgdet=False)
     assert 0 < copies <= 12 and scores["images"] == 12 + copies
+
+
+def coco_style(path, photos, first_id):
+    """A person rides a horse in each of these COCO photos."""
+    images = [{"id": first_id + n, "file_name": f"COCO_val2014_{n:012d}.jpg"} for n in photos]
+    boxes = [
+        {"id": 2 * i["id"] + n, "image_id": i["id"], "category_id": n, "bbox": [0, 9 * n, 20, 20]}
+        for i in images
+        for n in (0, 1)
+    ]
+    relations = [
+        {"image_id": n, "subject_id": 2 * n, "object_id": 2 * n + 1, "predicate_id": 0}
+        for n in (image["id"] for image in images)
+    ]
+    content = {"images": images, "annotations": boxes, "rel_annotations": relations}
+    content["categories"] = [{"id": 0, "name": "man"}, {"id": 1, "name": "horse"}]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content | {"rel_categories": [{"id": 0, "name": "riding"}]}))
+    return path
+
+
+def test_a_test_photo_in_another_training_set_is_not_trained_on(tmp_path, caplog):
+    coco_style(tmp_path / "a/train.json", range(1, 11), 0)
+    test = coco_style(tmp_path / "a/test.json", range(11, 16), 0)
+    other = coco_style(tmp_path / "other.json", range(13, 20), 100)
+
+    def train(name, *relations):
+        settings = SMALL | {"val_share": 0}
+        relgraph.train_relations("motifs", tmp_path / name, relations=relations, settings=settings)
+        return tmp_path / name
+
+    assert relgraph.evaluate(test, model=train("run", test.parent, other))["images"] == 5
+    assert "leaving out 3 training images" in caplog.text
+    with pytest.raises(InputError, match="was trained on all of its images"):
+        relgraph.evaluate(test, model=train("asked for", test.parent, test))
+    test.write_text('{"withheld": true}')
+    assert (train("unreadable", test.parent) / "run.json").exists()
+
+
+def test_only_data_that_marks_a_test_split_has_one(relation_file, graphs, tmp_path):
+    assert find_test_split(relation_file) is find_test_split(graphs) is None
+    psg = tmp_path / "psg.json"
+    for ids, expected in (([], None), (["1"], psg)):
+        psg.write_text(json.dumps({"thing_classes": [], "test_image_ids": ids}))
+        assert find_test_split(psg) == expected
+    genome = Path(__file__).parents[2] / "fixtures/cases/h5-split-rel/data"
+    assert find_test_split(genome) == genome / "VG-SGG.h5"
 
 
 @pytest.fixture
