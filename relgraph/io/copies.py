@@ -15,6 +15,7 @@ from relgraph.io.photos import content_hash
 # photos, copies at 224 x 224 or half size and JPEG quality 50 came to at most 0.95 and 0.05.
 MAX_GREY_DIFFERENCE = 1.5  # root mean square over the fingerprint's pixels
 MAX_DISTANCE = 0.1
+MAX_SPOT = 5  # grey levels at any one pixel, as where a fixed camera sees another small object
 MIN_CONTRAST = 4.0  # grey levels; plainer pictures are too much alike to go by
 PAIRS_AT_ONCE = 2**22
 
@@ -35,19 +36,26 @@ class Identity(NamedTuple):
 
 
 def find_copies(photos: Sequence[Identity], originals: Sequence[Identity]) -> dict[int, int]:
-    """For each of the ``photos`` that is one of the ``originals``, the places of the two."""
+    """For each of the ``photos`` that is one of the ``originals``, the places of the two.
+
+    A photo is checked only against the original whose pixels are nearest, so that thousands of
+    alike frames cost no more than others.
+    """
     places = {original.digest: n for n, original in enumerate(originals) if original.digest}
     found = {n: places[photo.digest] for n, photo in enumerate(photos) if photo.digest in places}
     numbers, known = _pictures(originals)
     if not numbers:
         return found
-    step, limit = max(PAIRS_AT_ONCE // len(known), 1), SIDE**2 * MAX_GREY_DIFFERENCE**2
-    squares = (known**2).sum(1)
+    step = max(PAIRS_AT_ONCE // max(len(known), SIDE**2), 1)
+    limit = SIDE**2 * MAX_GREY_DIFFERENCE**2
+    half_squares = (known**2).sum(1) / 2
     for start in range(0, len(photos), step):
         rows, pixels = _pictures(photos[start : start + step])
-        close = (pixels**2).sum(1)[:, None] + squares - 2 * pixels @ known.T <= limit
-        for row, column in zip(*close.nonzero(), strict=True):
-            photo, original = start + rows[row], numbers[column]
+        products = pixels @ known.T
+        nearest = np.subtract(products, half_squares, out=products).argmax(1)
+        gaps = abs(pixels - known[nearest])
+        for row in np.flatnonzero(((gaps**2).sum(1) <= limit) & (gaps.max(1) <= MAX_SPOT)):
+            photo, original = start + rows[row], numbers[nearest[row]]
             pair = [photos[photo].fingerprint], [originals[original].fingerprint]
             if photo not in found and distances(*pair).item() <= MAX_DISTANCE:
                 found[photo] = original

@@ -1,5 +1,6 @@
 import base64
 import io
+from unittest.mock import Mock
 
 import numpy as np
 from PIL import Image
@@ -19,6 +20,19 @@ def test_a_squashed_and_recompressed_copy_is_found_and_another_photo_is_not():
     photos = [scene(2), Image.open(file), scene(1).transpose(Image.Transpose.FLIP_LEFT_RIGHT)]
     originals = [Identity(), *(Identity("", fingerprint(scene(seed))) for seed in (0, 1))]
     assert find_copies([Identity("", fingerprint(p)) for p in photos], originals) == {1: 2}
+
+
+def test_a_fixed_cameras_photo_of_another_small_object_is_no_copy():
+    (changed := scene(1)).paste("white", (150, 100, 160, 108))
+    photo, original = (Identity("", fingerprint(p)) for p in (changed, scene(1)))
+    assert distances([photo.fingerprint], [original.fingerprint]) <= copies.MAX_DISTANCE
+    assert find_copies([photo], [original]) == {}
+
+
+def test_alike_frames_are_checked_once_each(monkeypatch):
+    monkeypatch.setattr(copies, "distances", spy := Mock(return_value=np.ones(1)))
+    frames = [Identity("", fingerprint(scene(1)))] * 30
+    assert find_copies(frames, frames) == {} and spy.call_count == 30
 
 
 def test_plain_pictures_and_unknown_ones_match_only_by_their_bytes():
@@ -41,6 +55,7 @@ def test_the_bulk_comparison_equals_a_plain_loop(monkeypatch):
         for n, a in enumerate(noisy)
         for k, b in enumerate(known)
         if np.sqrt(((a - b) ** 2).mean()) <= 1.5
+        and abs(a - b).max() <= 5
         and distances([photos[n].fingerprint], [originals[k].fingerprint]) <= 0.1
     }
     assert find_copies(photos, originals) == expected and 20 < len(expected) < 40
