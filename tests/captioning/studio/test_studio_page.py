@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 from captioning import open_studio
 from captioning.cli.photos import DEMO_PHOTO
 from relgraph.io.fingerprint import fingerprint
-from relgraph.io.outputs import is_output
+from relgraph.io.outputs import record_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 PATIENCE = 120_000  # milliseconds; a model may be loading, on a busy machine
@@ -521,7 +521,7 @@ def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_
     assert len(saved(page)["relations"]) == total
     press(page, "Undo")
     expect(page.locator("#saved")).to_have_text("Draft")
-    assert file.read_bytes() == before and is_output(file)
+    assert file.read_bytes() == before and record_of(file)
 
     predicates = sorted(text.strip() for text in page.locator(".row em").all_inner_texts())
     press(page, "Accept")
