@@ -58,14 +58,14 @@ def without_held_out(
 def unseen(
     run: Run, images: Iterable[AnnotatedImage], photos: PhotoFolder | None, source: object
 ) -> Iterator[AnnotatedImage]:
-    """The images of ``source`` that the run has not trained on."""
+    """The images of ``source``, less those with relations that the run has trained on."""
     if (seen := seen_digests(run)) is None:
         log.warning(NO_RECORD, run.path)
         yield from images
         return
     kept = left_out = 0
     for image in images:
-        if seen.isdisjoint(image_digests(image, photos)):
+        if not image.triples or seen.isdisjoint(image_digests(image, photos)):
             kept += bool(image.triples)
             yield image
         else:

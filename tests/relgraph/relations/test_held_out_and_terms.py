@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import relgraph
 from relgraph import EDGE, InputError
+from relgraph.io.fingerprint import fingerprint
 from relgraph.io.relations import find_test_split
 from relgraph.io.terms import file_terms, run_terms
 from relgraph.relations.model import STARTER
@@ -114,6 +116,17 @@ def graphs(tmp_path):
         graph[EDGE].stated[:] = True
         relgraph.save_graph(graph, tmp_path / "graphs" / f"{number}.json")
     return tmp_path / "graphs"
+
+
+def test_graphs_of_guesses_are_refused_as_such_and_not_as_training_images(graphs, tmp_path):
+    for number, file in enumerate(graphs.iterdir()):
+        look = fingerprint(Image.new("L", (80, 80), 20 * number))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"fingerprint": look}))
+    relgraph.train_relations("motifs", run := tmp_path / "run", relations=graphs, settings=SMALL)
+    for file in graphs.iterdir():
+        file.write_text(file.read_text().replace('"stated": true', '"stated": false'))
+    with pytest.raises(InputError, match="a model's guesses"):
+        relgraph.evaluate(graphs, model=run)
 
 
 @pytest.mark.parametrize("older", [False, True])
