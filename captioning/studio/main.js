@@ -62,7 +62,10 @@ const isTyping = () => [...document.querySelectorAll("#editor form")].some(hasTy
 addEventListener("focusout", ({ target, relatedTarget }) => {
   const form = target.closest("#editor form");
   const next = document.activeElement === target ? target : relatedTarget; // it stays when the window is left
-  if (hasTyping(form) && !form.contains(next) && !patching) submit(form);
+  if (!hasTyping(form) || form.contains(next) || patching) return;
+  const input = form.elements[0], suggestion = clicking && next?.dataset.act === form.dataset.submit && next.dataset.word;
+  if (suggestion && suggestion.startsWith(tidy(input.value))) input.value = input.defaultValue; // the click completes the word
+  else submit(form);
 });
 
 // Nothing is redrawn while the mouse button is down, so that a click lands on what it was aimed at.

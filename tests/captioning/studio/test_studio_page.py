@@ -771,6 +771,15 @@ def test_typed_text_is_kept_on_leaving_its_field(page, saved):
     assert triplets(saved(page)) == ["man holding camera", "man behind tripod"]
 
 
+def test_a_clicked_suggestion_completes_the_typed_word(page, saved):
+    node(page, "camera").click()
+    suggestion = settled(page).locator(".attributes .chip").first
+    word = suggestion.inner_text()
+    page.get_by_label("New attribute").fill(word[:2])
+    suggestion.click()
+    assert saved(page)["boxes"][1]["attributes"] == [word]
+
+
 def test_a_word_is_not_cut_in_two_by_a_look_at_another_window(page, saved):
     devtools = page.context.new_cdp_session(page)
     devtools.send("Emulation.setFocusEmulationEnabled", {"enabled": False})
