@@ -134,11 +134,6 @@ def why_kept(path: Path, kind: Kind = "graph") -> str | None:
     return "exists, and this command has no record of writing it"
 
 
-def is_output(path: Path) -> bool:
-    """Whether a command wrote this file, and it has not changed since."""
-    return record_of(path) is not None
-
-
 def without_pictures(photos: Mapping[str, Path]) -> dict[str, Path]:
     """Leave out the pictures that relgraph drew, unless nothing else was given."""
     return {key: path for key, path in photos.items() if not is_picture(path)} or dict(photos)

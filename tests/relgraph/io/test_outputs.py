@@ -10,7 +10,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from relgraph import draw_graph, files
-from relgraph.io.outputs import RECORDS, InTheWay, is_output, is_picture, write_output
+from relgraph.io.outputs import RECORDS, InTheWay, is_picture, record_of, write_output
+
+
+def is_output(path):
+    return record_of(path) is not None
 
 
 @given(st.lists(st.sampled_from(["write", "overwrite", "edit", "delete", "forget"]), max_size=8))
