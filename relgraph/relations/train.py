@@ -120,6 +120,12 @@ def train(config: RelationConfig, out: Path, skip_corrupt: bool = False) -> None
             f"{paths}: no image with a usable relation is left to train on{statements.remark()}"
         )
     statements.report()
+    if guesses := sum(len(image.guesses) for image in train_images):
+        log.warning(
+            "%s: an earlier release began it, so %d relations that are a model's guesses go on "
+            "counting as true; train into a new folder to leave them out",
+            *(out, guesses),
+        )
     if not older:
         for image, graph in train_pairs:
             graph.doubtful_index = known.doubtful_pairs(image, graph)

@@ -129,6 +129,20 @@ def test_graphs_of_guesses_are_refused_as_such_and_not_as_training_images(graphs
         relgraph.evaluate(graphs, model=run)
 
 
+def test_an_earlier_releases_run_says_that_it_goes_on_with_guesses(
+    graphs, tmp_path, monkeypatch, caplog
+):
+    for file in graphs.iterdir():
+        file.write_text(file.read_text().replace('"stated": true', '"stated": false'))
+    with monkeypatch.context() as patch:
+        patch.setattr("relgraph.relations.train._began_without_rules", lambda out: True)
+        patch.setattr("relgraph.relations.train._as_begun", lambda splits, *_: splits)
+        relgraph.train_relations("motifs", tmp_path / "run", relations=graphs, settings=SMALL)
+    caplog.clear()
+    relgraph.train_relations("motifs", tmp_path / "run", relations=graphs, settings=SMALL)
+    assert "guesses go on counting as true" in caplog.text
+
+
 @pytest.mark.parametrize("older", [False, True])
 def test_a_model_of_the_starters_graphs_has_its_terms_and_a_true_card(graphs, tmp_path, older):
     relgraph.train_relations("motifs", run := tmp_path / "run", relations=graphs, settings=SMALL)
