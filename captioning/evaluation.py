@@ -8,7 +8,8 @@ from pathlib import Path
 
 from captioning.config import CaptionSet, Split
 from captioning.data.readers import Columns, caption_files
-from captioning.data.sets import Example, given_set, read_as, resolved, with_paths
+from captioning.data.sets import Example
+from captioning.data.sources import given_set, read_as, resolved, with_paths
 from captioning.metrics.report import Report, captions_report
 from captioning.metrics.scores import describe_captions
 from captioning.retrieval.retriever import Retriever

@@ -6,7 +6,7 @@ from typing import Any
 from captioning.cli.retrieval import recall_table
 from captioning.cli.scoring import print_report
 from captioning.config import TASKS, Split
-from captioning.data.sets import given_set
+from captioning.data.sources import given_set
 from captioning.evaluation import run_report
 from captioning.retrieval.train import train_cedar
 from captioning.training.prepare import training_config

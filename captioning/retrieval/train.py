@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from captioning.config.retrieval import ConsensusConfig, RankConfig, RetrievalConfig
 from captioning.data.readers import Columns
-from captioning.data.sets import Example, given_set
+from captioning.data.sets import Example
+from captioning.data.sources import given_set
 from captioning.retrieval.batch import PairBatch
 from captioning.retrieval.concepts import ConceptGraph
 from captioning.retrieval.model import Cedar

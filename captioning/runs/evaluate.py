@@ -14,12 +14,10 @@ from captioning.data.sets import (
     Example,
     extract_together,
     graphs_of,
-    has_captions,
     image_fingerprint,
     load_examples,
-    resolved,
-    with_stores,
 )
+from captioning.data.sources import has_captions, resolved, with_stores
 from captioning.data.synthetic import shuffle_edge_labels, verb_accuracy
 from captioning.runs.inputs import RunInputs
 from captioning.runs.trained import TrainedModel

@@ -18,18 +18,8 @@ from captioning.data.batch import collate_scenes
 from captioning.data.held_out import image_digests, without_held_out
 from captioning.data.lessons import read_lines
 from captioning.data.outline import plain_words
-from captioning.data.sets import (
-    Example,
-    captioned_in,
-    extract_together,
-    graphs_of,
-    has_captions,
-    load_examples,
-    read_as,
-    resolved,
-    with_paths,
-    with_stores,
-)
+from captioning.data.sets import Example, captioned_in, extract_together, graphs_of, load_examples
+from captioning.data.sources import has_captions, read_as, resolved, with_paths, with_stores
 from captioning.data.vocabulary import SLOTS, Vocabulary
 from captioning.runs.evaluate import shareable_digests
 from captioning.runs.export import inherited_terms
