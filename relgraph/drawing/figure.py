@@ -251,7 +251,7 @@ class _Diagram(NamedTuple):
         for predicates in pairs.values():
             numbers = ", ".join(filter(None, map(_score, predicates.values())))
             labels.append(Label("\n".join(predicates), PREDICATE, textwrap.fill(numbers, 18)))
-            strengths.append(max(1 if t.stated else t.score for t in predicates.values()))
+            strengths.append(max(t.certainty for t in predicates.values()))
         plan = arrange(
             np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / pixels,
             np.array([node.size for node in nodes]),

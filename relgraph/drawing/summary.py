@@ -31,6 +31,11 @@ class Triplet(NamedTuple):
     score: float
     stated: bool = False
 
+    @property
+    def certainty(self) -> float:
+        """An edited relation keeps the score of the guess that it replaced."""
+        return 1 if self.stated else self.score
+
 
 @dataclass
 class Summary:
@@ -52,7 +57,7 @@ class Summary:
         if not self.triplets:
             return [f"no relations; objects: {', '.join(names) or 'none'}"]
         lines = [
-            f"{t.score:.2f}  {names[t.subject]} -- {t.predicate} -> {names[t.object]}"
+            f"{t.certainty:.2f}  {names[t.subject]} -- {t.predicate} -> {names[t.object]}"
             for t in self.triplets
         ]
         related = {end for t in self.triplets for end in (t.subject, t.object)}
@@ -125,7 +130,7 @@ def summarise(
 
     def strength(t: Triplet) -> float:
         repeats = sum(other.predicate == t.predicate for other in chosen)
-        return (1 if t.stated else t.score) * weights[t.subject] * weights[t.object] / 2**repeats
+        return t.certainty * weights[t.subject] * weights[t.object] / 2**repeats
 
     chosen: list[Triplet] = []
     if top is None:
@@ -141,7 +146,7 @@ def summarise(
             taken = claims(best)
             candidates = [t for t in candidates if taken.isdisjoint(claims(t))]
 
-    chosen.sort(key=lambda t: -t.score)
+    chosen.sort(key=lambda t: -t.certainty)
     shown = {end for t in chosen for end in (t.subject, t.object)}
     others = sorted(set(range(len(boxes))) - shown, key=lambda box: -weights[box])
     if top is None:

@@ -11,6 +11,7 @@ from torch_geometric.data import Batch
 import relgraph
 from captioning.runs.steering import Request, plan
 from relgraph import EDGE, AddDirections, InputError, load_graph, save_graph
+from relgraph.drawing.summary import summarise
 from relgraph.graph import make_graph, set_attributes, set_edges
 from relgraph.io.export import graph_to_dict
 from relgraph.io.fingerprint import fingerprint
@@ -254,3 +255,9 @@ def test_a_users_key_in_version_1_is_kept_when_version_2_takes_its_name():
     record = {"version": 1, "image_id": 1, "width": 9, "height": 9, "boxes": [], "relations": []}
     saved = graph_record(graph_from_dict(record | {"reviewed": "by Ann", "written": 2024}))
     assert (saved["my_reviewed"], saved["my_written"], saved["reviewed"]) == ("by Ann", 2024, False)
+
+
+def test_an_edited_relation_is_printed_first_and_as_certain(edited):
+    graph = edited(lambda content: content["relations"][-1].update(predicate="feeding"))
+    lines = summarise(graph, top=None).lines()
+    assert "1.00  fence -- feeding -> field" in lines[:2]  # beside the model's own 1.0
