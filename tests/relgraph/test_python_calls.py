@@ -61,8 +61,9 @@ def test_train_and_evaluate_give_the_commands_figures(cli, relation_file, relati
     relgraph.train_relations("motifs", tmp_path, relations=relation_file, settings=settings)
     printed = cli("relgraph", "eval", relation_run, "--relations", relation_file, "--json")
     assert relgraph.evaluate(relation_file, model=tmp_path) == json.loads(printed.out)
+    assert "leaving out 108 images that the model was trained on" in printed.err
     assert (
-        "120 images are too few for a reliable score: the 95% interval of recall is" in printed.err
+        "12 images are too few for a reliable score: the 95% interval of recall is" in printed.err
     )
 
 
