@@ -24,7 +24,7 @@ part() {
     [ $code -eq 124 ] && echo "gave up after ${LIMIT:-190} s; raise LIMIT" >&2
     [ $code -eq 0 ] || status=1
 }
-tests=(python -m pytest -v -m cuda tests/captioning/test_cuda.py)
+tests=(python -m pytest -v -m cuda tests/captioning/test_cuda*.py)
 part "${tests[@]}" -k "not compile"
 part python tools/benchmark.py --device cuda --precision auto "$@"
 part "${tests[@]}" -k compile
