@@ -163,7 +163,9 @@ def test_the_sheet_has_each_photo_and_text_stays_text(cli, photos, store, tmp_pa
 def test_a_sheet_among_the_photos_is_no_photo(cli, photos, siglip):
     flags = ["--backbone", siglip, "--sheet", photos / "found.png"]
     first = cli("captioning", "search", QUERY, "--photos", photos, *flags).out
-    assert cli("captioning", "search", QUERY, "--photos", *photos.glob("*.png"), *flags).out == first
+    assert (
+        cli("captioning", "search", QUERY, "--photos", *photos.glob("*.png"), *flags).out == first
+    )
 
 
 def test_a_query_with_a_gap_is_a_triplet(cli, store):
