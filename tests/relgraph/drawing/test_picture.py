@@ -123,7 +123,7 @@ def test_a_stated_relation_is_drawn_as_certain_whatever_its_score():
     graph[EDGE].stated = graph[EDGE].score < 0.5
     shown = draw_graph(graph, top=None).axes[1]
     assert set(texts(shown)) == {"man", "horse", "hat", "riding", "0.90", "wearing"}
-    riding, wearing = (arrow.get_linewidth() for arrow in shown.patches)
+    wearing, riding = (arrow.get_linewidth() for arrow in shown.patches)  # the surest first
     assert wearing > riding
 
 
