@@ -21,6 +21,7 @@ from relgraph.errors import InputError
 from relgraph.files import atomic, link_target, read_json, real_path, write_json
 from relgraph.io.ids import SUFFIXES
 from relgraph.io.origin import Origin
+from relgraph.io.photos import content_hash
 
 MARK = "relgraph, with Matplotlib"  # as the creator of a picture
 RECORDS = ".relgraph"
@@ -165,8 +166,7 @@ def record_of(path: Path) -> Record | None:
 def _digest(path: Path) -> str | None:
     with suppress(OSError):
         if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return content_hash(path)
     return None
 
 
