@@ -235,9 +235,9 @@ class GraphAdapter:
             )
         predicate = edges.predicate.new_tensor(known)
         keep = predicate >= 0
-        pairs, score = edges.edge_index[:, forward][:, keep], edges.score[forward][keep]
-        stated = edges.stated[forward][keep]
-        return set_edges(copy.copy(graph), pairs, predicate[keep], predicates, score, stated)
+        pairs = edges.edge_index[:, forward][:, keep]
+        columns = (edges[key][forward][keep] for key in ("score", "stated", "salience"))
+        return set_edges(copy.copy(graph), pairs, predicate[keep], predicates, *columns)
 
 
 def _require_whole(graph: HeteroData) -> None:

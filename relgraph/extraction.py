@@ -135,6 +135,12 @@ def fill_store(
             len(changed),
             changed[0],
         )
+    if stored and extractor.namer and stored_recipe(store).namer != extractor.recipe.namer:
+        log.warning(
+            "%s: its first photos were named by an earlier namer, and stay as they are; extract to "
+            "a new store to name all alike",
+            store,
+        )
     store.mkdir(parents=True, exist_ok=True)
     broken: dict[str, str] = {}
     generator = SceneGraphGenerator.from_parts(extractor, None, names=recipe.names)

@@ -5,7 +5,8 @@
                        ``stated``, ``attributes`` [k, 16], padded with -1
 ``graph["cell"]``      ``x`` [c, D], ``xyxy`` [c, 4], ``pos`` [c, 6]
 ``graph["image"]``     ``x`` [1, D], ``wh`` [1, 2]
-``graph[EDGE]``        ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``, ``stated``
+``graph[EDGE]``        ``edge_index`` [2, E], ``predicate``, ``direction``, ``score``, ``stated``,
+                       ``salience``
 ``graph.image_id``     the image's name or number
 ``graph.names``        what ``label``, ``attributes`` and ``predicate`` stand for
 ``graph.recipe``       how the boxes and features were made, as JSON
@@ -19,6 +20,9 @@
 
 ``stated`` says that a person stated or accepted a row; the others are a model's guesses. Read it
 through :func:`with_edits_marked`, which also notices what has been edited since.
+
+A relation's ``salience`` is the chance that a person who describes the photo would mention it. It
+is -1 unless its model tells that apart from ``score``, which is then the chance that it is true.
 
 Every attribute is always there, if need be empty: when PyG batches graphs, it silently drops an
 attribute that the first one lacks, and misplaces edges after one that lacks the edge type.
@@ -46,7 +50,7 @@ from relgraph.errors import InputError
 from relgraph.geometry import position_code
 from relgraph.numbering import UNKNOWN, Names, require_same_numbering
 from relgraph.recipe import Recipe
-from relgraph.snapshot import Snapshot, UserKeys
+from relgraph.snapshot import NO_SALIENCE, Snapshot, UserKeys
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +161,8 @@ def no_edges() -> dict[str, Tensor]:
     """Make the tensors of ``graph[EDGE]`` for a graph without relations."""
     none = torch.empty(0, dtype=torch.long)
     edges = {"edge_index": none.view(2, 0), "predicate": none, "direction": none}
-    return edges | {"score": torch.empty(0), "stated": torch.empty(0, dtype=torch.bool)}
+    edges |= {"score": torch.empty(0), "salience": torch.empty(0)}
+    return edges | {"stated": torch.empty(0, dtype=torch.bool)}
 
 
 def _score_and_stated(
@@ -274,6 +279,10 @@ def box_names(graph: HeteroData) -> list[str]:
     return [graph.names.of_class(label) for label in graph["box"].label.tolist()]
 
 
+def used_predicates(graph: HeteroData) -> set[str]:
+    return {graph.names.predicates[n] for n in graph[EDGE].predicate.tolist() if n != UNKNOWN}
+
+
 def without_features(graph: HeteroData) -> HeteroData:
     """Drop the features and the grid, in place. Boxes can then be edited without going stale."""
     for kind in ("image", "box", "cell"):
@@ -320,6 +329,7 @@ def set_edges(
     predicates: tuple[str, ...],
     score: Tensor | None = None,
     stated: Tensor | bool | None = None,
+    salience: Tensor | None = None,
 ) -> HeteroData:
     """Replace the graph's edges, in place, with forward edges from subject to object.
 
@@ -331,8 +341,20 @@ def set_edges(
     edges.predicate = predicate
     edges.direction = torch.full_like(predicate, Direction.FORWARD)
     edges.update(_score_and_stated(predicate, score, stated))
+    edges.salience = _no_salience(edges.score) if salience is None else salience
     graph.names, graph.reviewed = replace(graph.names, predicates=predicates), False
     return take_snapshot(graph, graph.baseline.keys._replace(relations={}))
+
+
+def _no_salience(score: Tensor) -> Tensor:
+    return torch.full_like(score, NO_SALIENCE, dtype=torch.float32)
+
+
+def edge_salience(graph: HeteroData) -> Tensor:
+    """Return each edge's salience, or -1 for all if edges were added or removed without theirs."""
+    edges = graph[EDGE]
+    in_step = "salience" in edges and len(edges.salience) == len(edges.score)
+    return edges.salience if in_step else _no_salience(edges.score)
 
 
 def _snapshot(names: Names, parts: Any) -> Snapshot:
@@ -362,8 +384,10 @@ def mark_edits(graph: HeteroData) -> HeteroData:
     if before is None:  # put together by hand, so it is read as a hand-written file is
         for part in parts:
             part.stated = part.get("stated", part.score == 1)
+        graph[EDGE].salience = edge_salience(graph)
         return take_snapshot(graph)
-    *flags, keys = now.stated_since(before)
+    *flags, salience, keys = now.since(before)
+    graph[EDGE].salience = torch.tensor(salience, device=graph[EDGE].score.device)
     for part, stated in zip(parts, flags, strict=True):
         part.stated = torch.tensor(stated, dtype=torch.bool, device=part.score.device)
     return take_snapshot(graph, keys)

@@ -19,8 +19,8 @@ from relgraph.drawing.folder import STATED_COPY, GraphFolder, Show, is_stated_co
 from relgraph.errors import InputError
 from relgraph.files import Paths, as_paths
 from relgraph.geometry import iou
-from relgraph.graph import box_names
-from relgraph.io.class_lists import names_to_look_for
+from relgraph.graph import box_names, used_predicates
+from relgraph.io.class_lists import names_to_look_for, predicates_to_use
 from relgraph.io.export import FORMATS, PICTURES, to_json
 from relgraph.io.fingerprint import Origin, fingerprint, origin_of, require_photo
 from relgraph.io.graph_files import checked_graph, load_graph
@@ -65,6 +65,7 @@ def make_graphs(
     top: int | None = TOP,
     min_score: float | None = None,
     names: str | None = None,
+    predicates: str | None = None,
     boxes: Paths | None = None,
     regions: Settings = None,
     precision: PhotoPrecision = "auto",
@@ -78,22 +79,27 @@ def make_graphs(
     found = without_pictures(files)
     if boxes:
         extractor = extractor_for(relations, config, precision, boxes=OwnBoxes(boxes, found))
+    asked = None if predicates is None else predicates_to_use(predicates)
+    labeller = MotifsLabeller(relations).with_predicates(asked)
     generator = SceneGraphGenerator.from_parts(
-        extractor, MotifsLabeller(relations), features=relations.needs_features
+        extractor, labeller, features=relations.needs_features
     )
     folder = GraphFolder(Path(out), list(dict.fromkeys(formats)), overwrite, top, min_score)
-    inputs = [names, *relations.run.path.iterdir()]
+    inputs = [names, predicates, *relations.run.path.iterdir()]
     inputs += extractor.boxes.files if extractor.boxes else []
     if overwrite:  # else a photo is passed over, as any file of the user's
         inputs += [path for path in files.values() if not has_mark(path)]
     require_free(folder.paths(found), inputs, overwrite=True)
 
-    resumer, broken, seen = _Resumer(folder, generator), dict[str, str](), set[str]()
+    resumer, broken = _Resumer(folder, generator), dict[str, str]()
+    seen, used = set[str](), set[str]()
     for graph in resumer.graphs(found, broken):
         seen.update(box_names(graph))
+        used |= used_predicates(graph)
         show(graph, top, min_score)
     if done := len(found) - len(broken):
         warn_of_unfound(config.names and extractor.recipe.names, seen)
+        labeller.warn_of_unused(used)
     if done > resumer.computed:
         log.info("%d of %d photos had their graphs in %s", done - resumer.computed, done, out)
     if resumer.written:

@@ -19,7 +19,15 @@ from relgraph.digests import content_hash, short_digest
 from relgraph.errors import InputError
 from relgraph.files import as_path
 from relgraph.geometry import as_boxes
-from relgraph.graph import EDGE, box_names, make_graph, set_edges, stale_boxes, without_features
+from relgraph.graph import (
+    EDGE,
+    box_names,
+    make_graph,
+    set_edges,
+    stale_boxes,
+    used_predicates,
+    without_features,
+)
 from relgraph.io.annotations import warn_of_misfit
 from relgraph.io.fingerprint import fingerprint, require_photo
 from relgraph.io.outputs import without_pictures
@@ -34,6 +42,7 @@ from relgraph.regions.extractor import (
     shared_extractor,
     warn_of_unfound,
 )
+from relgraph.regions.naming import namer_digest
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.labellers import Labeller, MotifsLabeller, label_each, shared_labeller
 from relgraph.relations.model import RelationModel
@@ -81,6 +90,7 @@ class SceneGraphGenerator:
     Args:
         model: A run made by ``relgraph train``; by default, the starter model.
         names: Look for these names only.
+        predicates: Relate the boxes by these words only.
         preset: Which detector settings to use; by default, ``open``.
         regions: The detector's settings, as ``--regions.KEY`` gives them: ``{"max_boxes": 20}``.
         features: Keep the features of boxes and grid cells in the graphs, as a store does.
@@ -89,12 +99,14 @@ class SceneGraphGenerator:
     """
 
     _loaded = False
+    _predicates = False  # whether to warn of those that fit nowhere
 
     def __init__(
         self,
         model: str | Path | None = None,
         *,
         names: Sequence[str] | None = None,
+        predicates: Sequence[str] | None = None,
         preset: Preset | None = None,
         regions: Mapping[str, object] | None = None,
         features: bool = False,
@@ -102,10 +114,11 @@ class SceneGraphGenerator:
         device: str | torch.device | None = None,
     ) -> None:
         config = RegionConfig.parse(regions, preset=preset, names=names, without=FEATURE_KEYS)
-        labeller = shared_labeller(model, checked_device(device))
+        labeller = shared_labeller(model, checked_device(device)).with_predicates(predicates)
         self.extractor = extractor_for(labeller.model, config, precision, features=features)
         self.labeller: Labeller | None = labeller
         self._names = self.extractor.recipe.names if config.names else None
+        self._predicates = predicates is not None
         self._features = torch.float32 if features or labeller.model.needs_features else None
 
     @classmethod
@@ -132,6 +145,7 @@ class SceneGraphGenerator:
         """Return the scene graph of a file or a Pillow image. Calling the generator does too."""
         [graph] = self._graphs({photo_name(photo): open_photo(photo)}, None)
         warn_of_unfound(self._names, box_names(graph))
+        self._warn_of_unused(used_predicates(graph))
         return graph
 
     __call__ = predict
@@ -151,7 +165,7 @@ class SceneGraphGenerator:
             broken: Gets each skipped photo's id and the cause, in place of the warning.
             progress: Show a bar, if there is a terminal.
         """
-        named, found = named_photos(photos), set[str]()
+        named, found, used = named_photos(photos), set[str](), set[str]()
         faults = dict[str, str]() if broken is None else broken
 
         def warn() -> None:
@@ -163,9 +177,15 @@ class SceneGraphGenerator:
             graphs = self._graphs(batch, faults)
             warn()
             found.update(name for graph in graphs for name in box_names(graph))
+            used.update(*map(used_predicates, graphs))
             yield from graphs
         warn()
         warn_of_unfound(self._names, found)
+        self._warn_of_unused(used)
+
+    def _warn_of_unused(self, used: set[str]) -> None:
+        if self._predicates and isinstance(self.labeller, MotifsLabeller):
+            self.labeller.warn_of_unused(used)
 
     def relate(self, graph: HeteroData) -> HeteroData:
         """Replace the relations of a graph that has its boxes, in place.
@@ -179,9 +199,8 @@ class SceneGraphGenerator:
         if seen is graph:
             return graph
         edges, graph.terms = seen[EDGE], seen.terms
-        return set_edges(
-            graph, edges.edge_index, edges.predicate, seen.names.predicates, edges.score
-        )
+        columns = edges.edge_index, edges.predicate, seen.names.predicates, edges.score
+        return set_edges(graph, *columns, salience=edges.salience)
 
     def digest(self, image_id: str = "") -> str:
         """Return a hash of the models and settings, and of any boxes given for this image."""
@@ -237,9 +256,8 @@ class SceneGraphGenerator:
         assert isinstance(self.labeller, MotifsLabeller), "as in every generator that users make"
         recipe, run = self.extractor.recipe.without_revisions(), self.labeller.model.run
         relations = list(map(content_hash, (run.config, run.weights, run.path / "labels.json")))
-        return short_digest(
-            [__version__, recipe.text, self.extractor.precision, model_versions(recipe), relations]
-        )
+        regions = [recipe.text, self.extractor.precision, model_versions(recipe), namer_digest()]
+        return short_digest([__version__, regions, relations, self.labeller.name])
 
 
 def extractor_for(
@@ -263,6 +281,7 @@ def graph_from_photo(
     model: str | Path | None = None,
     features: bool = False,
     names: Sequence[str] | None = None,
+    predicates: Sequence[str] | None = None,
     preset: Preset | None = None,
     regions: Mapping[str, object] | None = None,
 ) -> HeteroData:
@@ -271,13 +290,15 @@ def graph_from_photo(
     The other arguments are those of :class:`SceneGraphGenerator`.
     """
     return SceneGraphGenerator(
-        model, names=names, preset=preset, regions=regions, features=features
+        model, names=names, predicates=predicates, preset=preset, regions=regions, features=features
     ).predict(photo)
 
 
-def _for_given_boxes(model: str | Path | None, features: bool) -> SceneGraphGenerator:
+def _for_given_boxes(
+    model: str | Path | None, predicates: Sequence[str] | None, features: bool
+) -> SceneGraphGenerator:
     """Return a generator without a detector. Parsing settings would cost as much as labelling."""
-    labeller = shared_labeller(model, default_device())
+    labeller = shared_labeller(model, default_device()).with_predicates(predicates)
     extractor = extractor_for(labeller.model, RegionConfig(detector=OWN_BOXES), features=features)
     features = features or labeller.model.needs_features
     return SceneGraphGenerator.from_parts(extractor, labeller, features=features)
@@ -290,6 +311,7 @@ def graph_from_boxes(
     *,
     model: str | Path | None = None,
     photo: Photo | None = None,
+    predicates: Sequence[str] | None = None,
 ) -> HeteroData:
     """Label the relations between boxes that you already have.
 
@@ -300,6 +322,7 @@ def graph_from_boxes(
         model: A run made by ``relgraph train``; by default, the starter model.
         photo: Gives the boxes and grid cells features, and so lets the model see them.
             It may be a resized copy.
+        predicates: Relate the boxes by these words only.
     """
     boxes = as_boxes(xyxy).cpu()
     if len(labels) != len(boxes):
@@ -308,7 +331,7 @@ def graph_from_boxes(
         raise InputError(f"size must be a width and a height above 0, not {size}")
     warn_of_misfit("graph_from_boxes", boxes.tolist(), size)
     numbers, classes = numbered(labels, default_numbering().classes)
-    generator = _for_given_boxes(model, features=True)
+    generator = _for_given_boxes(model, predicates, features=True)
     if photo is None:
         return generator.relate(make_graph("boxes", size, boxes, numbers, classes))
     recipe = generator.extractor.recipe.without_revisions()
@@ -325,10 +348,13 @@ class LabelEdges(BaseTransform):
 
     Args:
         model: A run made by ``relgraph train``; by default, the starter model.
+        predicates: Relate the boxes by these words only.
     """
 
-    def __init__(self, model: str | Path | None = None) -> None:
-        self._generator = _for_given_boxes(model, features=False)
+    def __init__(
+        self, model: str | Path | None = None, *, predicates: Sequence[str] | None = None
+    ) -> None:
+        self._generator = _for_given_boxes(model, predicates, features=False)
 
     def forward(self, data: HeteroData) -> HeteroData:
         return self._generator.relate(data)

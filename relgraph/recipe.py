@@ -23,7 +23,7 @@ FASTER_RCNNS = tuple(
     f"{TORCHVISION}fasterrcnn_{name}"
     for name in ("resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_fpn")
 )
-STALE, REVISIONS = "stale", "revisions"
+STALE, REVISIONS, NAMER = "stale", "revisions", "namer"
 FEATURE_KEYS = ("backbone", "grid")  # a recipe without them only finds boxes
 OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they are in use
 
@@ -32,9 +32,9 @@ OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they ar
 class Recipe:
     """Reads a recipe's JSON, such as ``graph.recipe``. An empty recipe is false.
 
-    Regions from photos record a ``RegionConfig``'s fields and their hub models' ``revisions``,
-    and no ``source``. Imported features record ``name``, ``channels``, ``boxes`` and ``classes``,
-    and synthetic scenes ``scenes``.
+    Regions from photos record a ``RegionConfig``'s fields, their hub models' ``revisions`` and
+    any ``namer``, and no ``source``. Imported features record ``name``, ``channels``, ``boxes`` and
+    ``classes``, and synthetic scenes ``scenes``.
     """
 
     text: str = "{}"
@@ -131,6 +131,14 @@ class Recipe:
         return self.settings.get("names")
 
     @property
+    def namer(self) -> str | None:
+        """The digest of the namer that chose and named the boxes. Older recipes have none."""
+        return self.settings.get(NAMER)
+
+    def with_namer(self, digest: str) -> Self:
+        return self.of(**self.settings | {NAMER: digest})
+
+    @property
     def has_boxes(self) -> bool:
         """False for features that were imported without boxes."""
         return self.settings.get("boxes") is not False
@@ -148,7 +156,8 @@ class Recipe:
         return self.of(**self.settings | {REVISIONS: joined}) if joined else self
 
     def without_revisions(self) -> Self:
-        return self._without(REVISIONS)
+        """Return the settings alone, without which weights they stood for."""
+        return self._without(REVISIONS, NAMER)
 
     def check_same(self, where: object, found: "Recipe") -> None:
         """Refuse ``found`` if it was made in another way, and name what differs."""
@@ -160,7 +169,7 @@ class Recipe:
         differences = [
             f"{key} is {found.settings.get(key)!r:.200}, not {value!r:.200}"
             for key, value in (dict.fromkeys(OPTIONAL) | self.settings).items()
-            if found.settings.get(key) != value and key != REVISIONS
+            if found.settings.get(key) != value and key not in (REVISIONS, NAMER)
         ]
         if differences:
             raise InputError(

@@ -1,6 +1,6 @@
 """Choosing the part of a scene graph that is worth showing, in pictures, lists and captions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,23 +10,19 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError, printable
 from relgraph.graph import EDGE, with_edits_marked
 from relgraph.io.graph_records import graph_to_dict
-from relgraph.language.names import kind_of
 
 TOP = 6  # relations, unless the user asks for another number
 MAX_SHOWN = 100  # of relations, and of boxes that are in none
-VAGUE = ("in", "with")  # true of a backdrop and anything else in the photo
-PARTS = {"hair", "face", "mouth", "hand", "arm", "leg", "foot"}
-PARTS |= {"wheel", "tire", "engine", "lid", "seat", "faucet"}
 
 
 @dataclass(frozen=True)
 class Thresholds:
     """What is shown, and what is cut. Areas are shares of the photo."""
 
-    min_score: float = 0.12  # of a guessed relation, and of a box that only makes up `min_boxes`
+    min_worth: float = 0.7  # a relation's salience times the odds that it is true
+    min_score: float = 0.12  # of a relation without a salience, and of a box that is in none
     min_boxes: int = 4  # with fewer in the relations, the weightiest others are added
     min_large_area: float = 0.04  # a large box is shown if it is surer than one that is
-    min_backdrop_area: float = 0.6
     area_power: float = 0.2  # a box weighs its score times this power of its area
 
 
@@ -39,6 +35,7 @@ class Relation(NamedTuple):
     object: int
     score: float
     stated: bool = False
+    salience: float | None = None
 
     @property
     def certainty(self) -> float:
@@ -115,20 +112,19 @@ def is_vetted(graph: HeteroData) -> bool:
 def choose_relations(
     graph: HeteroData, top: int | None = TOP, min_score: float | None = None
 ) -> list[Relation]:
-    """Return the ``top`` strongest relations, the surest first; at most one for any two boxes.
+    """Return up to ``top`` relations that are likely and worth saying, in the order to say them.
 
-    Strength is a relation's score times its boxes' weights, which grow with their score and size.
-    No triplet is kept twice in the same words, and each repeat of a predicate halves its strength,
-    so that neither a crowd nor its clothes push out the rest. A small object has one subject, as a
-    hat has one wearer, and a backdrop is in one vague relation.
+    What is stated comes first, whatever its score. A guess must score ``min_score`` or, without
+    that, pass ``THRESHOLDS``: the less salient it is, the surer it must be. Guesses go by their
+    salience, and those of the photo's main subject lead. One without a salience goes by its score,
+    times its boxes' weights.
 
-    Relations that score under ``min_score`` are left out, as are those that go without saying
-    ("sink in kitchen") and, if it is unset, those under ``THRESHOLDS.min_score``. Where the last
-    two rules would leave none, the strongest is kept. What is stated counts as certain, whatever
-    its score, and is never too obvious or one subject too many. A reviewed graph gives no guessed
-    relations: one that was deleted must not make room for a weaker one.
+    Two boxes get one relation, and no triplet is kept twice in the same words. Each repeat of a
+    predicate halves its rank, so that neither a crowd nor its clothes push out the rest. A small
+    object has one subject, as a hat has one wearer, and a thing is on its nearest support alone.
+    A reviewed graph gives no guesses: one that was deleted must not make room for a weaker one.
 
-    With ``top=None``, only ``min_score`` and ``MAX_SHOWN`` leave anything out.
+    With ``top=None``, only ``min_score`` and ``MAX_SHOWN`` leave any out, and the surest is first.
     """
     return _choose_relations(*_read(graph, min_score), is_vetted(graph), top, min_score)
 
@@ -138,46 +134,59 @@ def _choose_relations(
 ) -> list[Relation]:
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
-    candidates = sorted(every, key=lambda r: not r.stated)
-    if top is not None:
-        if vetted:
-            candidates = [r for r in candidates if r.stated]
-        lowest = THRESHOLDS.min_score if min_score is None else min_score
-        candidates = _strongest(candidates, boxes, min(top, MAX_SHOWN), lowest)
-    return sorted(candidates[:MAX_SHOWN], key=lambda r: -r.certainty)
+    if top is None:
+        return sorted(every, key=lambda r: (not r.stated, -r.certainty))[:MAX_SHOWN]
+
+    def is_worth_showing(r: Relation) -> bool:
+        if r.salience is None:
+            return r.score >= THRESHOLDS.min_score
+        return r.salience * r.score >= THRESHOLDS.min_worth * (1 - r.score)
+
+    def passes(r: Relation) -> bool:
+        return r.stated or (not vetted and (min_score is not None or is_worth_showing(r)))
+
+    candidates = _on_nearest_supports(list(filter(passes, every)), boxes)
+    return _most_salient(candidates, boxes, min(top, MAX_SHOWN))
 
 
-def _strongest(
-    candidates: list[Relation], boxes: list[_Box], top: int, min_score: float
-) -> list[Relation]:
-    def words(r: Relation) -> tuple[str, ...]:
-        return boxes[r.subject].label, r.predicate, boxes[r.object].label
+def _on_nearest_supports(relations: list[Relation], boxes: list[_Box]) -> list[Relation]:
+    """Leave out "broccoli on table" where the broccoli is on a pizza that lies within the table."""
+    supports = defaultdict[tuple[int, str], list[int]](list)
+    for r in relations:
+        if r.predicate.rpartition(" ")[2] == "on":
+            supports[r.subject, r.predicate].append(r.object)
 
-    def backdrops(r: Relation) -> list[int]:
-        ends = (r.subject, r.object) if r.predicate in VAGUE else ()
-        return [end for end in ends if boxes[end].area > THRESHOLDS.min_backdrop_area]
+    def between(nearer: _Box, support: _Box) -> bool:
+        x1, y1, x2, y2 = support.xyxy
+        x, y = (sum(nearer.xyxy[axis::2]) / 2 for axis in (0, 1))
+        return nearer.area < support.area and x1 <= x <= x2 and y1 <= y <= y2
 
-    def obvious(r: Relation) -> bool:
-        subject, predicate, obj = words(r)
-        part = {"with": obj, "on": subject}.get(predicate) in PARTS
-        kinds = {kind_of(name, unlisted="unknown") for name in (subject, obj)}
-        return part or (bool(backdrops(r)) and kinds in ({"scenery"}, {"scenery", "things"}))
+    def is_nearest(r: Relation) -> bool:
+        return not any(between(boxes[o], boxes[r.object]) for o in supports[r.subject, r.predicate])
+
+    return [r for r in relations if r.stated or is_nearest(r)]
+
+
+def _most_salient(candidates: list[Relation], boxes: list[_Box], top: int) -> list[Relation]:
+    def salience(r: Relation) -> float:
+        if r.stated or r.salience is None:
+            return r.certainty * boxes[r.subject].weight * boxes[r.object].weight
+        return r.salience
 
     def claims(r: Relation) -> set[object]:
         """List what no other relation may have once this one is kept."""
-        owned = [("object", r.object)] if boxes[r.object].area < boxes[r.subject].area else []
-        guessed = [] if r.stated else [*backdrops(r), *owned]
-        return {frozenset((r.subject, r.object)), words(r), *guessed}
+        subject, obj = boxes[r.subject], boxes[r.object]
+        owned = [("object", r.object)] if obj.area < subject.area and not r.stated else []
+        return {frozenset((r.subject, r.object)), (subject.label, r.predicate, obj.label), *owned}
 
-    def strength(r: Relation) -> float:
+    def rank(r: Relation) -> tuple[bool, bool, float]:
         repeats = sum(other.predicate == r.predicate for other in chosen)
-        return r.certainty * boxes[r.subject].weight * boxes[r.object].weight / 2**repeats
+        return r.stated, not chosen and main in (r.subject, r.object), salience(r) / 2**repeats
 
-    telling = [r for r in candidates if r.stated or (r.score >= min_score and not obvious(r))]
-    candidates, top = (telling, top) if telling else (candidates, min(top, 1))
+    main = max(range(len(boxes)), key=lambda box: boxes[box].weight, default=None)
     chosen: list[Relation] = []
     while candidates and len(chosen) < top:
-        chosen.append(best := max(candidates, key=strength))
+        chosen.append(best := max(candidates, key=rank))
         taken = claims(best)
         candidates = [r for r in candidates if taken.isdisjoint(claims(r))]
     return chosen
@@ -212,9 +221,13 @@ def summarise(
         ranks[box] = counts[labels[box]]
     order = list(dict.fromkeys([*order, *also]))
     several = {labels[box] for box in order if ranks[box] > 1}
+    verbs = {(r.subject, r.predicate.partition(" ")[0]) for r in relations}  # need no attribute
     return Summary(
         [f"{labels[box]} {ranks[box]}" if labels[box] in several else labels[box] for box in order],
-        [list(map(printable, boxes[box].attributes)) for box in order],
+        [
+            [printable(word) for word in boxes[box].attributes if (box, word) not in verbs]
+            for box in order
+        ],
         [boxes[box].xyxy for box in order],
         [
             Relation(order.index(r.subject), printable(r.predicate), order.index(r.object), *r[3:])

@@ -17,6 +17,7 @@ from torch import Tensor
 from relgraph.numbering import UNKNOWN, Names
 
 SCALE = 10_000  # a box's sides are remembered in these parts of the image's width and height
+NO_SALIENCE = -1.0
 MAX_ROUNDING = 0.02  # of the image; a shift by more is a move, even if it is less than a pixel
 
 
@@ -148,6 +149,8 @@ class Snapshot:
     def of(cls, names: Names, boxes: Any, edges: Any, wh: Tensor) -> Self:
         tensors = {"wh": wh, "edge_index": edges["edge_index"], "predicate": edges["predicate"]}
         tensors |= {k: boxes[k] for k in ("xyxy", "label", "score", "attributes") if k in boxes}
+        if "salience" in edges:
+            tensors["salience"] = edges["salience"]
         for key, rows in (("box_stated", boxes), ("edge_stated", edges)):
             if "stated" in rows:
                 tensors[key] = rows["stated"]
@@ -181,23 +184,27 @@ class Snapshot:
         edges = zip(*arrays["edge_index"].tolist(), predicates, strict=False)
         return Rows(boxes, [RelationRow(a, b, hashes[number]) for a, b, number in edges])
 
-    def stated_since(self, earlier: "Snapshot") -> tuple[list[bool], list[bool], UserKeys]:
-        """Tell which boxes and which edges are stated now, and move the user's keys with them."""
+    def since(self, earlier: "Snapshot") -> tuple[list[bool], list[bool], list[float], UserKeys]:
+        """Return which boxes and edges are now stated, the edges' salience, and the user's keys."""
         boxes, edges = self.rows().compare(earlier.rows(), self.arrays["wh"][0])
+
+        def following(key: str, matches: Sequence[Match], default: object) -> list[Any]:
+            """Return a column, which code that adds or removes rows may have left out of step."""
+            now, then = (list(part.arrays.get(key, ())) for part in (self, earlier))
+            if len(now) == len(matches) and now != then:
+                return now
+            return [default if row is None or not then else then[row] for row, _ in matches]
+
+        def stated(key: str, matches: Sequence[Match]) -> list[bool]:
+            flags = zip(matches, following(key, matches, True), strict=True)
+            return [match.edited or bool(flag) for match, flag in flags]
+
         return (
-            _carried_over(boxes, self.arrays.get("box_stated"), earlier.arrays.get("box_stated")),
-            _carried_over(edges, self.arrays.get("edge_stated"), earlier.arrays.get("edge_stated")),
+            stated("box_stated", boxes),
+            stated("edge_stated", edges),
+            list(map(float, following("salience", edges, NO_SALIENCE))),
             earlier.keys.following(boxes, edges),
         )
-
-
-def _carried_over(matches: Sequence[Match], flags: Any, earlier: Any) -> list[bool]:
-    """Update ``stated``, which code that adds or removes rows may have left out of step."""
-    in_step = flags is not None and len(flags) == len(matches) and list(flags) != list(earlier)
-    return [
-        edited or bool(flags[now] if in_step else earlier[row])
-        for now, (row, edited) in enumerate(matches)
-    ]
 
 
 def _array(tensor: Tensor) -> np.ndarray:

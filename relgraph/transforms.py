@@ -7,8 +7,17 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 from torch_geometric.transforms import BaseTransform
 
-from relgraph.graph import EDGE, Direction, is_whole, mark_edits, take_snapshot, with_edits_marked
+from relgraph.graph import (
+    EDGE,
+    Direction,
+    edge_salience,
+    is_whole,
+    mark_edits,
+    take_snapshot,
+    with_edits_marked,
+)
 from relgraph.numbering import KINDS, Names, numbered, renumbering
+from relgraph.snapshot import NO_SALIENCE
 
 
 class AddDirections(BaseTransform):
@@ -25,6 +34,8 @@ class AddDirections(BaseTransform):
             mark_edits(data)
         forward = edges.direction == Direction.FORWARD
         score, boxes = edges.score[forward], data["box"].num_nodes
+        salience = edge_salience(data)[forward]
+        edges.salience = torch.cat([salience, salience, salience.new_full((boxes,), NO_SALIENCE)])
         edges.edge_index, edges.predicate, edges.direction = with_directions(
             edges.edge_index[:, forward], edges.predicate[forward], boxes
         )

@@ -15,12 +15,18 @@ from PIL import Image
 
 import captioning.cli
 import relgraph.cli
+from relgraph.digests import content_hash, short_digest
 from relgraph.graph import make_graph, set_edges
 from relgraph.regions import words
 from relgraph.regions.config import DETR, OWL_VIT, SIGLIP
+from relgraph.relations import predicates
+from relgraph.relations.model import STARTER
+from relgraph.runs import migrate
+from relgraph.runs.terms import run_terms
 from relgraph.training.curves import Curves
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+EMBED_PREDICATES = predicates._embedded
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=5000)
@@ -61,7 +67,7 @@ def draw_curves():
 
 @pytest.fixture(scope="session", autouse=True)
 def made_up_vectors(tmp_path_factory):
-    """Names outside the default list get a random vector, so that nothing is downloaded."""
+    """Words outside the default lists get a random vector, so that nothing is downloaded."""
     embed = words.embed_texts
 
     def made_up(model, texts, revision=None):
@@ -70,8 +76,14 @@ def made_up_vectors(tmp_path_factory):
         seeds = (torch.Generator().manual_seed(zlib.crc32(text.encode())) for text in texts)
         return torch.stack([torch.randn(512, generator=seed) for seed in seeds])
 
+    def made_up_predicates(texts):
+        for text in texts:
+            seed = torch.Generator().manual_seed(zlib.crc32(text.encode()))
+            yield text, torch.randn(768, generator=seed)
+
     cache = tmp_path_factory.mktemp("cache")
     with (
+        patch.object(predicates, "_embedded", made_up_predicates),
         patch.object(words, "embed_texts", made_up),
         patch.object(words, "cache_folder", lambda: cache),
     ):
@@ -81,6 +93,7 @@ def made_up_vectors(tmp_path_factory):
 @pytest.fixture
 def real_vectors(made_up_vectors, monkeypatch, tmp_path):
     monkeypatch.setattr(words, "embed_texts", made_up_vectors)
+    monkeypatch.setattr(predicates, "_embedded", EMBED_PREDICATES)
     monkeypatch.setattr(words, "cache_folder", lambda: tmp_path / "cache")
 
 
@@ -297,3 +310,13 @@ def publish(tmp_path, monkeypatch):
         return shutil.copytree(folder, home / "snapshots" / revision, copy_function=link)
 
     return put
+
+
+@pytest.fixture
+def starter_as_if_released(monkeypatch):
+    """Have the starter known by its digests, as those are that shipped before terms were kept."""
+    predicates = json.loads((STARTER / "labels.json").read_text())["predicates"]
+    digests = short_digest(predicates), content_hash(STARTER / "weights.safetensors")
+    known = migrate._RelationModel(run_terms(STARTER)[0], len(predicates), *digests)
+    monkeypatch.setattr(migrate, "_RELATION_MODELS", (known,))
+    monkeypatch.setattr("relgraph.relations.export.RELATION_TERMS", [known.term])

@@ -217,7 +217,7 @@ def test_the_examples_run(follow):
         if page.stem not in TESTED_ELSEWHERE:  # its commands need data sets
             printed[page.name] = follow(page, commands=False)
 
-    assert "man holding camera" in printed["graphs"]
+    assert "man wearing suit" in printed["graphs"]
     assert "first.jpg" in printed["find-photos"]
     assert "riding" in printed["train-relations"]
     assert "CIDEr-D" in printed["train-a-captioner"]

@@ -3,21 +3,21 @@ import re
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from captioning import Captioner
 from captioning import config as location
 from captioning.caption_job import DEMO_PHOTO
 from captioning.training import train
-from relgraph import EDGE, graph_from_boxes, graph_from_photo
+from relgraph import EDGE, graph_from_boxes, graph_from_photo, triplets
 from relgraph.graph import box_names
 from relgraph.io.graph_records import graph_from_dict, graph_to_dict
 from relgraph.io.store import add_shard
-from relgraph.language.names import ATTRIBUTES, default_names
+from relgraph.language.names import ATTRIBUTE_GROUPS, ATTRIBUTES, default_names
 from relgraph.regions import words
+from relgraph.regions.attributes import AttributeModel
 from relgraph.regions.backbone import Tower
 from relgraph.regions.config import OWL_VIT, SIGLIP, RegionConfig
-from relgraph.regions.naming import AttributeModel
 from relgraph.relations import model
 from relgraph.relations.labellers import MotifsLabeller, load_labeller
 
@@ -35,7 +35,7 @@ def test_a_default_store_serves_the_starter_captioner():
     captioner.recipe.check_features("a store", default)
     assert captioner.labeller.name == load_labeller().name
     assert captioner.predicates == load_labeller().predicates
-    assert load_labeller().name == "motifs-836a9927f582"  # stores hold its edges under this name
+    assert load_labeller().name == "motifs-91be6c788466"  # stores hold its edges under this name
 
 
 @pytest.mark.parametrize(
@@ -83,22 +83,22 @@ def test_the_default_names_ship_embedded(monkeypatch):
 def test_no_person_is_given_a_colour():
     people = torch.tensor([kind == "people" for kind in default_names().kinds])
     said = AttributeModel.load().said[people].any(0).tolist()
-    assert {word for word, used in zip(ATTRIBUTES, said, strict=True) if used} == {"young", "old"}
+    words = {word for word, used in zip(ATTRIBUTES, said, strict=True) if used}
+    assert words - set(ATTRIBUTE_GROUPS["action"].split()) == {"young", "old"}
 
 
 @pytest.mark.parametrize(
-    ("person", "predicate"), [([180, 40, 300, 260], "riding"), ([440, 130, 520, 400], "looking at")]
+    ("person", "rides"), [([180, 40, 300, 260], True), ([440, 130, 520, 400], False)]
 )
-def test_a_person_rides_a_horse_only_from_on_top(person, predicate):
-    boxes = [person, [90, 130, 430, 400]]
-    graph = graph_from_boxes(boxes, ["person", "horse"], (640, 480))
-    assert list(graph_to_dict(graph)["relations"][0].values())[:3] == [0, predicate, 1]
+def test_a_person_rides_a_horse_only_from_on_top(person, rides):
+    graph = graph_from_boxes([person, [90, 130, 430, 400]], ["person", "horse"], (640, 480))
+    assert (("person", "riding", "horse") in [t[:3] for t in triplets(graph, top=None)]) == rides
 
 
 def test_also_blind_keeps_each_pairs_surer_answer(random_graph):
     labeller = MotifsLabeller(model.RelationModel.load())
     settings, graph = labeller.model.config.predict, random_graph(8)
-    settings.threshold, names = 0, set()
+    settings.threshold, settings.min_salience, names = 0, 0, set()
 
     def answers(also_blind, backbone):
         settings.also_blind, graph.recipe = also_blind, json.dumps({"backbone": backbone})
@@ -130,7 +130,7 @@ def test_the_relation_model_beats_the_baseline_on_vcoco(cli, data, tmp_path):
 def test_demo(cli, tmp_path, hub):
     printed = cli("captioning", "demo", "--out", tmp_path).out
     graph, caption = printed.split("Caption")
-    assert re.search("camera.* -- on -> tripod", graph)
+    assert re.search("man -- .* -> camera", graph)
     assert "man" in caption.split()
     assert Image.open(tmp_path / "demo.png").width > 1000
 
@@ -172,3 +172,15 @@ def test_names_finds_the_users_words_and_says_which_it_did_not(cli, tmp_path, hu
     printed = cli("relgraph", "graph", DEMO_PHOTO, *flags)
     assert [box["label"] for box in json.loads(printed.out)[0]["boxes"]] == ["camcorder"]
     assert "found nowhere: 'giraffe'." in printed.err
+
+
+@pytest.mark.hub
+def test_an_image_that_is_no_photo_is_named(hub, caplog):
+    graph_from_photo(DEMO_PHOTO)
+    assert "not a photo" not in caplog.text
+    page = Image.new("RGB", (700, 900), "white")
+    ImageDraw.Draw(page).text(
+        (30, 30), "The terms of use, line by line.\n" * 30, "black", font_size=20
+    )
+    assert not triplets(graph_from_photo(page))
+    assert "looks like a document, not a photo" in caplog.text

@@ -32,13 +32,20 @@ from relgraph.runtime import progress
 log = logging.getLogger(__name__)
 
 
+def cache_file(folder: Path, photo: Path) -> Path:
+    """Name a photo's file after its bytes, since data sets share file names."""
+    digest = content_hash(photo)
+    return folder / digest[:2] / f"{digest}.safetensors"
+
+
 class PhotoCache:
-    """A file for each photo, named after its bytes, since data sets share file names."""
+    """Computes a file for each photo."""
 
     def __init__(self, folder: Path, precision: PhotoPrecision = "auto") -> None:
         device, recipe = default_device(), RegionConfig("open").recipe()
         self.folder, self.namer = folder, Namer.load()
         self.detector = PromptedDetector(recipe, device, photo_dtype(precision, device, OWL_VIT))
+        self.detector.corrector = None  # which learns from these boxes
         self.backbone = Backbone(SIGLIP, device, photo_dtype(precision, device, SIGLIP))
 
     def __getitem__(self, photo: Path) -> dict[str, Tensor]:
@@ -47,9 +54,7 @@ class PhotoCache:
 
     def add(self, photo: Path) -> Path:
         """Compute the photo's file unless it is there, and return its path."""
-        digest = content_hash(photo)
-        file = self.folder / digest[:2] / f"{digest}.safetensors"
-        if not file.exists():
+        if not (file := cache_file(self.folder, photo)).exists():
             save_tensors(file, self._computed(open_photo(photo)))
         return file
 

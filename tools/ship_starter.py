@@ -43,7 +43,8 @@ def ship(path: Path, settings: dict[str, str]) -> None:
     config.data.clear()
     if isinstance(config, RelationConfig):
         config.photos = None
-        (target / "photos.json").unlink(missing_ok=True)
+        for record in ("photos", "data"):  # which only resuming needs
+            starter.write(record, None)
         compact = json.dumps(run.read("labels"), separators=(",", ":"))
         (target / "labels.json").write_text(compact + "\n", "utf-8")
     starter.save_config(as_dict(config))

@@ -7,7 +7,7 @@ from torch_geometric.data import HeteroData
 
 from captioning.data.tokenizer import caption_words, tokenize, words_of
 from captioning.data.vocabulary import SLOTS
-from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words
+from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words, edge_salience
 from relgraph.language.english import PLURAL_ONLY, Words, is_plural
 from relgraph.language.parsing import MARKED, mark_up, name_and_attributes, parse
 
@@ -41,6 +41,7 @@ class Relation(NamedTuple):
     predicate: Words
     object: int
     score: float = 1.0
+    """The chance that a caption says it: its salience or, without one, its score."""
     wanted: bool = True
     stated: bool = False
 
@@ -76,7 +77,9 @@ class Outline(NamedTuple):
             )
             for box, (label, attributes, score) in enumerate(rows)
         )
-        columns = (*edges.edge_index, edges.predicate, edges.score, edges.direction)
+        salience = edge_salience(graph)
+        mentioned = salience.where(salience >= 0, edges.score)
+        columns = (*edges.edge_index, edges.predicate, mentioned, edges.direction)
         relations = tuple(
             Relation(a, words_of(names.predicates[label]), b, min(max(score, 0), 1), False)
             for a, b, label, score, way in zip(*(c.tolist() for c in columns), strict=True)

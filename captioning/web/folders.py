@@ -205,9 +205,13 @@ def for_page(path: Path, content: Any) -> Record:
         if "attributes" in box:
             usual["attributes"] = box["attributes"]
         boxes.append(_packed(row, usual))
+    salient = any("salience" in row for row in clean["relations"])  # or else the key is the user's
     for row in content["relations"]:
         a, b = (int(float(row[end])) for end in ("subject", "object"))
-        relations.append(_packed(row, {"subject": a, "predicate": row["predicate"], "object": b}))
+        usual = {"subject": a, "predicate": row["predicate"], "object": b}
+        if salient and row.get("salience") is not None:
+            usual["salience"] = float(row["salience"])
+        relations.append(_packed(row, usual))
     return clean | {"boxes": boxes, "relations": relations}
 
 

@@ -26,7 +26,7 @@ from relgraph.cli.console import (
 )
 from relgraph.cli.help import Options, SettingFlags, describe_settings, given_config
 from relgraph.errors import NOT_A_STORE, printable
-from relgraph.io.class_lists import names_to_look_for
+from relgraph.io.class_lists import names_to_look_for, predicates_to_use
 from relgraph.io.export import FORMATS
 from relgraph.recipe import FEATURE_KEYS
 from relgraph.regions.config import DEFAULT_PRESET, RegionConfig, matching_recipe
@@ -34,6 +34,7 @@ from relgraph.relations.config import RelationConfig
 
 MODEL_HELP = "a run made by `relgraph train`, or its hub name (default: the starter model)"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt record and go on without it"}
+PREDICATES_FLAG = {"metavar": "A,B,C|FILE", "help": "relate the boxes by these words only"}
 STORE_FLAG = {"required": True, "metavar": "STORE", "help": "created, or brought up to date"}
 
 
@@ -61,6 +62,7 @@ def _add_photo_commands(line: CommandLine) -> None:
     add("--model", metavar="RUN", help=MODEL_HELP)
     _add_output(add, formats="json png", top="6")
     _add_regions(add)
+    add("--predicates", **PREDICATES_FLAG)
     add("--json", **JSON_FLAG)
 
     summary = "draw or export graph files, stored graphs or annotations"
@@ -99,7 +101,7 @@ def _add_store_commands(line: CommandLine) -> None:
     add("--skip-corrupt", **SKIP_FLAG)
 
     summary = "label a store's edges, leaving its features alone"
-    add = line.add("label", "relgraph:label", summary, "stores/mine")
+    add = line.add("label", _label, summary, "stores/mine")
     add("store", metavar="STORE")
     add(
         "--model",
@@ -107,6 +109,7 @@ def _add_store_commands(line: CommandLine) -> None:
         help="a run made by `relgraph train`, or `spatial` for edges from geometry alone "
         "(default: the starter model)",
     )
+    add("--predicates", **PREDICATES_FLAG)
     add("--edges", **SEVERAL, metavar="PATH", help="your own edges: relation files or graph JSON")
     add("--name", help="what to call your own edges (default: own)")
     add("--skip-corrupt", **SKIP_FLAG)
@@ -142,7 +145,7 @@ def _add_output(add: AddFlag, formats: str, top: str) -> None:
     choices = {"type": str.lower, "choices": FORMATS}
     add("--format", dest="formats", **choices, **SEVERAL, metavar="FORMAT", help=about)
     add("--top", type=_count, metavar="N|all", help=f"relations to print and draw (default: {top})")
-    about = "print and draw no relation that scores less (default: 0.12, but for the strongest)"
+    about = "print and draw no relation that scores less (default: only likely ones)"
     add("--min-score", type=float, metavar="SCORE", help=about)
 
 
@@ -241,6 +244,12 @@ def _extract(names: str | None = None, **options: Any) -> None:
 
     wanted = None if names is None else names_to_look_for(names)
     report_broken(extract_share(names=wanted, **options))
+
+
+def _label(predicates: str | None = None, **options: Any) -> None:
+    relgraph.label(
+        predicates=None if predicates is None else predicates_to_use(predicates), **options
+    )
 
 
 def _eval(

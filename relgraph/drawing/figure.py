@@ -70,9 +70,9 @@ def draw_graph(
         photo: A file or a Pillow image; it may be a resized copy of the graph's photo, and any
             other is refused. Without one, the boxes are drawn on grey.
         path: Where to save the picture; the suffix picks the format, such as PNG, SVG or PDF.
-        top: How many of the strongest relations to show; ``None`` for all relations and boxes.
-        min_score: Leave out guesses that score less. Unset, that is 0.12 for all but the
-            strongest, unless ``top`` is ``None``.
+        top: How many relations to show at most; ``None`` for all relations and boxes.
+        min_score: Leave out guesses that score less. Unset, the unlikely are left out,
+            unless ``top`` is ``None``.
         caption: A line of text to put underneath.
         figure: A Matplotlib figure or subfigure to draw in, instead of a new one. The picture is
             scaled to fit, and the whole figure is saved and returned.

@@ -20,6 +20,8 @@ YAML = (".yaml", ".yml")
 _TASKS = ("detect", "segment", "obb", "pose")
 _SOURCES = ("train", "val", "valid", "test")
 HEADINGS = ("name", "names", "class", "classes", "labels")
+PREDICATE_HEADINGS = ("predicate", "predicates", "relation", "relations")
+PREDICATE_KEYS = ("predicates", "rel_categories", "predicate_classes", "idx_to_predicate")
 REMARKS = ("# ", "sep=", "```")  # begin lines that hold no name
 STRUCTURED = (*YAML, ".json", ".data", ".pbtxt")
 _FILE_SUFFIX = re.compile(
@@ -89,12 +91,15 @@ def _read_lines(file: Path) -> ClassList:
     return ClassList(file, names)
 
 
-def _read_yaml(file: Path) -> ClassList:
-    try:  # as text, or the class `no` would be False
-        content = yaml.load(read_text(file), yaml.BaseLoader)
+def _yaml_as_text(file: Path) -> Any:
+    try:  # or the class `no` would be False
+        return yaml.load(read_text(file), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
+
+
+def _read_yaml(file: Path) -> ClassList:
+    if not isinstance(content := _yaml_as_text(file), dict):
         return ClassList(file, _by_number(content or []), bare=True)
     names = content.get("names", {})
     sources = [content[key] for key in _SOURCES if content.get(key)]
@@ -160,7 +165,7 @@ def _by_number(names: object) -> dict[str, str]:
 def names_to_look_for(given: str) -> list[str]:
     """Read ``--names``: a file, or names with commas between them."""
     path = Path(given)
-    if not (_FILE_SUFFIX.search(given) or ("," not in given and os.path.isfile(given))):  # noqa: PTH113
+    if not _names_a_file(given):
         return re.split("[,;]", given)
     if path.suffix.lower() in STRUCTURED:
         if not (names := read_class_list(path).names):
@@ -172,6 +177,28 @@ def names_to_look_for(given: str) -> list[str]:
             f"{path}: has the line {markup!r:.80}, which is not a name. {_KNOWN_FILES}"
         )
     return rows[0] if len(rows) == 1 else _checked([row[0] for row in rows], path)
+
+
+def predicates_to_use(given: str) -> list[str]:
+    """Read ``--predicates`` as ``--names`` is read. Of a data set's file, take the predicates."""
+    path, suffix = Path(given), Path(given).suffix.lower()
+    if not (_names_a_file(given) and suffix in STRUCTURED):
+        words = names_to_look_for(given)
+        if words and _names_a_file(given) and words[0].strip().lower() in PREDICATE_HEADINGS:
+            raise InputError(f"{path}: {words[0]!r} looks like a heading; remove it")
+        return words
+    with expecting(path, "a list of predicates"):
+        content = read_json(path) if suffix == ".json" else _yaml_as_text(path)
+        if isinstance(content, dict):
+            key = next((key for key in PREDICATE_KEYS if key in content), None)
+            if key is None:
+                raise ValueError(f"it is no list, and has none of {', '.join(PREDICATE_KEYS)}")
+            content = content[key]
+        return [word for word in _by_number(_in_json(content)).values() if word != "__background__"]
+
+
+def _names_a_file(given: str) -> bool:
+    return bool(_FILE_SUFFIX.search(given)) or ("," not in given and os.path.isfile(given))  # noqa: PTH113
 
 
 def read_names(path: Path) -> list[str]:

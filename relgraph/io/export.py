@@ -26,8 +26,8 @@ def to_networkx(graph: "HeteroData") -> "nx.MultiDiGraph":
 
     Nodes are box numbers, with ``label``, ``score``, ``stated``, ``x1``, ``y1``, ``x2``, ``y2``
     and, if they have any, ``attributes``: one string, with commas between them, so that every
-    writer of networkx takes it. Edges run from subject to object, with ``predicate``, ``score``
-    and ``stated``.
+    writer of networkx takes it. Edges run from subject to object, with ``predicate``, ``score``,
+    ``stated`` and any ``salience``.
     """
     import networkx as nx
 

@@ -32,7 +32,7 @@ from relgraph.numbering import KINDS, numbered
 from relgraph.recipe import STALE
 from relgraph.runs.migrate import upgraded_graph_record
 from relgraph.runs.terms import edge_terms
-from relgraph.snapshot import Rows, UserKeys
+from relgraph.snapshot import NO_SALIENCE, Rows, UserKeys
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ DTYPES = {"float16": "<f2", "float32": "<f4"}
 BEYOND = "beyond_default"
 ROW_KINDS = {"boxes": "box", "relations": EDGE}  # a file's key, and the graph's
 BOX_KEYS = {"label", "score", "stated", "xyxy", "attributes"}
-RELATION_KEYS = {"subject", "predicate", "object", "score", "stated"}
+RELATION_KEYS = {"subject", "predicate", "object", "score", "stated", "salience"}
 TOP_KEYS = {"version", "image_id", "width", "height", "reviewed", "boxes", "relations", *KINDS}
 TOP_KEYS |= {"fingerprint", "written", "edge_order", "cells", "recipe", "features", "terms"}
 
@@ -77,11 +77,13 @@ def graph_to_dict(graph: HeteroData) -> dict[str, Any]:
         "relations": [
             {"subject": a, "predicate": graph.names.predicates[name], "object": b, "score": score}
             | {"stated": stated}
-            for (a, b), name, score, stated in zip(
+            | ({"salience": salience} if salience >= 0 else {})
+            for (a, b), name, score, stated, salience in zip(
                 edges.edge_index[:, order].t().tolist(),
                 edges.predicate[order].tolist(),
                 decimals(edges.score[order]),
                 edges.stated[order].tolist(),
+                decimals(edges.salience[order]),
                 strict=True,
             )
         ],
@@ -182,7 +184,8 @@ def graph_from_dict(record: Record) -> HeteroData:
     words = list(map(_attributes, boxes))
     set_attributes(graph, words, _listed(record, "attributes", any(words)))
     pairs = torch.tensor(ends, dtype=torch.long).reshape(-1, 2).t().contiguous()
-    set_edges(graph, pairs, predicate, predicates, _scores(relations), _stated(relations))
+    columns = _scores(relations), _stated(relations), torch.tensor(list(map(_salience, relations)))
+    set_edges(graph, pairs, predicate, predicates, *columns)
     if record.get("written"):
         _mark_edited_rows(graph, record | {"relations": relations})
     stated = torch.cat([graph["box"].stated, graph[EDGE].stated])
@@ -309,6 +312,14 @@ def _boxes(rows: Iterable[Any]) -> Tensor:
 
 def _score(row: Record) -> float:
     return 1.0 if row.get("score") is None else float(row["score"])
+
+
+def _salience(row: Record) -> float:
+    if (value := row.get("salience")) is None:
+        return NO_SALIENCE
+    if not 0 <= float(value) <= 1:
+        raise InputError(f"`salience` must be from 0 to 1, not {value!r:.60}")
+    return float(value)
 
 
 def _scores(rows: list[Any]) -> Tensor:

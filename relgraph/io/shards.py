@@ -17,6 +17,7 @@ from relgraph.io.arrays import ArrayFile, Spans, text_array, write_arrays
 from relgraph.numbering import KINDS, UNKNOWN, Names, joined_names, renumbering
 from relgraph.runs.migrate import stated_in_old_shard
 from relgraph.runs.terms import edge_terms, joined_terms
+from relgraph.snapshot import NO_SALIENCE
 
 # The arrays that have a row for each box or for each edge, and the shape of a row.
 _BOX_ARRAYS = {
@@ -26,8 +27,8 @@ _BOX_ARRAYS = {
     "attributes": (MAX_ATTRIBUTES,),
     "stated": (),
 }
-_EDGE_ARRAYS = {"pairs": (2,), "predicates": (), "scores": (), "stated": ()}
-_OPTIONAL = ("attributes", "stated", "image_features")
+_EDGE_ARRAYS = {"pairs": (2,), "predicates": (), "scores": (), "stated": (), "salience": ()}
+_OPTIONAL = ("attributes", "stated", "image_features", "salience")
 # The arrays whose numbers stand for names: the kind of name, and the lowest number.
 _NUMBERED = {
     "labels": ("classes", UNKNOWN),
@@ -101,6 +102,8 @@ def write_edges(path: Path, graphs: Iterable[HeteroData], source: str | None = N
         "scores": torch.cat([edge.score for edge in edges]),
         "stated": torch.cat([edge.stated for edge in edges]),
     }
+    if ((salience := torch.cat([edge.salience for edge in edges])) >= 0).any():
+        arrays["salience"] = salience
     spans = (_edge_spans(arrays["offsets"], row) for row in range(len(edges)))
     write_arrays(path, arrays, about, spans)
 
@@ -240,11 +243,14 @@ class Shard(ArrayFile):
         rows = self._image(row, image_id, _edge_spans(self.edge_offsets, row))
         if not _within(rows["pairs"], 0, boxes):
             raise self.damaged(f"the row of image {image_id} is damaged")
+        if "salience" not in rows:
+            rows["salience"] = np.full(len(rows["pairs"]), NO_SALIENCE, np.float32)
         return _tensors(
             edge_index=rows["pairs"].T.astype(np.int64, order="C"),
             predicate=rows["predicates"],
             direction=np.full(len(rows["pairs"]), Direction.FORWARD.value, np.int64),
             score=rows["scores"],
+            salience=rows["salience"],
             stated=rows["stated"],
         )
 

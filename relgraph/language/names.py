@@ -16,6 +16,8 @@ ATTRIBUTE_GROUPS = {
     "age": "young old",
     "colour": "black white gray brown tan red orange yellow green blue purple pink blond",
     "material": "wooden metal plastic glass stone brick concrete leather wicker denim",
+    "action": "standing sitting lying sleeping walking running jumping flying swimming grazing "
+    "eating cooking skiing snowboarding surfing skateboarding parked docked",
 }
 ATTRIBUTES = tuple(word for words in ATTRIBUTE_GROUPS.values() for word in words.split())
 ACTORS, WORN = ("people", "animals"), ("clothing", "parts")  # kinds

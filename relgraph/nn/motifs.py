@@ -129,6 +129,22 @@ class Motifs(RelationHead):
             raise ValueError(f"x must have {self.feature_channels} channels, not {channels}")
         if len(label) == 0:
             return self.head(self.embedding.weight[:0].tile(2))
+        pair, names = self.encode_pairs(label, xyxy, edge_index, batch, x, words, scene, scene_xyxy)
+        bias = self.pair_bias(names) if self.word_channels else self.frequency_bias(names)
+        return self.head(pair) + bias
+
+    def encode_pairs(
+        self,
+        label: Tensor,
+        xyxy: Tensor,
+        edge_index: Tensor,
+        batch: Tensor | None = None,
+        x: Tensor | None = None,
+        words: Tensor | None = None,
+        scene: Tensor | None = None,
+        scene_xyxy: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the input of the pair head, and that of the bias for the two names."""
         batch = torch.zeros_like(label) if batch is None else batch
         label = label.masked_fill(label < 0, self.num_classes)  # unknown is the last row
         low = scatter(xyxy[:, :2], batch, reduce="min")[batch]
@@ -139,7 +155,7 @@ class Motifs(RelationHead):
             word = word + WORD_SCALE * self.meaning(words)
         word = self.dropout(word)
         place = self.position(2 * position_code(xyxy - low.tile(2), extent) - 1)
-        if x is not None and channels:
+        if x is not None and self.feature_channels:
             x = self._features(x)
             place = place + FEATURE_SCALE * self.appearance(x)
 
@@ -160,10 +176,8 @@ class Motifs(RelationHead):
         as_subject, as_object = _of_pairs(ends, edge_index)
         pair = torch.cat([(as_subject + as_object + joint).relu(), as_subject * as_object], -1)
         if self.word_channels:
-            bias = self.pair_bias(torch.mul(*_of_pairs(self.factors(word), edge_index)))
-        else:
-            bias = self.frequency_bias(label[subject] * (self.num_classes + 1) + label[obj])
-        return self.head(pair) + bias
+            return pair, torch.mul(*_of_pairs(self.factors(word), edge_index))
+        return pair, label[subject] * (self.num_classes + 1) + label[obj]
 
     def _features(self, x: Tensor) -> Tensor:
         return F.dropout(self.standardised(x), FEATURE_DROPOUT, self.training)

@@ -69,7 +69,7 @@ class RegionConfig:
     names: list[str] | None = None
     """What a text-prompted detector looks for, in place of the default list."""
     attributes: bool | None = None
-    """Give boxes their colour, material, size and age, where the model is sure."""
+    """Give boxes their colour, material, size, age and action, where the model is sure."""
     backbone: str | None = None
     """A vision transformer, named as the detector is; or a Faster R-CNN, for ROI features."""
     grid: int | None = None

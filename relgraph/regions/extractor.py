@@ -20,10 +20,12 @@ from relgraph.io.fingerprint import fingerprint
 from relgraph.io.photos import Photo, decoded_batches, full_size, readable_photos
 from relgraph.language.names import ATTRIBUTES
 from relgraph.recipe import OWN_BOXES, Recipe
+from relgraph.regions.attributes import AttributeModel
 from relgraph.regions.backbone import Backbone, View, photo_dtype
 from relgraph.regions.config import OWL_VIT, SIGLIP, RegionConfig, is_prompted
 from relgraph.regions.detectors import Detections, Detector, clipped, detector_class
-from relgraph.regions.naming import AttributeModel, Namer
+from relgraph.regions.naming import Namer, namer_digest
+from relgraph.regions.non_photos import non_photo_kind
 from relgraph.regions.owl import PromptedDetector
 from relgraph.regions.own_boxes import OwnBoxes, on_photo
 from relgraph.runs.hub import cached_revision, model_version
@@ -104,7 +106,10 @@ class RegionExtractor:
     @cached_property
     def namer(self) -> Namer | None:
         """The namer, which serves only the detector and the names that it was trained for."""
-        return Namer.load() if self.recipe.detector == OWL_VIT and not self.recipe.names else None
+        if self.recipe.detector != OWL_VIT or self.recipe.names:
+            return None
+        self.recipe = self.recipe.with_namer(namer_digest())
+        return Namer.load()
 
     @cached_property
     def attribute_model(self) -> AttributeModel | None:
@@ -173,6 +178,10 @@ class RegionExtractor:
                 recipe=self.recipe.settings,
             )
             graph.fingerprint = fingerprint(photo)
+            if self.namer and (kind := non_photo_kind(siglip[number](grid_cells(1, *photo.size)))):
+                log.warning(
+                    "%s: looks like %s, not a photo; its graph may be wrong", image_id, kind
+                )
             if model := self.attribute_model:
                 xyxy = graph["box"].xyxy / _shrinkage(photo)
                 words = model.describe(photo, xyxy, siglip[number], box_names(graph))

@@ -13,8 +13,9 @@ from torch import Tensor
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES
 from relgraph.language.names import ACTORS, default_names
-from relgraph.recipe import Recipe
+from relgraph.recipe import OWL_VIT, Recipe
 from relgraph.regions.backbone import load_tower
+from relgraph.regions.box_corrector import BoxCorrector
 from relgraph.regions.detectors import (
     Detections,
     clipped,
@@ -66,6 +67,11 @@ class PromptedDetector:
         self.classes = tuple(recipe.names or default_names().names)
 
     @cached_property
+    def corrector(self) -> BoxCorrector | None:
+        """What corrects the boxes of the one detector that it was trained for."""
+        return BoxCorrector.load() if self.recipe.detector == OWL_VIT else None
+
+    @cached_property
     def queries(self) -> Tensor:
         return name_vectors(self.recipe["detector"], self.classes, self.revision).to(self.device)
 
@@ -94,11 +100,19 @@ class PromptedDetector:
         """Run the transformer, and return what proposes boxes for a name, or for the usual ones."""
         canvases = list(map(self._canvas, photos))
         maps = self._feature_maps(canvases)
+        embedding, shift, scale = (
+            self.tower.linear(f"class_head.{layer}", maps.flatten(1, 2))
+            for layer in ("dense0", "logit_shift", "logit_scale")
+        )
+        embedding, units = F.normalize(embedding, dim=-1), self._boxes(maps)
+        require_finite(self.recipe["detector"], units)
+        if self.corrector:
+            units = self.corrector(units.clamp(0, 1), embedding.cpu(), self.recipe["size"])
         boxes = [
             clipped(unit * torch.tensor(canvas.size).tile(2), photo.size)
-            for unit, canvas, photo in zip(self._boxes(maps), canvases, photos, strict=True)
+            for unit, canvas, photo in zip(units, canvases, photos, strict=True)
         ]
-        return partial(self._proposals, boxes, maps.flatten(1, 2))
+        return partial(self._proposals, boxes, embedding, shift, F.elu(scale) + 1)
 
     def _boxes(self, maps: Tensor) -> Tensor:
         """Return each patch's box, from 0 to 1. The head starts from the patch's far corner."""
@@ -113,17 +127,14 @@ class PromptedDetector:
         centre, extent = (self.tower.linear("box_head.dense2", x) + bias).sigmoid().chunk(2, -1)
         return torch.cat([centre - extent / 2, centre + extent / 2], -1).cpu()
 
-    def _proposals(self, boxes: list[Tensor], patches: Tensor, name: str | None) -> list[Proposals]:
+    def _proposals(
+        self, boxes: list[Tensor], embedding: Tensor, shift: Tensor, scale: Tensor, name: str | None
+    ) -> list[Proposals]:
         """Score each patch's box for a name, or for the usual ones."""
         model = self.recipe["detector"]
-        queries = name_vectors(model, [name], self.revision).to(patches) if name else self.queries
-        embedding, shift, scale = (
-            self.tower.linear(f"class_head.{layer}", patches)
-            for layer in ("dense0", "logit_shift", "logit_scale")
-        )
-        embedding, scale = F.normalize(embedding, dim=-1), F.elu(scale) + 1
+        queries = name_vectors(model, [name], self.revision).to(shift) if name else self.queries
         logits = (embedding @ F.normalize(queries).T + shift) * scale
-        require_finite(model, logits, *boxes)
+        require_finite(model, logits)
         return list(map(Proposals, boxes, logits.cpu(), embedding.cpu(), shift.cpu(), scale.cpu()))
 
     def _canvas(self, photo: Image.Image) -> Image.Image:

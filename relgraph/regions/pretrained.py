@@ -228,6 +228,11 @@ def load_text_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]
     return model, tokenizer
 
 
+def load_sentence_encoder(name: str, revision: str | None = None) -> tuple[Any, Any]:
+    """Return a frozen encoder of text alone, such as MPNet, and its tokenizer."""
+    return load_pretrained(AutoModel, name, revision, AutoTokenizer)
+
+
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     """Return a model's tokenizer, without loading its weights."""
     with _loading(name, revision) as files:

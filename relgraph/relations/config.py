@@ -64,6 +64,8 @@ class MotifsConfig:
 class PredictConfig:
     threshold: float = 0.1
     """A pair keeps its best predicate if that is at least this probable; 0 keeps every pair."""
+    min_salience: float = 0.0
+    """With the starter's network, it also needs this chance that a person would mention it."""
     balance: float = 0.0
     """Divide each predicate's probability by its frequency to this power: "riding" over "on"."""
     box_power: float = 0.0
@@ -74,7 +76,7 @@ class PredictConfig:
     """On bare photos, have the detector look for its default names, not this model's classes."""
 
     def __post_init__(self) -> None:
-        require_share(self, "threshold", "balance", "box_power")
+        require_share(self, "threshold", "min_salience", "balance", "box_power")
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """The labellers, which give a graph its edges: a relation model, geometry, or a stored set."""
 
 import hashlib
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -16,10 +17,13 @@ from relgraph.errors import InputError
 from relgraph.geometry import centres, intersection, iou, prune_edges, sides
 from relgraph.graph import is_finite_graph, set_edges
 from relgraph.recipe import Recipe
-from relgraph.relations.model import RelationModel, locate
+from relgraph.relations.model import Prediction, RelationModel, locate
 from relgraph.runs.hub import is_hub_name
 from relgraph.runs.terms import joined_terms, run_terms
 from relgraph.runtime import chunks
+from relgraph.snapshot import NO_SALIENCE
+
+log = logging.getLogger(__name__)
 
 MIN_SHARE_INSIDE = 0.9  # of a box's area; detected boxes are seldom wholly inside one another
 MIN_OVERLAP_IOU = 0.5
@@ -31,6 +35,9 @@ PREDICATES = (
 )
 STORED = "edges:"
 LABEL_BATCH = 64
+# Added to the salience of boxes that the user's names found. Their scores are lower than the
+# namer's, and say nothing of what is worth mentioning.
+OWN_NAMES_LOG_ODDS = 1.5
 
 Labelling = Callable[[Iterable[HeteroData]], Iterator[HeteroData]]
 """Gives each graph of a stream its edges."""
@@ -57,7 +64,7 @@ class MotifsLabeller:
 
     def __init__(self, model: RelationModel, strict: bool = False) -> None:
         self.model, self.strict = model, strict
-        self.predicates = model.names.predicates
+        self.predicates = model.predicates
 
     @cached_property
     def _terms(self) -> list[str]:
@@ -68,11 +75,31 @@ class MotifsLabeller:
         """Names a store's edge set, and changes with anything that could change an edge."""
         model, config, predict = self.model, self.model.config, self.model.config.predict
         settings = [predict.threshold, predict.balance, model.label_map.classes]
-        settings += filter(None, (predict.box_power, predict.also_blind))
+        settings += filter(None, (predict.box_power, predict.also_blind, predict.min_salience))
+        if self.predicates != model.names.predicates:
+            settings.append(self.predicates)
         if config.plugins:
             settings += [config.model.head, config.model.heads]
         digest = hashlib.sha256(model.run.weights.read_bytes() + repr(settings).encode())
         return f"motifs-{digest.hexdigest()[:12]}"
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether it relates by words that the user chose."""
+        return self.predicates is not self.model.names.predicates
+
+    def with_predicates(self, predicates: Sequence[str] | None) -> "MotifsLabeller":
+        """Return a labeller that relates by these words alone; with ``None``, this one."""
+        if predicates is None:
+            return self
+        return MotifsLabeller(self.model.with_predicates(predicates), self.strict)
+
+    def warn_of_unused(self, used: Collection[str]) -> None:
+        """Say which of the predicates that the user asked for no relation has."""
+        if self.is_restricted and (unused := [p for p in self.predicates if p not in used]):
+            more = f" and {len(unused) - 20} more" if len(unused) > 20 else ""
+            message = "fits nowhere, or less well than another predicate: %s%s. Try other words"
+            log.warning(message, ", ".join(map(repr, unused[:20])), more)
 
     def __call__(self, graph: HeteroData) -> HeteroData:
         return self.each([graph])[0]
@@ -91,15 +118,22 @@ class MotifsLabeller:
             for number in with_features:
                 del images[number].x, images[number].scene, images[number].scene_xyxy
             blind = model.predict_each([images[number] for number in with_features])
-            for number, (other, other_score) in zip(with_features, blind, strict=True):
-                predicate, score = best[number]
-                surer = other_score > score
-                best[number] = other.where(surer, predicate), score.maximum(other_score)
-        for graph, image, (predicate, score) in zip(graphs, images, best, strict=True):
+            for number, other in zip(with_features, blind, strict=True):
+                surer = other.score > best[number].score
+                both = zip(other, best[number], strict=True)
+                best[number] = Prediction(*(a.where(surer, b) for a, b in both))
+        for graph, image, (predicate, score, salience) in zip(graphs, images, best, strict=True):
             pairs, box_score = image.edge_index, graph["box"].score.cpu().clamp(0, 1)
             score = score * box_score[pairs].prod(0) ** settings.box_power
-            keep = score >= settings.threshold
-            set_edges(graph, pairs[:, keep], predicate[keep], self.predicates, score[keep])
+            if self.is_restricted:  # the user has said what is worth mentioning
+                salience = torch.full_like(score, NO_SALIENCE)
+            elif Recipe(graph.recipe).names:
+                raised = (salience.logit() + OWN_NAMES_LOG_ODDS).sigmoid()
+                salience = raised.where(salience >= 0, salience)
+            salient = (salience < 0) | (salience >= settings.min_salience)
+            keep = salient & (score >= settings.threshold)
+            kept = pairs[:, keep], predicate[keep], self.predicates, score[keep]
+            set_edges(graph, *kept, salience=salience[keep])
             earlier_terms = getattr(graph, "terms", "").splitlines()
             graph.terms = "\n".join(joined_terms(earlier_terms, self._terms))
         return list(graphs)

@@ -1,13 +1,14 @@
 """A trained relation model: its head, names and settings, and its data's frequency baseline."""
 
+import copy
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,25 +17,31 @@ from torch_geometric.data import Batch, Data, HeteroData
 from relgraph.devices import announce, default_device
 from relgraph.errors import InputError
 from relgraph.files import expecting
-from relgraph.graph import UNKNOWN, Names, box_names, has_features
+from relgraph.graph import UNKNOWN, Names, box_names, has_features, with_edits_marked
 from relgraph.language.names import default_names
 from relgraph.nn import RelationHead
+from relgraph.nn.open_motifs import EVIDENCE, OpenMotifs, open_motifs
 from relgraph.nn.relation_head import FeatureReranker, pair_features
 from relgraph.plugins import HEADS
 from relgraph.recipe import Recipe
 from relgraph.regions.config import OWL_VIT, RegionConfig, is_prompted
 from relgraph.regions.words import name_vectors
 from relgraph.relations.config import RelationConfig
-from relgraph.relations.data import GRID, LabelMap, unrelated_pairs
+from relgraph.relations.data import GRID, LabelMap
+from relgraph.relations.frequencies import Frequencies
+from relgraph.relations.predicates import checked_predicates, in_ing_form, predicate_vectors
 from relgraph.runs.folder import Run
 from relgraph.runs.hub import find_run
 from relgraph.runs.settings import load_config
+from relgraph.snapshot import NO_SALIENCE
 
 log = logging.getLogger(__name__)
 
 STARTER = Path(__file__).parent.parent / "starter"
 NUMBERS_AT_ONCE = 2**22  # pairs x the widest row, on a CPU
 MAX_WARNINGS = 10  # of unknown classes: imported features may bring 1,600 classes
+NEW_PREDICATE_PRIOR = 0.02  # how often captions are taken to use a word that the model lacks
+ALIAS_PENALTY = 0.01  # so that "next to" wins where "near" is asked about too
 COCO_CLASSES = (
     "person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, "
     "fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, "
@@ -47,68 +54,20 @@ COCO_CLASSES = (
 )
 
 
-class Frequencies:
-    """How often each pair of classes has each predicate: the baseline beside a relation model.
+class Prediction(NamedTuple):
+    """Each pair's best predicate, with its score and salience."""
 
-    ``rows`` has (subject class, object class, predicate, count) for the triples that occur. As in
-    MOTIFS, the last predicate is the background. A class that is not listed has no counts.
-    """
-
-    def __init__(self, names: Names, rows: list[list[int]]) -> None:
-        self.rows, self._classes = rows, len(names.classes)
-        subject, obj, predicate, count = torch.from_numpy(np.array(rows, np.int64)).t()
-        self._pairs, order = (subject * self._classes + obj).sort()
-        self._predicate, self._count = predicate[order], count[order].float()
-        totals = torch.ones(len(names.predicates) + 1).index_add_(0, predicate, count.float())
-        self.overall, self.prior = totals / totals.sum(), totals[:-1] / totals[:-1].sum()
-
-    @classmethod
-    def count(cls, graphs: Iterable[Data], names: Names) -> "Frequencies":
-        """Count every ordered pair of boxes; one that is not annotated, as the background."""
-        counts = Counter[tuple[int, int, int]]()
-        for graph in graphs:
-            unrelated = unrelated_pairs(graph)
-            subjects, objects = graph.label[torch.cat([graph.edge_index, unrelated], 1)].tolist()
-            predicates = graph.predicate.tolist() + [len(names.predicates)] * unrelated.size(1)
-            counts.update(zip(subjects, objects, predicates, strict=True))
-        return cls(names, [[*triple, count] for triple, count in sorted(counts.items())])
-
-    def counts(self, label: Tensor, edge_index: Tensor) -> Tensor:
-        """Look up each pair's counts: ``[E, predicates + 1]``."""
-        ends = label[edge_index]
-        listed = ((ends >= 0) & (ends < self._classes)).all(0)
-        pairs = (ends[0] * self._classes + ends[1]).masked_fill(~listed, -1)
-        start = torch.searchsorted(self._pairs, pairs)
-        lengths = torch.searchsorted(self._pairs, pairs, right=True) - start
-        edge = torch.repeat_interleave(lengths)
-        row = torch.arange(len(edge)) + (start + lengths - lengths.cumsum(0))[edge]
-        counts = torch.zeros(len(pairs), len(self.overall))
-        return counts.index_put_((edge, self._predicate[row]), self._count[row])
-
-    def best_predicate(self, label: Tensor, edge_index: Tensor) -> Tensor:
-        """The pair's most frequent predicate; ties and unseen pairs go by overall frequency."""
-        return (self.counts(label, edge_index)[:, :-1] + self.prior).argmax(-1)
-
-    def probabilities(self, label: Tensor, edge_index: Tensor) -> Tensor:
-        """Each predicate's share of all training pairs of these classes, related or not."""
-        return self._smoothed(self.counts(label, edge_index), 1.0)[:, :-1]
-
-    def log_ratio(self, smoothing: float = 10.0) -> Tensor:
-        """How much likelier each predicate is for each pair of classes, "unknown" the last."""
-        label = torch.arange(self._classes + 1)
-        counts = self.counts(label, torch.cartesian_prod(label, label).t())
-        return (self._smoothed(counts, smoothing) / self.overall).log()
-
-    def _smoothed(self, counts: Tensor, pairs: float) -> Tensor:
-        """Shares, after adding so many ``pairs`` of the overall mix."""
-        return (counts + pairs * self.overall) / (counts.sum(-1, keepdim=True) + pairs)
+    predicate: Tensor
+    score: Tensor
+    salience: Tensor
 
 
 class RelationModel:
     """A run's relation head, such as MOTIFS, with all that it needs to label pairs of boxes.
 
     It reads an image or a batch as PyG data, with ``label`` (numbered by ``label_map``), ``xyxy``,
-    ``edge_index`` and perhaps the features ``x``, ``scene`` and ``scene_xyxy`` of :class:`Motifs`.
+    ``edge_index``, and perhaps the boxes' ``score`` and the features ``x``, ``scene`` and
+    ``scene_xyxy`` of :class:`Motifs`.
     """
 
     def __init__(self, run: Run, config: RelationConfig) -> None:
@@ -118,8 +77,9 @@ class RelationModel:
             labels = run.read("labels")
             self.names = Names(tuple(labels["classes"]), tuple(labels["predicates"]))
             self.frequencies = Frequencies(self.names, labels["counts"])
-            channels, reranked, words = (
-                labels.get(f"{kind}_channels", 0) for kind in ("feature", "reranker", "word")
+            channels, reranked, words, texts = (
+                labels.get(f"{kind}_channels", 0)
+                for kind in ("feature", "reranker", "word", "predicate")
             )
         supplied = {
             "classes": len(self.names.classes),
@@ -130,7 +90,15 @@ class RelationModel:
             "word_channels": words,
             "joint_regions": labels.get("joint_regions", False),
         }
-        self.network: RelationHead = HEADS.build(config.model.head, supplied, config.model.heads)
+        self.network: RelationHead = (
+            open_motifs(texts, **supplied)
+            if texts
+            else HEADS.build(config.model.head, supplied, config.model.heads)
+        )
+        self.predicates = self.names.predicates
+        """Those that it answers with: its own, or those of :meth:`with_predicates`."""
+        self._columns: slice | list[int] = slice(None)  # their numbers among its own
+        self._asked: tuple[Tensor, Tensor] | None = None  # or else their vectors and log priors
         if reranked:
             self.network.reranker = FeatureReranker(reranked, len(self.names.predicates))
         self.channels: int = self.network.feature_channels or reranked
@@ -149,6 +117,34 @@ class RelationModel:
         model = cls(run, load_config(RelationConfig, run.config))
         run.load_weights(model.network)
         model.network.to(device or default_device()).eval()
+        return model
+
+    def with_predicates(self, given: Sequence[str]) -> "RelationModel":
+        """Return a model that answers with these predicates alone, wherever one is likely.
+
+        A word is known by its other wordings and verb forms too. Only the starter's network can
+        score any other.
+        """
+        model, known = copy.copy(self), self.label_map.predicates
+        known = {in_ing_form(word): number for word, number in reversed(known.items())} | known
+        words = model.predicates = checked_predicates(given)
+        numbers = [known.get(word, known.get(in_ing_form(word), UNKNOWN)) for word in words]
+        new = [place for place, number in enumerate(numbers) if number == UNKNOWN]
+        if not isinstance(network := self.network, OpenMotifs):
+            if new:
+                raise InputError(
+                    f"{self.run.path}: has no predicate {words[new[0]]!r}, and only the starter "
+                    f"model takes new ones. It has: {', '.join(self.names.predicates):.300}"
+                )
+            model._columns = numbers
+            return model
+        vectors, log_prior = network.predicate_vectors[numbers], network.log_prior[numbers]
+        aliases = [in_ing_form(word) not in self.names.predicates for word in words]
+        log_prior = log_prior - ALIAS_PENALTY * log_prior.new_tensor(aliases)
+        if new:
+            vectors[new] = predicate_vectors([words[place] for place in new]).to(vectors)
+            log_prior[new] = math.log(NEW_PREDICATE_PRIOR)
+        model._asked = vectors, log_prior
         return model
 
     @property
@@ -184,6 +180,7 @@ class RelationModel:
         """
         boxes, whole, cells = graph["box"], graph["image"], graph["cell"]
         image = Data(label=self._labels(graph), xyxy=boxes.xyxy, num_nodes=len(boxes.xyxy))
+        image.score = boxes.score.where(~with_edits_marked(graph)["box"].stated, 1)
         if self.backbone and self.reads_features_of(graph):
             image.x, image.scene = boxes.x, torch.cat([whole.x, cells.x])[None]
             image.scene_xyxy = torch.cat([F.pad(whole.wh, (2, 0)), cells.xyxy])[None]
@@ -218,12 +215,8 @@ class RelationModel:
                     log.warning("further classes that the relation model lacks are not listed")
         return torch.tensor(numbers, dtype=torch.long)
 
-    def probabilities(self, graph: Data) -> Iterator[Tensor]:
-        """Yield each predicate's probability for the pairs, a part of them at a time.
-
-        The rest is the background's. Balancing (logit adjustment; Menon et al., 2021) moves
-        probability between predicates, and leaves the probability that a pair is related as it was.
-        """
+    def _parts(self, graph: Data) -> Iterator[dict[str, Tensor]]:
+        """Yield the network's inputs, for a part of the pairs at a time."""
         like = next(self.network.parameters())
         given = {"xyxy": graph.xyxy}
         if self.network.word_channels:
@@ -236,27 +229,74 @@ class RelationModel:
         given = {key: value.to(like) for key, value in given.items()}
         if "batch" in graph:
             given["batch"] = graph.batch.to(like.device)
-        label = graph.label.masked_fill(graph.label >= len(self.names.classes), -1).to(like.device)
+        label = graph.label.masked_fill(graph.label >= len(self.names.classes), -1)
+        given["label"] = label.to(like.device)
         for pairs in graph.edge_index.to(like.device).split(self.pairs_at_once(), dim=1):
-            with torch.no_grad():
-                logits = self.network(label, edge_index=pairs, **given)
-                if self.network.reranker and "x" in graph:
-                    x, scene = graph.x.to(like), graph.scene.to(like)
-                    features = pair_features(x, scene, pairs, given.get("batch"))
-                    logits = self.network.reranker(logits, features)
+            yield given | {"edge_index": pairs}
+
+    @torch.no_grad()
+    def probabilities(self, graph: Data) -> Iterator[Tensor]:
+        """Yield each predicate's probability for the pairs, a part of them at a time.
+
+        The rest is the background's. Balancing (logit adjustment; Menon et al., 2021) moves
+        probability between predicates, and leaves the probability that a pair is related as it was.
+        """
+        if isinstance(self.network, OpenMotifs):
+            yield from (merit.exp() for merit, _ in self._calibrated(graph))
+            return
+        for given in self._parts(graph):
+            logits = self.network(given.pop("label"), **given)
+            if self.network.reranker and "x" in graph:
+                x, scene = graph.x.to(logits), graph.scene.to(logits)
+                features = pair_features(x, scene, given["edge_index"], given.get("batch"))
+                logits = self.network.reranker(logits, features)
             logits = logits.cpu()
             related = (1 - logits.softmax(-1)[:, -1:]).clamp(min=1e-20)  # at 0, all would tie
             balanced = logits[:, :-1] - self.config.predict.balance * self.frequencies.prior.log()
-            yield (related * balanced.softmax(-1)).float()
+            yield (related * balanced.softmax(-1)).float()[:, self._columns]
 
-    def predict(self, graph: Data) -> tuple[Tensor, Tensor]:
-        """Return each pair's best predicate, and the probability that the pair has it."""
-        best = [part.max(-1) for part in self.probabilities(graph)]
-        return torch.cat([b.indices for b in best]), torch.cat([b.values for b in best])
+    @torch.no_grad()
+    def evidence(self, graph: Data) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield what :meth:`OpenMotifs.calibrated` reads, for a part of the pairs at a time."""
+        network = cast(OpenMotifs, self.network)
+        scores = graph.score if "score" in graph else torch.ones(len(graph.label))
+        for given in self._parts(graph):
+            states = network.states(**given)
+            vectors, log_prior = (part.to(states) for part in self._vectors_and_priors(network))
+            ends = scores.to(states)[given["edge_index"]]
+            yield network.evidence(states, vectors, log_prior, ends), states, vectors
 
-    def predict_each(self, images: Sequence[Data]) -> list[tuple[Tensor, Tensor]]:
+    def _vectors_and_priors(self, network: OpenMotifs) -> tuple[Tensor, Tensor]:
+        return self._asked or (network.predicate_vectors, network.log_prior)
+
+    def _calibrated(self, graph: Data) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the log of what ranks each triplet, and its score and salience, ``[E, P, 2]``."""
+        network = cast(OpenMotifs, self.network)
+        _, log_prior = self._vectors_and_priors(network)
+        rarity = self.config.predict.balance * (log_prior - network.log_prior.min())
+        for evidence, *others in self.evidence(graph):
+            odds = network.calibrated(evidence, *others)
+            said = evidence[..., EVIDENCE.index("related")] + evidence[..., EVIDENCE.index("share")]
+            merit = said - rarity.to(said) + F.logsigmoid(odds[..., 0])
+            yield merit.float().cpu(), odds.sigmoid().float().cpu()
+
+    def predict(self, graph: Data) -> Prediction:
+        """Choose each pair's predicate, if calibrated among those that pass the threshold."""
+        parts = []
+        if isinstance(self.network, OpenMotifs):
+            for merit, chances in self._calibrated(graph):
+                likely = chances[..., 0] >= self.config.predict.threshold
+                best = merit.where(likely | ~likely.any(-1, keepdim=True), -math.inf).argmax(-1)
+                parts.append((best, *chances[torch.arange(len(best)), best].unbind(-1)))
+        else:
+            for score, best in (part.max(-1) for part in self.probabilities(graph)):
+                parts.append((best, score, torch.full_like(score, NO_SALIENCE)))
+        return Prediction(*map(torch.cat, zip(*parts, strict=True)))
+
+    def predict_each(self, images: Sequence[Data]) -> list[Prediction]:
         """Do :meth:`predict` for each image, batching those whose inputs are alike."""
-        best = [(torch.empty(0, dtype=torch.long), torch.empty(0))] * len(images)
+        none = Prediction(torch.empty(0, dtype=torch.long), torch.empty(0), torch.empty(0))
+        best = [none] * len(images)
         counts, at_once = [image.edge_index.size(1) for image in images], self.pairs_at_once()
         kinds: dict[object, list[list[int]]] = {}
         for number, image in enumerate(images):
@@ -270,8 +310,8 @@ class RelationModel:
             batch = [images[number] for number in numbers]
             found = self.predict(Batch.from_data_list(batch) if len(batch) > 1 else batch[0])
             parts = (part.split([counts[number] for number in numbers]) for part in found)
-            for number, predicate, score in zip(numbers, *parts, strict=True):
-                best[number] = predicate, score
+            for number, *columns in zip(numbers, *parts, strict=True):
+                best[number] = Prediction(*columns)
         return best
 
     def announce(self) -> None:
@@ -282,7 +322,8 @@ class RelationModel:
         """How many pairs one pass of the network takes."""
         numbers = NUMBERS_AT_ONCE * (1 if self.device.type == "cpu" else 8)
         reranked = self.network.reranker.weight.size(1) if self.network.reranker else 0
-        return numbers // max(len(self.names.predicates), 4 * self.config.model.width, reranked)
+        predicates = max(len(self.names.predicates), len(self.predicates))
+        return numbers // max(predicates, 4 * self.config.model.width, reranked)
 
     def _words(self, label: Tensor) -> Tensor:
         """Each box's text vector: a trained class's, a new name's, or zeros for "unknown"."""

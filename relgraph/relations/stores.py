@@ -27,6 +27,7 @@ from relgraph.relations.labellers import (
     Labeller,
     Labelling,
     MotifsLabeller,
+    SpatialLabeller,
     StoredEdges,
     label_stored,
     load_labeller,
@@ -35,6 +36,7 @@ from relgraph.relations.labellers import (
 from relgraph.runs.migrate import RETIRED_LABELLERS
 from relgraph.runs.terms import joined_terms
 from relgraph.runtime import progress
+from relgraph.snapshot import NO_SALIENCE
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ def label(
     store: str | Path | RegionStore,
     *,
     model: str | Path | None = None,
+    predicates: Sequence[str] | None = None,
     edges: Paths | None = None,
     name: str | None = None,
     skip_corrupt: bool = False,
@@ -52,6 +55,7 @@ def label(
     Args:
         store: What :func:`extract` or :func:`import_features` made, or its path.
         model: A relation run, or ``"spatial"`` for edges from geometry; by default, the starter.
+        predicates: Relate the boxes by these words only. That is a set of edges of its own.
         edges: Your own edges instead: relation files or graph files.
         name: What to call those; by default, ``own``.
         skip_corrupt: Warn of each corrupt row in them, and go on without it.
@@ -59,6 +63,8 @@ def label(
     path = as_path(store)
     if edges and model:
         raise InputError("give either --model or --edges")
+    if predicates is not None and (edges or model == SpatialLabeller.name):
+        raise InputError("--predicates are for a relation model, and not for --edges or spatial")
     if edges:
         name = "own" if name is None else name
         graphs = _add_own_edges(path, as_paths(edges), name, skip_corrupt)
@@ -66,7 +72,11 @@ def label(
         raise InputError("--name and --skip-corrupt go only with --edges")
     else:
         labeller = load_labeller(model)
+        if isinstance(labeller, MotifsLabeller):
+            labeller = labeller.with_predicates(predicates)
         graphs, name = label_store(path, labeller), labeller.name
+        if predicates and isinstance(labeller, MotifsLabeller):
+            labeller.warn_of_unused(_stored_predicates(path, name))
     log.info("%d images have the edge set %s", len(graphs), name)
     if (default := default_edges(path)) not in (None, name):
         log.info("unless that set is asked for by name, the store still opens with %s", default)
@@ -84,7 +94,9 @@ def label_store(store: Path, labeller: Labeller) -> RegionStore:
             labeller.model.announce()
         log.info("labelling the edges of %s", store)
         _write_edge_set(store, name, partial(label_stored, labeller))
-    if (default := default_edges(store)) in RETIRED_LABELLERS and _unlabelled(store, default):
+    default = default_edges(store)
+    restricted = isinstance(labeller, MotifsLabeller) and labeller.is_restricted
+    if default in RETIRED_LABELLERS and not restricted and _unlabelled(store, default):
         write_text(store / DEFAULT_EDGES, f"{name}\n")
         log.warning(
             "%s: its labeller, %s, no longer ships, so all of its images are labelled anew, and it "
@@ -92,6 +104,12 @@ def label_store(store: Path, labeller: Labeller) -> RegionStore:
             *(store, RETIRED_LABELLERS[default], name, default),
         )
     return RegionStore(store, name)
+
+
+def _stored_predicates(store: Path, name: str) -> set[str]:
+    """List the predicates that any edge of a set has."""
+    shards = (Shard(edges_path(regions, name)) for regions in list_shards(store))
+    return {s.names.predicates[n] for s in shards for n in np.unique(s.column("predicates"))}
 
 
 def _unlabelled(store: Path, name: str) -> list[Path]:
@@ -142,20 +160,22 @@ class _Annotation:
         self.boxes = np.array(image.boxes, np.float32).reshape(-1, 4)
         self.size, self.triples = image.size, image.triples
         self.scores, self.stated = [1.0] * len(image.triples), [True] * len(image.triples)
+        self.salience = [NO_SALIENCE] * len(image.triples)
         self.file = self.fingerprint = ""
         if graph is not None:
             self.scores, self.stated = graph[EDGE].score.tolist(), graph[EDGE].stated.tolist()
+            self.salience = graph[EDGE].salience.tolist()
             self.file, self.fingerprint = graph.file, graph.fingerprint
 
-    def edges(self, graph: HeteroData) -> dict[tuple[int, str, int], tuple[float, bool]]:
-        """Map the triples to the graph's boxes, each with its score and whether it is stated."""
-        match, edges = self._match(graph), dict[tuple[int, str, int], tuple[float, bool]]()
-        rows = zip(self.triples, self.scores, self.stated, strict=True)
-        for (s, predicate, o), score, stated in rows:
+    def edges(self, graph: HeteroData) -> dict[tuple[int, str, int], tuple[float, ...]]:
+        """Map the triples to the graph's boxes, each with its score, `stated` and salience."""
+        match, edges = self._match(graph), dict[tuple[int, str, int], tuple[float, ...]]()
+        rows = zip(self.triples, self.scores, self.stated, self.salience, strict=True)
+        for (s, predicate, o), score, stated, salience in rows:
             if -1 not in (match[s], match[o]) and match[s] != match[o]:
                 edge = match[s], predicate, match[o]
                 if edge not in edges or stated > edges[edge][1]:
-                    edges[edge] = score, stated
+                    edges[edge] = score, stated, salience
         return edges
 
     def require_photo_of(self, graph: HeteroData) -> None:
@@ -188,6 +208,8 @@ class _AnnotatedEdges:
             # Stores hold the digests of version 1 files, whose scores said what was stated.
             if annotation.stated != [score >= 1 for score in annotation.scores]:
                 digest.update(repr(annotation.stated).encode())
+            if max(annotation.salience, default=NO_SALIENCE) >= 0:
+                digest.update(repr(annotation.salience).encode())
             for items, key in zip(lists, keys, strict=True):
                 if key:
                     items.append((key, annotation))
@@ -223,9 +245,11 @@ class _AnnotatedEdges:
         edges = annotation.edges(graph) if annotation else {}
         rows = [(s, o, self._numbers[predicate]) for s, predicate, o in edges]
         columns = torch.tensor(rows, dtype=torch.long).reshape(-1, 3).t()
-        scores, stated = torch.tensor(list(edges.values())).reshape(-1, 2).t()
+        scores, stated, salience = torch.tensor(list(edges.values())).reshape(-1, 3).t()
         graph.terms = self._terms
-        return set_edges(graph, columns[:2], columns[2], self.predicates, scores, stated.bool())
+        return set_edges(
+            graph, columns[:2], columns[2], self.predicates, scores, stated.bool(), salience
+        )
 
 
 def _read(path: Path, skip_corrupt: bool) -> Iterator[tuple[AnnotatedImage, _Annotation]]:

@@ -34,8 +34,9 @@ from relgraph.relations.annotations import (
 )
 from relgraph.relations.config import RelationConfig, RelationSet, RelationStageConfig
 from relgraph.relations.data import BoxFeatures, LabelMap, choose_names, load_batch
+from relgraph.relations.frequencies import Frequencies
 from relgraph.relations.metrics import PredicateRecall
-from relgraph.relations.model import Frequencies, RelationModel, word_vectors
+from relgraph.relations.model import RelationModel, word_vectors
 from relgraph.runs.folder import Run, record_seen
 from relgraph.runs.migrate import began_without_rules, inflecting_as_begun
 from relgraph.runs.settings import find_config, load_config
@@ -265,7 +266,7 @@ class RelationObjective(nn.Module):
             hidden = hidden | (torch.rand_like(hidden, dtype=torch.float32) < TEXT_ONLY_RATE)
         if self.network.joint_regions:
             given["scene"] = batch.scene
-            given["scene_xyxy"] = _mirrored(batch.scene_xyxy, mirror[:, None])
+            given["scene_xyxy"] = mirrored(batch.scene_xyxy, mirror[:, None])
         if self.config.blind_rate and "x" in given:
             seen = torch.rand(batch.num_graphs, device=xyxy.device) >= self.config.blind_rate
             given["x"] = batch.x * seen[batch.batch, None]
@@ -307,9 +308,9 @@ class RelationObjective(nn.Module):
         xyxy = xyxy + noise * sides(xyxy).tile(2)
         mirror = torch.rand(batch.num_graphs, device=xyxy.device) < self.config.mirror_rate
         mirror[batch.batch[batch.edge_index[0, self.sided[batch.predicate]]]] = False
-        return _mirrored(xyxy, mirror[batch.batch]), mirror
+        return mirrored(xyxy, mirror[batch.batch]), mirror
 
 
-def _mirrored(xyxy: Tensor, mirror: Tensor) -> Tensor:
+def mirrored(xyxy: Tensor, mirror: Tensor) -> Tensor:
     x1, y1, x2, y2 = xyxy.unbind(-1)
     return torch.where(mirror[..., None], torch.stack([-x2, y1, -x1, y2], dim=-1), xyxy)

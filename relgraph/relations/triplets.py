@@ -3,8 +3,8 @@
 import heapq
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from itertools import combinations
 from operator import itemgetter
 from pathlib import Path
@@ -23,6 +23,7 @@ from relgraph.io.store import NO_MATCH, Part, RegionStore, best_of, list_shards,
 from relgraph.language.english import PREPOSITIONS, Words, participle, word_set
 from relgraph.language.names import Match, match
 from relgraph.numbering import UNKNOWN, Names
+from relgraph.relations.predicates import nearest_predicate
 from relgraph.runtime import progress
 from relgraph.selection import TOP, all_relations, choose_relations
 
@@ -51,11 +52,12 @@ class Triplet(NamedTuple):
 def triplets(
     graph: HeteroData, *, top: int | None = TOP, min_score: float | None = None
 ) -> list[Triplet]:
-    """List a graph's relations, the highest score first.
+    """List the relations that are worth saying, the photo's main subject first.
 
     Args:
         graph: One scene graph.
-        top: How many to choose, as ``relgraph graph`` does; ``None`` for every relation.
+        top: How many to choose, as ``relgraph graph`` does; ``None`` for every relation, the
+            highest score first.
         min_score: Leave out the guesses that score less; see :func:`draw_graph`.
     """
     if top is None:
@@ -65,7 +67,7 @@ def triplets(
     names = box_names(graph)
     return [
         Triplet(names[a], predicate, names[b], score, (a, b), graph.image_id)
-        for a, predicate, b, score, _ in rows
+        for a, predicate, b, score, *_ in rows
     ]
 
 
@@ -77,7 +79,8 @@ def find_triplets(
     Args:
         pattern: Subject, predicate and object, with ``?`` for a gap: ``"person riding ?"``. A name
             may follow attributes, as in ``"? wearing red shirt"``. "Person", "animal" and
-            "clothing" stand for any of their kind, and "sitting" for "sitting on" too.
+            "clothing" stand for any of their kind, and "sitting" for "sitting on" too. If no
+            relation has the predicate, one that means the same is looked for, with a warning.
         graphs: Scene graphs, or the path of a store, of graph files or of a relation file.
         top: How many graphs; ``None`` for all.
     """
@@ -85,17 +88,26 @@ def find_triplets(
     if isinstance(graphs, str | Path) and list_shards(as_path(graphs)):
         graphs = RegionStore(graphs)
     if isinstance(graphs, str | Path):
-        listed = drawables(as_path(graphs), "auto", None)
-        scores = np.array(list(map(search.score, progress(listed, "searching", "graph"))))
-        found = search.best(scores, lambda number: listed[number].graph(None), top)
+        find = partial(search.in_files, drawables(as_path(graphs), "auto", None))
     elif type(graphs) is RegionStore and graphs.transform is None:  # its graphs are as stored
-        found = search.best(score_images(graphs, search.score_shard), graphs.__getitem__, top)
+        find = partial(search.in_store, graphs)
     else:
         each = [graphs] if isinstance(graphs, HeteroData) else graphs
-        found = list(filter(None, map(search.in_graph, each)))
-        found = heapq.nlargest(len(found) if top is None else top, found, key=lambda t: t.score)
-    search.warn_of_predicate()
-    return found
+        find = partial(search.in_graphs, list(map(_in_words, each)))
+    found = find(top)
+    return find(top) if search.try_synonym() else found
+
+
+class _InWords(NamedTuple):
+    """All that a search reads of a graph."""
+
+    triplets: list[Triplet]
+    boxes: list[Described]
+
+
+def _in_words(graph: HeteroData) -> _InWords:
+    boxes = zip(box_names(graph), attribute_words(graph), strict=True)
+    return _InWords(triplets(graph, top=None), list(boxes))
 
 
 class _Search:
@@ -104,6 +116,17 @@ class _Search:
     def __init__(self, pattern: str) -> None:
         self.readings, self.seen = _readings(pattern), Counter[str]()
 
+    def in_files(self, listed: Sequence[Drawable], top: int | None) -> list[Triplet]:
+        scores = np.array(list(map(self.score, progress(listed, "searching", "graph"))))
+        return self.best(scores, lambda number: listed[number].graph(None), top)
+
+    def in_store(self, store: RegionStore, top: int | None) -> list[Triplet]:
+        return self.best(score_images(store, self.score_shard), store.__getitem__, top)
+
+    def in_graphs(self, graphs: Sequence[_InWords], top: int | None) -> list[Triplet]:
+        found = list(filter(None, map(self.in_graph, graphs)))
+        return heapq.nlargest(len(found) if top is None else top, found, key=lambda t: t.score)
+
     def best(
         self, scores: np.ndarray, graph: Callable[[int], HeteroData], top: int | None
     ) -> list[Triplet]:
@@ -111,27 +134,39 @@ class _Search:
 
         def results(numbers: list[int]) -> Iterator[tuple[int, float, Triplet]]:
             for number, built in skip_non_finite(((n, graph(n)) for n in numbers), itemgetter(1)):
-                if triplet := self.in_graph(built):
+                if triplet := self.in_graph(_in_words(built)):
                     yield number, triplet.score, triplet
 
         return best_of(scores, results, top)
 
-    def in_graph(self, graph: HeteroData) -> Triplet | None:
+    def in_graph(self, graph: _InWords) -> Triplet | None:
         """Find the graph's best relation that fits."""
-        listed = triplets(graph, top=None)
-        boxes = list(zip(box_names(graph), attribute_words(graph), strict=True))
+        listed, boxes = graph
         self.seen.update(triplet.predicate for triplet in listed)
         for t in listed:
             if self._fits(boxes[t.boxes[0]], t.predicate, boxes[t.boxes[1]]):
                 return t
         return None
 
-    def warn_of_predicate(self) -> None:
-        wanted = [reading[1] for reading in self.readings]
-        if self.seen and not any(_is_predicate(w, name) for w in wanted for name in self.seen):
+    def try_synonym(self) -> bool:
+        """If no relation had the predicate, say so, and change to any that means the same."""
+        wanted = {" ".join(between): between for _, between, _ in self.readings}
+        if not self.seen or any(_is_predicate(w, p) for w in wanted.values() for p in self.seen):
+            return False
+        try:
+            synonym = nearest_predicate(list(wanted), list(self.seen))
+        except InputError as error:
+            log.warning("cannot look for a predicate that means the same: %s", error)
+            synonym = None
+        if not synonym:
             common = ", ".join(predicate for predicate, _ in self.seen.most_common(12))
-            tried = " or ".join(dict.fromkeys(repr(" ".join(words)) for words in wanted))
+            tried = " or ".join(map(repr, wanted))
             log.warning("no relation's predicate is %s; the commonest here are: %s", tried, common)
+            return False
+        log.warning("no relation's predicate is %r, so looking for %r", *synonym)
+        old, new = wanted[synonym[0]], _words(synonym[1])
+        self.readings = [(s, new, o) for s, between, o in self.readings if between == old]
+        return True
 
     def _fits(self, subject: Described, predicate: str, obj: Described) -> bool:
         return any(

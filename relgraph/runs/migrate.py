@@ -169,6 +169,10 @@ def upgraded_graph_record(record: dict[str, Any]) -> dict[str, Any]:
         taken.add("reviewed")
     record = {f"my_{key}" if key in taken else key: value for key, value in record.items()}
     record.pop("digest", None)
+    record["relations"] = [
+        {"my_salience" if key == "salience" else key: value for key, value in {**row}.items()}
+        for row in record["relations"]
+    ]
     if {"edge_order", "classes", "predicates", "attributes"} <= record.keys():
         for key in ("boxes", "relations"):
             rows = record[key]
@@ -197,7 +201,10 @@ def stated_in_old_shard(shard: Path, about: dict[str, Any], scores: Any) -> Any:
 
 # Stores
 
-RETIRED_LABELLERS = {"motifs-97aa157ba26d": "coco80"}
+RETIRED_LABELLERS = {
+    "motifs-97aa157ba26d": "coco80",
+    "motifs-836a9927f582": "the starter of an earlier release",
+}
 """The relation models that no longer ship, by the names of their sets of edges."""
 
 

@@ -25,12 +25,12 @@ def run_terms(run: Path) -> list[str]:
 
 
 def region_terms(recipe: Recipe) -> list[str]:
-    """The terms of the starter object models, if they named these boxes or gave attributes."""
+    """The terms of the starter object models, if they found these boxes or gave attributes."""
     settings = recipe.settings.get("classes") if recipe.imported else recipe.settings
     if not isinstance(settings, dict):
         return []
-    named = settings.get("detector") == OWL_VIT and not settings.get("names")
-    return run_terms(OBJECT_MODELS) if named or settings.get("attributes") else []
+    corrected = settings.get("detector") == OWL_VIT
+    return run_terms(OBJECT_MODELS) if corrected or settings.get("attributes") else []
 
 
 def edge_terms(recorded: Sequence[str] | None, predicates: Sequence[str]) -> list[str]:

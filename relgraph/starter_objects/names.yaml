@@ -2,7 +2,7 @@
 # one in training captions. A model wrote the list, from the nouns of the captions and the classes of
 # COCO, VRD and Visual Genome.
 people: [
-  person/people/someone/guy/player/worker/rider/adult/couple/friend/surfer/skateboarder/snowboarder/skier/biker/cyclist/bicyclist/hiker/climber/swimmer/runner/racer/dancer/performer/musician/athlete/skater/driver/pedestrian/tourist/student/teenager/teen/soldier/officer/chef/batter/catcher/pitcher/umpire/referee/vendor/passenger/cowboy/jockey/motorcyclist/kayaker/wrestler/cheerleader/artist/singer/family/team/individual,
+  person/people/someone/guy/player/worker/rider/adult/couple/friend/surfer/skateboarder/snowboarder/skier/biker/cyclist/bicyclist/hiker/climber/swimmer/runner/racer/dancer/performer/musician/athlete/skater/driver/pedestrian/tourist/student/teenager/teen/soldier/officer/chef/batter/catcher/pitcher/umpire/referee/vendor/passenger/cowboy/jockey/motorcyclist/kayaker/wrestler/cheerleader/artist/singer/family/team/individual/policeman/cop/boarder/hitter/coach,
   man/men/male/gentleman/father, woman/women/lady/female/mother/bride, boy, girl,
   child/children/kid/toddler, baby/infant, crowd/audience/spectator
 ]
@@ -37,24 +37,25 @@ parts: [
 scenery: [
   sky, cloud, sun, moon, sunset, rainbow, fog, smoke, fire/flame, fireworks, grass/lawn,
   field/meadow/pasture, dirt, mud, sand, gravel, ground, snow, ice, water, ocean/sea, wave/surf,
-  beach/shore, lake, river, stream/creek, pond, puddle, waterfall, rapids, canal, harbor/marina,
+  beach/shore/shoreline, lake, river, stream/creek, pond, puddle, waterfall, rapids, canal, harbor/marina,
   island, mountain, hill/hillside, slope, cliff, rock/boulder/stone, cave, canyon, valley, desert,
   dune, glacier, forest/woods, tree, palm tree, pine tree, bush/shrub, hedge, branch, log, stump,
   leaves/leaf, hay, cactus, vine, garden, park, yard/backyard, farm, path/trail/pathway/walkway,
   road/highway, street, sidewalk/pavement, curb, crosswalk, alley, parking lot, runway/tarmac,
   track/racetrack, train tracks/railroad tracks/railroad, platform, bridge, tunnel, pier, dock,
-  boardwalk, plaza/courtyard, playground, skate park, tennis court, basketball court,
+  boardwalk, plaza/courtyard, playground, skate park, tennis court/court, basketball court,
   baseball field, stadium/arena, bleachers, ice rink/rink, stage, pool/swimming pool, fountain,
   building, house, cabin, hut, barn, shed, garage, greenhouse, skyscraper, tower, clock tower,
   lighthouse, windmill, church/cathedral, temple, castle, monument, ruins, factory,
-  store/shop/storefront, market, stall/booth, gas station, city/skyline, wall, fence, gate,
+  store/shop/storefront/bakery, market, stall/booth, gas station, city/skyline/town, wall, fence, gate,
   railing/rail/handrail, barrier/barricade, ledge, stairs/steps/staircase/stairway, escalator,
   elevator, ramp, balcony, porch, patio, deck, roof, chimney, dome, arch/archway, pillar/column,
   awning, scaffolding, door/doorway, window, floor, ceiling, graffiti, mural, kitchen,
   bathroom/restroom, bedroom, living room, office, classroom, restaurant/cafe/diner, airport,
-  train station/station, intersection, driveway, overpass, steeple, windowsill, enclosure/corral,
+  train station/station, intersection, driveway, overpass, steeple, windowsill, enclosure/corral/zoo,
   swamp/marsh, volcano, iceberg, vineyard, golf course, cemetery, gazebo, silo, water tower, dam,
-  sandbank, coral, moss, seaweed, lily pad, bamboo, fern, reeds
+  sandbank, coral, moss, seaweed, lily pad, bamboo, fern, reeds, room, dining room, hallway, library,
+  mound
 ]
 things: [
   bicycle/bike, motorcycle/motorbike, dirt bike, scooter/moped, tricycle, unicycle,
@@ -99,7 +100,7 @@ things: [
   bathtub/tub/bath tub, shower, shower curtain, toilet paper, soap, shampoo, toothbrush, toothpaste,
   hair dryer/hair drier, hairbrush, comb, razor, lipstick, perfume, sponge, tissue box,
   washing machine, iron, ironing board, vacuum cleaner, broom, mop, laundry, clothesline,
-  sewing machine, loom, yarn, fabric/cloth, refrigerator/fridge, oven, stove, range hood, microwave,
+  sewing machine, loom, yarn, fabric/cloth, refrigerator/fridge/freezer, oven, stove, range hood, microwave,
   dishwasher, toaster, kettle/tea kettle, teapot, coffee maker, blender, mixer, rice cooker, pot,
   pan/skillet, wok, lid, baking tray, cutting board, rolling pin, colander, grater, whisk, spatula,
   ladle, tongs, knife/knives, fork, spoon, chopsticks, plate/dish, saucer, platter, tray, bowl, cup,
@@ -135,5 +136,5 @@ things: [
   food processor, juicer, slow cooker, coaster, placemat, candlestick, scale, towel rack, bath mat,
   soap dispenser, plunger, laundry basket, doormat, doorknob, thermostat, smoke detector, mantel,
   filing cabinet, mouse pad, router, charger, typewriter, security camera, atm, smoothie, stew,
-  quiche, yogurt, jam, honey, artichoke, beet, papaya, apricot, fig
+  quiche, yogurt, jam, honey, artichoke, beet, papaya, apricot, fig, seaplane, dessert, display case
 ]

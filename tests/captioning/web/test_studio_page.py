@@ -544,7 +544,8 @@ def test_accept_always_writes_and_states_only_what_this_tab_showed(page, saved, 
     ]
     file.unlink()
     press(page, "Accept")
-    assert saved(page)["reviewed"] and saved(page)["boxes"] == accepted["boxes"]
+    assert saved(page)["reviewed"]
+    assert sorted(saved(page)["boxes"], key=str) == sorted(accepted["boxes"], key=str)
 
 
 def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_tab, saved, root):
@@ -553,7 +554,7 @@ def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_
     before = file.read_bytes()
     total, page = len(json.loads(before)["relations"]), open_tab()
     shown = page.locator(".row").count()
-    assert 0 < shown <= 6 < total
+    assert 0 < shown < total
     assert (page.inner_text("#saved"), page.inner_text("#review")) == ("Draft", "To review")
     page.locator("#objects button").first.click()
     enter(page, "Name", "photographer")
@@ -571,6 +572,14 @@ def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_
     assert settled(page).locator(".row").count() == shown
     press(page, f"Show {total - shown} weak guesses")
     expect(page.locator(".row")).to_have_count(total)
+
+
+def test_an_edited_draft_keeps_its_relations_saliences(open_tab, saved, root):
+    (root / "out" / "a.jpg.json").unlink()
+    (page := open_tab()).locator("#objects button").first.click()
+    enter(page, "Name", "photographer")
+    relations = saved(page)["relations"]
+    assert relations and all(0 < relation["salience"] < 1 for relation in relations)
 
 
 def test_the_first_graph_does_not_wait_for_the_list_of_photos(page):

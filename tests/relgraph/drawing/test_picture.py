@@ -15,7 +15,6 @@ from relgraph import draw_graph
 from relgraph.drawing import layout
 from relgraph.graph import EDGE
 from relgraph.io.graph_records import graph_from_dict
-from relgraph.selection import summarise
 
 
 def scene(boxes, relations=(), size=(640, 480)):
@@ -130,34 +129,6 @@ def test_a_stated_relation_is_drawn_as_certain_whatever_its_score():
 def test_min_score_leaves_out_weak_relations():
     graph = draw_graph(rider(), min_score=0.5).axes[1]
     assert set(texts(graph)) == {"man", "horse", "hat", "riding", "0.90"}
-
-
-def test_a_hat_has_one_wearer_and_a_room_one_vague_relation():
-    boxes = [("man", (0, 0, 200, 300)), ("woman", (150, 0, 350, 300)), ("hat", (160, 0, 200, 30))]
-    boxes += [("table", (0, 200, 600, 480)), ("room", (0, 0, 640, 480))]
-    kept = [(0, "wearing", 2), (0, "at", 3), (1, "at", 3), (3, "in", 4), (0, "painting", 4)]
-    dropped = [(1, "holding", 2), (1, "in", 4), (4, "with", 2)]
-    graph = scene(boxes, [(*t, 0.9) for t in kept] + [(*t, 0.3) for t in dropped])
-    assert [t.score for t in summarise(graph, 8).triplets] == pytest.approx([0.9] * 5)
-    assert len(summarise(graph, None).triplets) == 8
-    stated = scene(boxes, [(*t, 1.0) for t in kept + dropped])
-    assert len(summarise(stated, 8).triplets) == 8
-
-
-@pytest.mark.parametrize(
-    ("relations", "shown"),
-    [
-        ([(0, "in", 3, 0.9), (1, "with", 2, 0.8), (1, "at", 0, 0.2)], ["at"]),
-        ([(0, "in", 3, 0.9), (1, "with", 2, 0.8), (1, "at", 0, 0.1)], ["in"]),
-        ([(1, "in", 3, 0.9), (2, "in", 0, 0.2), (1, "at", 0, 0.1)], ["in", "in"]),
-    ],
-)
-def test_the_obvious_and_the_doubtful_are_shown_only_for_want_of_better(relations, shown):
-    boxes = [("sink", (0, 200, 300, 400)), ("woman", (250, 0, 450, 480))]
-    boxes += [("hand", (240, 220, 280, 260)), ("kitchen", (0, 0, 640, 480))]
-    graph = scene(boxes, relations)
-    assert [t.predicate for t in summarise(graph, 6).triplets] == shown
-    assert len(summarise(graph, None).triplets) == 3
 
 
 @pytest.mark.slow

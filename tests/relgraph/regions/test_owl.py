@@ -13,10 +13,12 @@ from relgraph.geometry import iou, position_code
 from relgraph.io.class_lists import names_to_look_for
 from relgraph.language.names import default_names
 from relgraph.regions import words
+from relgraph.regions.attributes import histograms
+from relgraph.regions.box_corrector import BoxCorrector
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.detectors import Detections, same_object, suppress_duplicates
 from relgraph.regions.extractor import RegionExtractor
-from relgraph.regions.naming import Candidates, Namer, histograms
+from relgraph.regions.naming import Candidates, Namer
 
 NAMES = ["cup", "desk lamp"]
 
@@ -178,13 +180,27 @@ def test_histograms_count_a_box_and_its_middle():
     assert (whole[3], whole[48], middle[48]) == (0.75, 0.25, 1)
 
 
-def test_the_photo_itself_is_no_picture():
-    namer, listed = Namer.load(), default_names()
-    logits = torch.zeros(2, len(listed.names))
-    logits[:, listed.numbers["picture"]] = 20
-    namer.forward = lambda boxes: (logits, torch.tensor([3.0, 0.0]))
-    xyxy = torch.tensor([[0.0, 5, 100, 100], [10, 10, 30, 30]])
-    boxes = Candidates(xyxy, position_code(xyxy, torch.tensor([100.0, 100])), *[None] * 4)
-    assert namer.choose(
-        boxes, RegionConfig("detr", min_score=0.03).recipe(features=False)
-    ).xyxy.tolist() == [[10, 10, 30, 30]]
+def random_boxes(*shape):
+    corner, size = 0.5 * torch.rand(2, *shape, 2)
+    return torch.cat([corner, corner + size], -1)
+
+
+def test_the_namer_judges_a_photo_alike_in_any_batch_and_any_order_of_its_boxes():
+    namer, xyxy = Namer.load(), random_boxes(3, 7)
+    logits = torch.randn(3, 7, len(default_names().names)) - 6
+    looks = (torch.randn(3, rows, channels) for rows, channels in ((7, 512), (7, 768), (1, 768)))
+    batch = Candidates(xyxy, position_code(xyxy, torch.ones(2)), logits, *looks)
+    together, order = namer(batch), torch.randperm(7)
+    alone = namer(Candidates(*(part[1][order] for part in batch[:-1]), batch.whole[1]))
+    wanted = together.logits[1][order], together.mentioned[1][order], together.said[1]
+    torch.testing.assert_close(tuple(alone), wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_boxes_move_up_and_left_but_not_at_the_detectors_own_size():
+    correct, xyxy = BoxCorrector.load(), 0.2 + 0.6 * random_boxes(500)
+    embedding = torch.nn.functional.normalize(torch.randn(500, 512))
+    moved = correct(xyxy, embedding)
+    assert ((moved - xyxy).mean(0)[2:] < -0.003).all()
+    assert torch.equal(correct(xyxy, embedding, size=768), xyxy)
+    wild = correct(random_boxes(500) ** 4, embedding, size=32)
+    assert (wild[:, 2:] >= wild[:, :2]).all() and 0 <= wild.min() <= wild.max() <= 1

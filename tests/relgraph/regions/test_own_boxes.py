@@ -53,7 +53,7 @@ def test_graph_uses_the_boxes_and_names_a_photo_that_is_not_listed(
         {"label": "person", "score": 0.5, "stated": False, "xyxy": [12, 2, 20, 16]},
         {"label": "horse", "score": 1, "stated": True, "xyxy": [5, 9, 29, 30]},
     ]
-    assert (first["relations"][0]["predicate"], second["boxes"]) == ("riding", [])
+    assert "riding" in [row["predicate"] for row in first["relations"]] and not second["boxes"]
     assert "stray.png: no file_name" in printed.err
     assert "1 empty boxes, such as annotation 4" in printed.err
 

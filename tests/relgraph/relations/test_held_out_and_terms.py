@@ -17,6 +17,7 @@ from relgraph.runs.terms import run_terms
 
 pytestmark = pytest.mark.slow
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 SMALL = {"model.width": 8, "xe.epochs": 1}
 
 
@@ -158,6 +159,7 @@ def test_an_earlier_releases_run_says_that_it_goes_on_with_guesses(
 
 
 @pytest.mark.parametrize("older", [False, True])
+@pytest.mark.usefixtures("starter_as_if_released")
 def test_a_model_of_the_starters_graphs_has_its_terms_and_a_true_card(graphs, tmp_path, older):
     relgraph.train_relations("motifs", run := tmp_path / "run", relations=graphs, settings=SMALL)
     if older:
@@ -180,7 +182,7 @@ def test_a_version_1_file_is_known_by_its_predicates_and_its_recipe(tmp_path):
     assert file_terms(file) == []
     file.write_text(json.dumps(record | {"terms": ["cat", "sofa"]}))  # then a key of the user's
     assert file_terms(file) == []
-    record["predicates"] = json.loads((STARTER / "labels.json").read_text())["predicates"]
+    record["predicates"] = json.loads((FIXTURES / "predicates-of-7b5a8c6.json").read_text())
     file.write_text(json.dumps(record | {"recipe": {"detector": "google/owlvit-base-patch32"}}))
     relations, objects = file_terms(file)
     assert "starter relation model" in relations and "starter object models" in objects

@@ -168,7 +168,7 @@ def test_edges_labelled_in_batches_are_those_of_each_image_alone(
         graph.recipe = json.dumps({"backbone": labeller.model.backbone})
     graphs[6]["box"].x[0, 0] = math.nan
     alone = [labeller(copy.deepcopy(graph))[EDGE] for graph in graphs]
-    labeller.model.network.register_forward_hook(lambda *_: passes.append(1))
+    labeller.model.network.position.register_forward_hook(lambda *_: passes.append(1))
     del alone[6]
     assert sum(len(edges.score) for edges in alone) > 100
     for numbers in (2**22, 2**15 if model == "starter" else 2**11):

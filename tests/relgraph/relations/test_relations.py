@@ -13,8 +13,8 @@ from relgraph.io.relations import read_relations
 from relgraph.nn import Motifs
 from relgraph.relations.config import LabelConfig, RelationStageConfig
 from relgraph.relations.data import LabelMap, choose_names, load_batch
+from relgraph.relations.frequencies import Frequencies
 from relgraph.relations.metrics import PredicateRecall
-from relgraph.relations.model import Frequencies
 from relgraph.relations.train import RelationObjective
 
 IMAGE = AnnotatedImage(

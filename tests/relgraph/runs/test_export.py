@@ -138,6 +138,7 @@ def test_a_hub_name_serves_wherever_a_run_does(cli, shared, publish, tmp_path, m
     assert "no such file or folder here" in refusal and "needs a connection" in refusal
 
 
+@pytest.mark.usefixtures("starter_as_if_released")
 def test_the_starters_terms_are_inherited(cli, tmp_path):
     cli("captioning", "export", "starter", "--out", tmp_path / "starter")
     about, text = card(tmp_path / "starter")

@@ -50,8 +50,8 @@ function asFile({ width, height, reviewed, boxes, relations }) {
     width, height, reviewed,
     boxes: boxes.map(({ label, score, stated, xyxy, attributes, user_keys }) =>
       ({ label, score, stated, xyxy, ...(attributes.length && { attributes }), user_keys })),
-    relations: relations.map(({ subject, predicate, object, score, stated, user_keys }) =>
-      ({ subject: number(subject), predicate, object: number(object), score, stated, user_keys })),
+    relations: relations.map(({ subject, predicate, object, score, stated, salience, user_keys }) =>
+      ({ subject: number(subject), predicate, object: number(object), score, stated, salience, user_keys })),
   };
 }
 
