@@ -570,7 +570,7 @@ def test_a_commands_file_keeps_its_weak_guesses_and_they_stay_guesses(cli, open_
     assert len(relations) == total
     page.reload()
     assert settled(page).locator(".row").count() == shown
-    press(page, f"Show {total - shown} weak guesses")
+    page.get_by_role("button", name=f"Show {total - shown} weak guess").click()
     expect(page.locator(".row")).to_have_count(total)
 
 
