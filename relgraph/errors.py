@@ -114,3 +114,9 @@ def harmless(text: str) -> str:
 def printable(text: str) -> str:
     """Make text one harmless line, with single spaces."""
     return harmless(" ".join(text.split()))
+
+
+def quoted_list(words: list[str], most: int = 20) -> str:
+    """Quote the first words for a message, and count the rest."""
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(map(repr, words[:most])) + more

@@ -257,7 +257,8 @@ class SceneGraphGenerator:
         recipe, run = self.extractor.recipe.without_revisions(), self.labeller.model.run
         relations = list(map(content_hash, (run.config, run.weights, run.path / "labels.json")))
         regions = [recipe.text, self.extractor.precision, model_versions(recipe), namer_digest()]
-        return short_digest([__version__, regions, relations, self.labeller.name])
+        asked = self.labeller.is_restricted and self.labeller.predicates
+        return short_digest([__version__, regions, relations, asked])
 
 
 def extractor_for(

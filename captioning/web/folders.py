@@ -205,11 +205,10 @@ def for_page(path: Path, content: Any) -> Record:
         if "attributes" in box:
             usual["attributes"] = box["attributes"]
         boxes.append(_packed(row, usual))
-    salient = any("salience" in row for row in clean["relations"])  # or else the key is the user's
     for row in content["relations"]:
         a, b = (int(float(row[end])) for end in ("subject", "object"))
         usual = {"subject": a, "predicate": row["predicate"], "object": b}
-        if salient and row.get("salience") is not None:
+        if row.get("salience") is not None:
             usual["salience"] = float(row["salience"])
         relations.append(_packed(row, usual))
     return clean | {"boxes": boxes, "relations": relations}

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from relgraph.devices import PhotoPrecision, announce, default_device, fitting_batch_size
-from relgraph.errors import InputError, if_memory_runs_out, lacks_memory
+from relgraph.errors import InputError, if_memory_runs_out, lacks_memory, quoted_list
 from relgraph.geometry import MAX_BOXES, as_boxes, grid_cells, position_code, sides
 from relgraph.graph import box_names, make_graph, set_attributes, stale_boxes
 from relgraph.io.fingerprint import fingerprint
@@ -271,9 +271,8 @@ def warn_of_unfound(names: Sequence[str] | None, found: Iterable[str]) -> None:
     """Say which of the user's own names no box has."""
     seen = set(found)
     if missing := [name for name in names or [] if name not in seen]:
-        more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
-        message = "found nowhere: %s%s. Try other words, or a lower --regions.min_score"
-        log.warning(message, ", ".join(map(repr, missing[:20])), more)
+        message = "found nowhere: %s. Try other words, or a lower --regions.min_score"
+        log.warning(message, quoted_list(missing))
 
 
 def shared_extractor(

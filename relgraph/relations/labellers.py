@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
-from relgraph.errors import InputError
+from relgraph.errors import InputError, quoted_list
 from relgraph.geometry import centres, intersection, iou, prune_edges, sides
 from relgraph.graph import is_finite_graph, set_edges
 from relgraph.recipe import Recipe
@@ -76,7 +76,7 @@ class MotifsLabeller:
         model, config, predict = self.model, self.model.config, self.model.config.predict
         settings = [predict.threshold, predict.balance, model.label_map.classes]
         settings += filter(None, (predict.box_power, predict.also_blind, predict.min_salience))
-        if self.predicates != model.names.predicates:
+        if self.is_restricted:
             settings.append(self.predicates)
         if config.plugins:
             settings += [config.model.head, config.model.heads]
@@ -97,9 +97,8 @@ class MotifsLabeller:
     def warn_of_unused(self, used: Collection[str]) -> None:
         """Say which of the predicates that the user asked for no relation has."""
         if self.is_restricted and (unused := [p for p in self.predicates if p not in used]):
-            more = f" and {len(unused) - 20} more" if len(unused) > 20 else ""
-            message = "fits nowhere, or less well than another predicate: %s%s. Try other words"
-            log.warning(message, ", ".join(map(repr, unused[:20])), more)
+            message = "fits nowhere, or less well than another predicate: %s. Try other words"
+            log.warning(message, quoted_list(unused))
 
     def __call__(self, graph: HeteroData) -> HeteroData:
         return self.each([graph])[0]

@@ -107,6 +107,11 @@ def test_a_store_gets_a_set_of_edges_for_each_list(cli, tmp_path):
     assert "--predicates are for a relation model" in refused.err
 
 
+def test_asking_for_all_of_the_starters_predicates_is_a_set_of_its_own():
+    usual = load_labeller()
+    assert usual.with_predicates(usual.predicates).name != usual.name  # its edges have no salience
+
+
 def test_other_predicates_make_a_folder_of_graphs_anew(
     cli, tmp_path, write_photos, detector_flags, relation_run
 ):
