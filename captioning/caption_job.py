@@ -14,17 +14,23 @@ from captioning.captioner import Captioned, Captioner
 from captioning.data.readers.catalogue import CaptionedImage
 from captioning.data.readers.json_files import read_image_list
 from captioning.data.sets import among_photos, in_store
+from captioning.sidecars import Format, Sidecars
+from captioning.steering.doubts import MIN_CONFIDENCE
 from captioning.steering.mentions import Mention, find_mentions
 from captioning.steering.planning import Request, chosen_boxes
 from captioning.steering.writer import SEARCH_BATCH
 from relgraph.devices import PhotoPrecision
-from relgraph.errors import InputError
+from relgraph.errors import InputError, quoted_list
+from relgraph.graph import has_features
 from relgraph.io.fingerprint import origin_of
 from relgraph.io.graph_files import is_graph_file, json_files, names_graph_file, read_graphs
 from relgraph.io.ids import example_with_hint
 from relgraph.io.outputs import InTheWay, output_path, require_free, without_pictures, write_output
 from relgraph.io.photos import find_photos, open_photo, photo_path, photos_for
 from relgraph.io.store import RegionStore
+from relgraph.recipe import Recipe
+from relgraph.regions.config import SIGLIP
+from relgraph.regions.non_photos import non_photo_kind
 from relgraph.runs.settings import Settings
 from relgraph.runtime import in_background, progress
 
@@ -52,6 +58,7 @@ def caption_sources(
     mentions: bool = False,
     draw: Path | None = None,
     explain: Path | None = None,
+    sidecar: Format | None = None,
     overwrite: bool = False,
     **steering: Any,
 ) -> dict[str, str]:
@@ -63,6 +70,8 @@ def caption_sources(
         raise InputError("--photos goes with graph files; to caption photos, give them without it")
     if bool(sources) == bool(store):
         raise InputError("give either photos or --store")
+    if sidecar and store:
+        raise InputError("--sidecar writes beside photos, so give those in place of --store")
     for flag, folder in (("--draw", draw), ("--explain", explain)):
         if folder and folder.is_file():
             raise InputError(f"{folder}: is a file; {flag} takes a folder")
@@ -100,6 +109,9 @@ def caption_sources(
     if draw:
         require_free(_pictures(draw, names), inputs, overwrite)
 
+    sidecars = sidecar and Sidecars(sidecar, map(Path, filter(None, inputs)), overwrite)
+    doubtful = list[str]()
+
     def draw_into(out: Path, graph: HeteroData, caption: str, said: list[Mention]) -> None:
         try:
             _draw(output_path(out, graph.image_id, "png"), graph, caption, said, overwrite)
@@ -110,6 +122,9 @@ def caption_sources(
         for graph, candidates, _ in captions:
             caption, said = candidates[0].caption, []
             result = {"image_id": ids.get(graph.image_id, graph.image_id), "caption": caption}
+            result |= _doubts(graph, captioner.confidence(graph, caption))
+            if result["doubtful"]:
+                doubtful.append(str(result["image_id"]))
             if captioner.config.search.n_best > 1:
                 result["candidates"] = [candidate._asdict() for candidate in candidates]
             if draw or mentions:
@@ -117,7 +132,22 @@ def caption_sources(
             show(result | {"mentions": said} if mentions else result)
             if draw:
                 start(partial(draw_into, draw, graph, caption, said))
+            if sidecars:
+                sidecars.write(graph, caption, broken)
+    if sidecars:
+        sidecars.report()
+    if doubtful:
+        log.warning("check these captions, which may well be wrong: %s", quoted_list(doubtful))
     return broken
+
+
+def _doubts(graph: HeteroData, confidence: float | None) -> dict[str, Any]:
+    """Say how far to trust a caption: not at all, if the model has looked at what is no photo."""
+    seen = has_features(graph) and Recipe(graph.recipe).backbone == SIGLIP
+    if seen and (kind := non_photo_kind(graph["image"].x)):
+        return {"confidence": 0.0, "doubtful": True, "looks_like": kind}
+    doubtful = confidence is not None and confidence < MIN_CONFIDENCE
+    return {"confidence": confidence and round(confidence, 3), "doubtful": doubtful}
 
 
 def caption_demo(picture: Path, overwrite: bool) -> tuple[HeteroData, str]:

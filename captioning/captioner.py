@@ -1,6 +1,7 @@
 """:class:`Captioner`: a run's model, with all that it needs to go from a photo to a sentence."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,11 +13,12 @@ from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionConfig, locate_all
 from captioning.data.batch import CaptionBatch, collate_captions
-from captioning.data.tokenizer import tokenize
+from captioning.data.tokenizer import tokenize, words_of
 from captioning.data.vocabulary import SPECIAL, Vocabulary
 from captioning.explanation import Explanation, explain_captions
 from captioning.inputs import GraphAdapter, RunInputs
 from captioning.nn.model import CaptionModel
+from captioning.steering.doubts import Evidence
 from captioning.steering.mentions import Mention, find_mentions
 from captioning.steering.planning import Objects, Phrases, Request, chosen_boxes
 from captioning.steering.writer import SEARCH_BATCH, Candidate, Sentence, Writer
@@ -207,6 +209,16 @@ class Captioner(RunInputs):
         [result] = self._caption([photo], Request(require, about, follow, sentences), search)
         return [(caption, score) for caption, score in result.candidates]
 
+    def confidence(self, photo: Photo | HeteroData, caption: str) -> float | None:
+        """Estimate the chance that a ``caption`` says nothing false, by what the graph bears out.
+
+        It is ``None`` unless this model writes English, and reads graphs with relations.
+        """
+        if not (self.vocabulary.english and self.edge_reader):
+            return None
+        evidence = Evidence(self._scene_graph(photo))
+        return math.prod(evidence.confidence(words_of(text)) for text in caption.split(". "))
+
     def explain(
         self,
         photo: Photo | HeteroData,
@@ -236,8 +248,7 @@ class Captioner(RunInputs):
         ``others`` of a plural, and the ``xyxy`` around them. ``box`` and ``xyxy`` are ``None`` if
         no box fits. Give the ``about`` that the caption was written with, to tell like boxes apart.
         """
-        graph = _opened(photo)
-        graph = graph if isinstance(graph, HeteroData) else self.graph(graph)
+        graph = self._scene_graph(photo)
         return find_mentions(graph, caption, chosen_boxes(graph, Request(about=about).objects))
 
     def writer(self, request: Request = FREE) -> Writer:
@@ -288,6 +299,11 @@ class Captioner(RunInputs):
         if isinstance(photo := _opened(photo), HeteroData):
             return self.adapt(photo, follow=follow)
         return self.graph(photo)
+
+    def _scene_graph(self, photo: Photo | HeteroData) -> HeteroData:
+        """Return a graph as it is, whether or not it has the features that the model reads."""
+        graph = _opened(photo)
+        return graph if isinstance(graph, HeteroData) else self.graph(graph)
 
     def _with_search(self, settings: Mapping[str, object] | None) -> Self:
         """Return the same model with other ``search`` settings. Nothing is loaded again."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from captioning.config import SearchConfig
-from captioning.data.batch import SceneBatch, shifted
+from captioning.data.batch import SceneBatch, collate_captions, shifted
 from captioning.data.tokenizer import detokenize
 from captioning.data.vocabulary import UNK
 from captioning.decoding import stepper_for
@@ -69,7 +69,8 @@ class Replayed:
 def explain_captions(writer: Writer, plans: Sequence[Sequence[Sentence]]) -> list[Explanation]:
     """Explain the best caption of each graph that ``writer`` has just written about."""
     network, sentences = writer.networks[0], [sentence for plan in plans for sentence in plan]
-    tokens = torch.stack([sentence.tokens for sentence in sentences])
+    tokens = collate_captions([[sentence.found[0].tokens] for sentence in sentences]).padded
+    tokens = tokens[:, 0].to(writer.device)
     with autocast(writer.device, writer.precision):
         replays = replay(network, writer.search, writer.scenes(network, sentences), tokens)
 
@@ -89,7 +90,7 @@ def replay(
     network: CaptionModel, search: SearchConfig, scenes: SceneBatch, tokens: Tensor
 ) -> list[Replayed]:
     """Measure each scene's sentence, which is its row of the padded ``tokens``."""
-    tokens = tokens[:, : int((tokens > UNK).sum(-1).max())]
+    tokens = tokens[:, : int((tokens >= UNK).sum(-1).max())]
     trace = FullTrace()
     stepper = stepper_for(network, scenes, search, trace)
     read = as_known(tokens, network.decoder.embedding.num_embeddings)

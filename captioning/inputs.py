@@ -183,13 +183,12 @@ class GraphAdapter:
         graph, photo = with_edits_marked(graph), photo or getattr(graph, "photo", "")
         if photo and (isinstance(photo, Image.Image) or as_path(photo).exists()):
             require_photo(graph, photo := open_photo(photo))
-        described_anew = photo and self.recipe.backbone
-        if follow and not described_anew and (not self._fits(graph) or stale_boxes(graph).any()):
+        if follow:
             return without_features(graph)
         described = self._described(graph, photo)
         if self.predicates is None or graph.names.predicates == self.predicates:
             return described
-        if not graph.names.predicates and graph["image"].x.numel() and not follow:  # unlabelled
+        if not graph.names.predicates and graph["image"].x.numel():  # unlabelled
             raise InputError(
                 f"{graph.image_id}: lacks this model's edges; use Captioner.graph, a store with "
                 "the edges of its labeller, or a graph file that lists its `predicates`"

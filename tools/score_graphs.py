@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 from starters.captions import name_of
-from starters.coco import CLASSES, class_names
+from starters.coco import class_names
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
@@ -26,6 +26,7 @@ from relgraph.geometry import iou
 from relgraph.graph import box_names
 from relgraph.io.annotations import AnnotatedImage
 from relgraph.io.relations import iter_relations
+from relgraph.language.coco import COCO_CLASSES
 from relgraph.relations.labellers import MotifsLabeller
 from relgraph.relations.metrics import RecallAtK
 from relgraph.relations.predicates import in_ing_form, starter_wordings
@@ -58,7 +59,7 @@ def precision_and_recall(right: float, found: float, true: float) -> Scores:
 def classes(graphs: Path, truth: Path) -> Scores:
     """Match boxes one to one at an IoU of 0.5, the surest first."""
     content, by_name, counts = read_json(truth), graphs_in(graphs), Counter[str]()
-    numbers = {row["id"]: CLASSES.index(row["name"]) for row in content["categories"]}
+    numbers = {row["id"]: COCO_CLASSES.index(row["name"]) for row in content["categories"]}
     rows = defaultdict[int, list[list[float]]](list)
     for row in content["annotations"]:
         x, y, width, height = row["bbox"]
@@ -91,7 +92,7 @@ def verbs(graphs: Path, truth: Path) -> Scores:
     for image, graph in with_graphs(graphs, truth):
         true = {(s, wordings[predicate], o) for s, predicate, o in image.triples}
         found = torch.tensor(list(map(coco_class, box_names(graph))))
-        same = torch.tensor(list(map(CLASSES.index, image.labels)))[:, None] == found
+        same = torch.tensor(list(map(COCO_CLASSES.index, image.labels)))[:, None] == found
         same &= iou(torch.tensor(image.boxes)[:, None], graph["box"].xyxy) >= 0.5
         hits, people = set(), [s for s, _, _ in true]
         for triplet in triplets(graph, top=None):
@@ -142,7 +143,7 @@ def statements(photos: Path, truth: Path) -> Scores:
     for row in rows:
         graph = generator.predict(photos / row["file_name"])
         found = torch.tensor(list(map(coco_class, box_names(graph))))
-        subject, obj = (found == CLASSES.index(row[end]) for end in ("subject", "object"))
+        subject, obj = (found == COCO_CLASSES.index(row[end]) for end in ("subject", "object"))
         model = generator.labeller.model.with_predicates([row["predicate"]])
         image = model.inputs(graph)
         image.edge_index = (subject[:, None] & obj).fill_diagonal_(False).nonzero().T

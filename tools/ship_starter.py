@@ -41,10 +41,10 @@ def ship(path: Path, settings: dict[str, str]) -> None:
     shutil.rmtree(target / "labeller", ignore_errors=True)
     starter = Run(target, task)
     config.data.clear()
+    for record in ("photos", "data"):  # which only resuming needs
+        starter.write(record, None)
     if isinstance(config, RelationConfig):
         config.photos = None
-        for record in ("photos", "data"):  # which only resuming needs
-            starter.write(record, None)
         compact = json.dumps(run.read("labels"), separators=(",", ":"))
         (target / "labels.json").write_text(compact + "\n", "utf-8")
     starter.save_config(as_dict(config))

@@ -77,6 +77,7 @@ def command_line() -> CommandLine:
     add("--mentions", action="store_true", help="give each noun phrase's box")
     add("--draw", type=as_path, metavar="DIR", help="draw each photo with its graph and caption")
     add("--explain", type=as_path, metavar="DIR", help="write a page of what each word attended to")
+    add("--sidecar", choices=["txt", "xmp"], help="write each caption in a file beside its photo")
     add("--precision", **PRECISION_FLAG)
     add("--overwrite", **OVERWRITE_FLAG)
     add("--json", **JSON_FLAG)
@@ -127,6 +128,7 @@ def command_line() -> CommandLine:
         add("--photos", metavar="DIR", help="their photos; those not stored yet are extracted")
         add("--store", metavar="STORE", help="their region store")
         add("--entities", metavar="DIR", help="their phrases and boxes, as in Flickr30k Entities")
+        add("--boxes", metavar="PATH", help="their true boxes, which tell invented objects")
         add("--columns", **COLUMNS_FLAG)
         add("--skip-corrupt", **SKIP_FLAG)
 
@@ -158,7 +160,7 @@ def _check(command: str, given: Options) -> None:
         runs, photos = given.get("query") and runs, photos and photos[:1]
     sources = given.get("sources", [])  # a graph file that is missing stops no other
     sources = [name for name in sources if not (name.lower().endswith(".json") and sources[1:])]
-    require_paths(sources, photos, *map(given.get, ("images", "captions", "entities")))
+    require_paths(sources, photos, *map(given.get, ("images", "captions", "entities", "boxes")))
     require_paths(None if photos else given.get("store"), otherwise=NOT_A_STORE)
     require_runs(runs, "starter")
     require_runs(given.get("relation_model"), "starter")

@@ -54,6 +54,8 @@ class CaptionSet:
     """Which columns hold the `image`, `id`, `caption` or `split`, if their names leave a doubt."""
     scenes: Literal["verbs", "queues"] = "verbs"
     """Synthetic scenes in which an edge's label decides the verb, or else a later word does."""
+    boxes: str | None = None
+    """The photos' true boxes, for CHAIR and for `scst.reward.invented`."""
 
     def __post_init__(self) -> None:
         if self.synthetic is not None:

@@ -63,7 +63,7 @@ class SelfCriticalWeights(JointWeights):
 
 @dataclass
 class RewardConfig:
-    """The weight of each metric in the reward."""
+    """The weight of each metric in the reward, and of each penalty."""
 
     cider: float = 1.0
     """The weight of CIDEr-D in the reward."""
@@ -71,10 +71,16 @@ class RewardConfig:
     """That of BLEU-4."""
     spice: float = 0.0
     """That of SPICE, which needs Java."""
+    invented: float = 0.0
+    """Taken off for each object that the true boxes, the references and the graph lack."""
+    unsupported: float = 0.0
+    """Taken off for each verb, attribute or number that the references and the graph lack."""
+    repeats: float = 0.0
+    """Taken off for each thing that is said twice. The penalties need English."""
 
     def __post_init__(self) -> None:
         require_positive(self, *vars(self), or_zero=True)
-        if not any(vars(self).values()):
+        if not (self.cider or self.bleu or self.spice):
             raise InputError("the reward needs a metric with a weight above 0")
 
 

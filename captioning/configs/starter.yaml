@@ -1,14 +1,20 @@
 # The starter captioner's data and model; its card has the commands that trained it.
-# Run it from a folder that holds flickr8k/, entities/, coco/ and coco_more/.
+# Run it from a folder that holds the data sets. `relgraph extract` makes their stores.
 task: captioning
 data:
-  - {captions: flickr8k/Flickr8k.token.txt, photos: flickr8k/images, store: stores/flickr8k, entities: entities}
-  - &coco {captions: coco/captions_train.json, photos: coco/images, store: stores/coco, split: train}
-  - &more {captions: coco_more/captions_train.json, photos: coco_more/images, store: stores/coco_more, split: train}
-  - *coco  # twice, for breadth: Flickr8k is mostly people and dogs
-  - *more
-  - {captions: coco_more/captions_val.json, photos: coco_more/images, store: stores/coco_more, split: val}
+  - {captions: flickr8k/Flickr8k.token.txt, store: stores/flickr8k, entities: entities}
+  - {captions: coco/captions_train.json, store: stores/coco, split: train}
+  - {captions: coco_more/captions_train.json, store: stores/coco_more, split: train}
+  - {captions: coco_large/captions_train.json, boxes: coco_large/instances_train.json, store: stores/coco_large, split: train}
+  - {captions: coco_large/captions_val.json, boxes: coco_large/instances_val.json, store: stores/coco_large, split: val}
 text: {min_count: 4}
-model: {dropout: 0.15, feature_dropout: 0.3, grounding: true, steering: true}
-xe: {epochs: 8, lr: 0.001, weight_decay: 0.1}
-scst: {epochs: 4, lr: 0.0001, temperature: 0.5}
+model: {dropout: 0.1, feature_dropout: 0.2, grounding: true, steering: true}
+steering: {captions: 1, texts: 1}
+xe: {epochs: 7, batch_size: 64, lr: 0.001, weight_decay: 0.1, weights: {steered: 0.25}}
+scst:
+  epochs: 4
+  batch_size: 64
+  lr: 0.00015
+  temperature: 0.5
+  reward: {invented: 0.5, unsupported: 0.25, repeats: 0.5}
+  weights: {steered: 0.05}

@@ -16,6 +16,7 @@ from captioning.data.readers.catalogue import CaptionedImage, Catalogue
 from captioning.data.readers.columns import Columns, as_columns
 from captioning.data.synthetic import synthetic_set
 from captioning.data.tokenizer import tokenize
+from captioning.data.true_objects import TrueObjects
 from relgraph.digests import short_digest, shuffled
 from relgraph.distributed import barrier, main_first, this_process
 from relgraph.errors import InputError
@@ -34,6 +35,7 @@ from relgraph.relations.stores import label_store
 log = logging.getLogger(__name__)
 
 MAX_HELD_OUT = 5000  # images for validation, and as many for testing
+PATH_KEYS = ("captions", "photos", "store", "entities", "boxes")  # of a data set
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +47,7 @@ class Example:
     store: RegionStore
     row: int
     entities: SceneFiles | None = None  # a folder that has its phrases and their boxes
+    objects: TrueObjects | None = None  # a file that has its true boxes
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Send a loader that is not forked only this image."""
@@ -172,7 +175,19 @@ def _join(
     examples = [Example(images, n, store, row) for n in chosen if (row := rows[n]) is not None]
     if source.entities:
         _add_entities(examples, source.entities)
+    if source.boxes:
+        add_true_objects(examples, Path(source.boxes), source.photos)
     return examples
+
+
+def add_true_objects(examples: Sequence[Example], boxes: Path, photos: str | None) -> None:
+    names = [example.image.file_name for example in examples]
+    objects = TrueObjects(boxes, {name: Path(photos or "", name) for name in names})
+    for example, name in zip(examples, names, strict=True):
+        example.objects = objects if name in objects.of_photo else None
+    if lacking := [name for name in names if name not in objects.of_photo]:
+        message = "%s: has no boxes for %d of %d images, such as %s"
+        log.warning(message, boxes, len(lacking), len(examples), lacking[0])
 
 
 def _add_entities(examples: Sequence[Example], folder: str) -> None:
@@ -271,14 +286,12 @@ def resolved(source: CaptionSet) -> CaptionSet:
         raise InputError(
             f"{source.captions or 'a data set'}: needs its images too: give --photos or --store"
         )
-    for path in (source.captions, source.photos, source.entities):
+    for path in (source.captions, source.photos, source.entities, source.boxes):
         if path and not Path(path).exists():
             raise InputError(f"{path}: no such file or folder")
-    captions, photos, store, entities = (
-        path and str(real_path(path))
-        for path in (source.captions, source.photos, source.store, source.entities)
-    )
-    return replace(source, captions=captions, photos=photos, store=store, entities=entities)
+    paths: dict[str, Any] = {key: getattr(source, key) for key in PATH_KEYS}
+    paths = {key: path and str(real_path(path)) for key, path in paths.items()}
+    return replace(source, **paths)
 
 
 def given_set(
@@ -288,20 +301,17 @@ def given_set(
     entities: str | Path | None = None,
     skip_corrupt: bool = False,
     columns: Columns = None,
+    boxes: str | Path | None = None,
 ) -> CaptionSet:
     """Gather what the flags of ``train`` and ``eval``, or their arguments, say of the data."""
-    captions, photos, store, entities = (
-        str(as_path(path)) if path else None for path in (captions, photos, store, entities)
-    )
-    named = as_columns(columns) or None
-    return CaptionSet(
-        captions, photos, store, skip_corrupt=skip_corrupt, entities=entities, columns=named
-    )
+    given = zip(PATH_KEYS, (captions, photos, store, entities, boxes), strict=True)
+    paths: dict[str, Any] = {key: str(as_path(path)) for key, path in given if path}
+    return CaptionSet(**paths, skip_corrupt=skip_corrupt, columns=as_columns(columns) or None)
 
 
 def with_options(data: list[CaptionSet], given: CaptionSet) -> list[CaptionSet]:
-    """Apply ``--entities``, ``--skip-corrupt`` and ``--columns`` to each data set."""
-    options = ("entities", "skip_corrupt", "columns")
+    """Apply ``--entities``, ``--boxes``, ``--skip-corrupt`` and ``--columns`` to each data set."""
+    options = ("entities", "boxes", "skip_corrupt", "columns")
     changes = {key: value for key in options if (value := getattr(given, key))}
     return [replace(source, **changes) for source in data]
 

@@ -32,6 +32,9 @@ TITLES = {
     "distinct_2": "distinct word pairs, %",
     "mean_length": "mean length in words",
     "bad_endings": "bad endings, %",
+    "CHAIRs": "CHAIRs: captions that invent an object, %",
+    "CHAIRi": "CHAIRi: objects that are invented, %",
+    "object_recall": "true objects that are named, %",
     "synthetic_verbs": "verbs right (synthetic)",
     "synthetic_verbs_shuffled": "  with edge labels shuffled",
     "grounding_accuracy": "shared nouns with the right box, %",
@@ -39,7 +42,7 @@ TITLES = {
     "grounding_F1_loc": "grounding F1, shared nouns",
     "steered_CIDEr": "steered CIDEr-D",
     "steered_CIDEr_attributes": "  with attributes too",
-    "steered_CIDEr_template": "  of a template",
+    "steered_CIDEr_template": "  of the plain sentence",
     "edit_name": "edit said: a common name, %",
     "edit_unseen_name": "edit said: a name unseen with photos, %",
     "edit_verb": "edit said: a verb, %",
@@ -49,8 +52,10 @@ TITLES = {
     "edit_swap": "subject and object swapped, %",
     "edit_about": "a renamed box wins: about it, %",
     "edit_free": "  in a free caption",
+    "edited_faithful": "edited graphs: the caption is faithful, %",
+    "edited_plain": "  it is the plain sentence, %",
 } | {f"Bleu_{n}": f"BLEU-{n}" for n in range(1, 5)}
-TITLES |= {f"{key}_unforced": "  before words are required" for key in TITLES}
+TITLES |= {f"{key}_unforced": "  at the model's first try" for key in TITLES}
 
 
 class Report(dict[str, float | None]):

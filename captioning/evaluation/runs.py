@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from captioning.captioner import Captioner
 from captioning.config import CaptionSet, Runs, Split, locate_all
@@ -15,7 +16,9 @@ from captioning.data.held_out import unseen
 from captioning.data.readers import caption_files, read_catalogue
 from captioning.data.readers.columns import Columns
 from captioning.data.sets import (
+    PATH_KEYS,
     Example,
+    add_true_objects,
     given_set,
     graphs_of,
     has_captions,
@@ -26,6 +29,7 @@ from captioning.data.sets import (
     with_stores,
 )
 from captioning.data.synthetic import shuffle_edge_labels, verb_accuracy
+from captioning.evaluation.chair import chair_scores
 from captioning.evaluation.metrics import cider_d, describe_captions
 from captioning.evaluation.report import Report, report_captions
 from captioning.inputs import RunInputs
@@ -59,6 +63,7 @@ def evaluate(
     search: Mapping[str, object] | None = None,
     columns: Columns = None,
     overwrite: bool = False,
+    boxes: str | Path | None = None,
 ) -> Report:
     """Score a captioner or a retriever, and return the dict that ``eval --json`` prints.
 
@@ -79,16 +84,18 @@ def evaluate(
         columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
             names leave a doubt: ``{"caption": "german"}``.
         overwrite: Let ``results`` replace a file of yours, such as results that you edited.
+        boxes: The photos' true boxes, for CHAIR. By default, those that the run's data set names,
+            or COCO's ``instances_X.json`` beside a ``captions_X.json``.
     """
-    given = given_set(captions, photos, store, entities, skip_corrupt, columns)
+    given = given_set(captions, photos, store, entities, skip_corrupt, columns, boxes)
     if split not in ("train", "val", "test"):
         raise InputError(f"split must be train, val or test, not {split!r}")
     paths = locate_all(run)
     if task_of(paths[0]) == "retrieval":
-        if paths[1:] or results or official or steering or given.entities or search:
+        if paths[1:] or results or official or steering or given.entities or boxes or search:
             raise InputError(
                 f"{paths[0]}: holds a retrieval model; ensembles, --results, --official, "
-                "--steering, --entities and --search settings are for captioners"
+                "--steering, --entities, --boxes and --search settings are for captioners"
             )
         return _recall_report(Retriever.from_run(paths[0]), given, split)
     model = Captioner.load(paths, search=search)
@@ -100,11 +107,13 @@ def evaluate(
         inputs = [*paths, *_files([given, *captioned_sets(model)])]
         require_free([as_path(results)], inputs, overwrite, "results")
     with _held_out(model, given, split) as examples:
+        if given.captions and not any(example.objects for example in examples):
+            _add_coco_instances(examples, Path(given.captions), given.photos)
         written, references = caption_examples(model, examples)
         further = describe_captions(written) | _verb_scores(model, examples, written)
         if this_process().rank != 0:
             return Report()
-        further |= grounding_scores(examples, written)
+        further |= chair_scores(examples, written) | grounding_scores(examples, written)
         if steering:
             with expecting(model.run.path / "steering.json", "a run's record"):
                 unseen_names = model.run.read("steering")["unseen"]
@@ -113,6 +122,16 @@ def evaluate(
             write_results(as_path(results), examples, written, overwrite)
     title = _title(model, len(examples), split)
     return report_captions(title, written, references, official, further)
+
+
+def _add_coco_instances(examples: Sequence[Example], captions: Path, photos: str | None) -> None:
+    beside = captions.parent / captions.name.replace("captions_", "instances_", 1)
+    if beside != captions and beside.is_file():
+        log.info("CHAIR goes by the boxes in %s", beside)
+        try:
+            add_true_objects(examples, beside, photos)
+        except InputError as error:  # nobody asked for them
+            log.warning("CHAIR is left out: %s", error)
 
 
 class RecallReport(Report):
@@ -194,7 +213,7 @@ def _held_out(model: RunInputs, given: CaptionSet, split: Split) -> Iterator[lis
     if not sources:
         raise InputError("this model names no data: give --captions with --photos or --store")
     sources = with_options(sources, given)
-    if given.entities:
+    if given.entities or given.boxes:
         sources = list(map(resolved, sources))
     with examples_to_score(model, sources, split) as examples:
         if not examples:
@@ -203,11 +222,14 @@ def _held_out(model: RunInputs, given: CaptionSet, split: Split) -> Iterator[lis
 
 
 def captioned_sets(model: RunInputs) -> list[CaptionSet]:
-    """Return the captioned data sets that a run was trained with, less any lost Entities."""
+    """Return the captioned data sets that a run was trained with, less any lost further labels."""
     path = model.run.path.resolve()  # an earlier stage uses the stores of the run around it
     home = path.parent.parent if path.parent.name == "stages" else model.run.path
     sets = [source for source in with_stores(model.config.data, home) if has_captions(source)]
-    return [s if Path(s.entities or "").exists() else replace(s, entities=None) for s in sets]
+    for key in ("entities", "boxes"):
+        lost: dict[str, Any] = {key: None}
+        sets = [s if Path(getattr(s, key) or "").exists() else replace(s, **lost) for s in sets]
+    return sets
 
 
 def _given_source(trained_on: list[CaptionSet], given: CaptionSet, split: Split) -> CaptionSet:
@@ -259,6 +281,6 @@ def _examples(model: RunInputs, source: CaptionSet, split: Split) -> list[Exampl
 
 def _files(sources: Sequence[CaptionSet]) -> Iterator[str | Path | None]:
     for source in sources:
-        yield from (source.captions, source.photos, source.store, source.entities)
+        yield from (getattr(source, key) for key in PATH_KEYS)
         if source.captions and Path(source.captions).is_dir():
             yield from caption_files(Path(source.captions))

@@ -6,9 +6,9 @@ overrule an edit. Some words are therefore changed in both the outline and the c
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,10 +56,9 @@ from relgraph.language.parsing import name_and_attributes, noun_phrases
 MIN_IOU = 0.5  # of a box with the one that Entities gives a phrase
 TRIES = 8  # to draw a sentence that suits
 # The share of examples that...
-ABOUT_RATE = 0.35  # keep the photo's whole graph, and want one or two of its boxes
-BARE_RATE = 0.4  # lose their attributes, which the photo then has to supply
-BLIND_RATE = 0.1  # lose their photo
-UNRELATED_RATE = 0.1  # lose their relations
+ABOUT_RATE = 0.6  # keep the photo's whole graph, and want one or two of its boxes
+RELATION_RATE = 0.5  # of those, want both ends of a relation
+SWAP_RATE = 0.5  # of edited names, change places with another
 FREE_TEXT_RATE = 0.2  # have no photo, and become a free caption of their names
 RENAME_RATE = 0.1  # are free captions, and have one name changed
 SLOT_RATES = {NAME: 0.08, ATTRIBUTE: 0.04, PREDICATE: 0.03}  # of words: these go in a slot
@@ -67,18 +66,20 @@ SLOT_RATES = {NAME: 0.08, ATTRIBUTE: 0.04, PREDICATE: 0.03}  # of words: these g
 OutlinedExample = tuple[Outline, HeteroData | None, Words]
 
 
-def parsed_references(example: Example, graph: HeteroData) -> list[ParsedCaption]:
+def parsed_references(
+    example: Example, graph: HeteroData, choose: Callable[[Sequence[str]], Iterable[str]] = iter
+) -> list[ParsedCaption]:
     """Parse an image's reference captions, and tie their objects to the boxes of its graph.
 
     With Entities, a phrase gets the box that overlaps its own; otherwise one of its name.
     """
     if (scene := example.scene()) and scene.sentences:
         boxes = _overlapping(scene, graph)
-        marked = map(ParsedCaption.of_text, scene.sentences)
+        marked = map(ParsedCaption.of_text, choose(scene.sentences))
         return [_tied(caption, map(boxes.get, caption.chains)) for caption in marked]
     whole, image = Outline.of_graph(graph), example.image
     texts = list(map(" ".join, image.tokens)) if image.tokens else image.captions
-    captions = (ParsedCaption.of_text(text, whole.labels()) for text in texts)
+    captions = (ParsedCaption.of_text(text, whole.labels()) for text in choose(texts))
     found = ((c, match_boxes(c.outline, whole, loosely=False)) for c in captions)
     return [_tied(c, (row[0] if row else None for row in rows)) for c, rows in found]
 
@@ -139,10 +140,9 @@ class SteeringCorpus(Corpus):
         examples = [self.examples[image] for image in images]
         graphs = graphs_of(examples)
         outlines, captions = list(map(Outline.of_graph, graphs)), list(map(self.captions, images))
-        steered = []
+        steered, draw = [], partial(rng.choices, k=self.config.captions)
         for number, (example, graph) in enumerate(zip(examples, graphs, strict=True)):
-            references = parsed_references(example, graph)
-            for reference in rng.choices(references, k=self.config.captions):
+            for reference in parsed_references(example, graph, draw):
                 steered.append(self._steered(reference, outlines[number], graph, rng))
             if rename and rng.random() < RENAME_RATE:
                 outlines[number], texts = self._renamed(outlines[number], example.words(), rng)
@@ -168,32 +168,24 @@ class SteeringCorpus(Corpus):
     def _steered(
         self, reference: ParsedCaption, whole: Outline, graph: HeteroData, rng: random.Random
     ) -> OutlinedExample:
-        outline, blind = reference.outline, False
-        if rng.random() < BARE_RATE:
-            outline = outline.without_attributes()
-        else:
-            blind = rng.random() < BLIND_RATE / (1 - BARE_RATE)
+        outline = reference.outline
         boxed = any(obj.box is not None for obj in outline.objects)
-        if not blind and rng.random() < ABOUT_RATE and boxed:
+        if boxed and (rng.random() < ABOUT_RATE or not reference.is_covered):
             outline = _about(outline, whole, rng)
-        elif rng.random() < UNRELATED_RATE:
-            outline = outline._replace(relations=())
         outline, words = self._augmented(outline, reference.words, self.config.edits, rng)
-        return outline, None if blind else graph, words
+        return outline, graph, words
 
     def _text(self, rng: random.Random) -> OutlinedExample:
         """Draw a caption without a photo, whose outline has its words: others would be invented."""
         for _ in range(TRIES):
-            words, outline, _ = ParsedCaption.of_text(rng.choice(self.lines))
-            if len(words) <= self.max_words and set(words) <= FUNCTION_WORDS.union(outline.words()):
+            words, outline, _ = caption = ParsedCaption.of_text(rng.choice(self.lines))
+            if len(words) <= self.max_words and caption.is_covered:
                 break
         if rng.random() < FREE_TEXT_RATE:
             names = (tuple(singular_name(obj.label).split()) for obj in outline.objects)
             objects = (Object(name, score=rng.uniform(0.2, 0.9), wanted=False) for name in names)
             return Outline(tuple(objects)), None, words
-        if rng.random() < UNRELATED_RATE:
-            outline = outline._replace(relations=())
-        outline, words = self._augmented(outline, words, self.config.edits / 2, rng)
+        outline, words = self._augmented(outline, words, self.config.edits, rng)
         return outline, None, words
 
     def _augmented(
@@ -223,7 +215,7 @@ class SteeringCorpus(Corpus):
             return {}
         word, form = rng.choice(list(forms.items()))
         others = [other for other in forms if other != word and forms[other] == form]
-        if form.role == NAME and others and rng.random() < 0.3:
+        if form.role == NAME and others and rng.random() < SWAP_RATE:
             other = rng.choice(others)
             return {word: (other,), other: (word,)}
         return {word: rng.choice(self._pools.get(form, [(word,)]))}
@@ -273,7 +265,11 @@ def _about(said: Outline, whole: Outline, rng: random.Random) -> Outline:
     first = {obj.box: n for n, obj in reversed(list(enumerate(said.objects)))}
     numbers = sorted(n for box, n in first.items() if box is not None)
     chosen = {numbers[0] if rng.random() < 0.5 else rng.choice(numbers)}
-    if rng.random() < 0.4:
+    if (related := [r for r in said.relations if r.ends <= {*numbers}]) and (
+        rng.random() < RELATION_RATE
+    ):
+        chosen = rng.choice(related).ends
+    elif rng.random() < 0.2:
         chosen.add(rng.choice(numbers))
     boxes = {n: box for box, n in first.items() if n in chosen and box is not None}
     objects = (said.objects[first[o.box]] if o.box in boxes.values() else o for o in whole.objects)

@@ -106,12 +106,12 @@ def _regions(
     outline: Outline, graph: HeteroData | None, channels: int, cells: bool
 ) -> tuple[Tensor, Tensor, list[bool]]:
     """Gather features and positions of the image, the objects and any cells; mark the real."""
-    if graph is None or outline.blind or not graph["image"].x.numel():
+    if graph is None or outline.closed or not graph["image"].x.numel():
         count = 1 + len(outline.objects)
         return torch.zeros(count, channels).half(), torch.zeros(count, 6), [False] * count
     boxes, grid = graph["box"], graph["cell"]
     rows = [0, *(0 if obj.box is None else 1 + obj.box for obj in outline.objects)]
-    if cells and not outline.closed:
+    if cells:
         rows += range(1 + len(boxes.pos), 1 + len(boxes.pos) + len(grid.pos))
     seen = [True, *(row > 0 for row in rows[1:])]
     x = torch.cat([graph["image"].x, boxes.x, grid.x])[rows].cpu()

@@ -16,8 +16,10 @@ from torch_geometric.data import HeteroData
 from captioning.data.sets import Example
 from captioning.data.tokenizer import tokenize
 from captioning.steering.augmentation import MIN_IOU, entity_boxes, parsed_references
+from captioning.steering.edits import caption_edits
 from captioning.steering.mentions import find_mentions
 from captioning.steering.outline import ATTRIBUTE, NAME, PREDICATE, Outline, ParsedCaption
+from captioning.steering.plain import plain_sentence
 from captioning.steering.planning import Request, plan
 from captioning.steering.writer import Sentence, Writer
 from relgraph.geometry import iou
@@ -106,37 +108,21 @@ def steering_scores(
             _renames(writer, graphs, pools[NAME], rng),
             _swaps(writer, cases),
             _about(writer, graphs, rng),
+            _edited(writer, graphs, rng),
         ):
             marks[key].append(earned)
     scores = {key: mean(cider(*zip(*pairs, strict=True))) for key, pairs in texts.items()}
     order = [name for key in (*edits, "about") for name in (key, f"{key}_unforced")]
     order += ["edit_old_word_stays", "edit_swap", "edit_about", "edit_free"]
+    order += ["edited_faithful", "edited_plain"]
     return scores | {key: float(mean(marks[key])) for key in order if marks[key]}
 
 
-def template(outline: Outline) -> list[str]:
-    """String the outline's words together, each object once and after an article."""
-    words, said = list[str](), set[int]()
-
-    def say(number: int, before: Words = ("and",)) -> None:
-        if number not in said:
-            name = outline.objects[number].name
-            words.extend((*before, *name) if is_plural(name[-1]) else (*before, "a", *name))
-            said.add(number)
-
-    for relation in outline.relations:
-        say(relation.subject)
-        say(relation.object, relation.predicate)
-    for number in range(len(outline.objects)):
-        say(number)
-    return words[1:]  # without the first "and"
-
-
 def _write(writer: Writer, sentences: Sequence[Sentence]) -> list[list[str]]:
-    """Write each sentence as the user gets it, and return its words before any constraint."""
+    """Write each sentence as the user gets it, and return the words of the model's first try."""
     writer.decode_unconstrained(sentences)
     unforced, room = [sentence.words for sentence in sentences], writer.search.max_words
-    writer.decode_constrained([s for s in sentences if sum(map(len, s.phrases)) <= room])
+    writer.finish([s for s in sentences if sum(map(len, s.phrases)) <= room])
     return unforced
 
 
@@ -148,7 +134,7 @@ def _steered(writer: Writer, cases: Sequence[Case]) -> Iterator[tuple[str, list[
         for case, sentence in zip(group, sentences, strict=True):
             yield key, sentence.words, case.fitting()
     for case in bare:
-        yield "steered_CIDEr_template", template(case.reference.outline), case.fitting()
+        yield "steered_CIDEr_template", plain_sentence(case.reference.outline), case.fitting()
 
 
 def _bare(caption: ParsedCaption) -> ParsedCaption:
@@ -256,6 +242,12 @@ def _about(writer: Writer, graphs: Sequence[HeteroData], rng: random.Random) -> 
     for sentence, first, name in zip(sentences, _write(writer, sentences), names, strict=True):
         yield "about", says(sentence.words, name)
         yield "about_unforced", says(first, name)
+
+
+def _edited(writer: Writer, graphs: Sequence[HeteroData], rng: random.Random) -> Marks:
+    for edit in caption_edits(writer, graphs, rng) if writer.reads_back else ():
+        yield "edited_faithful", edit.is_faithful
+        yield "edited_plain", edit.sentence.plain
 
 
 def unseen_names(training: Sequence[Example]) -> list[str]:

@@ -8,7 +8,7 @@ from torch_geometric.data import HeteroData
 from captioning.data.tokenizer import caption_words, tokenize, words_of
 from captioning.data.vocabulary import SLOTS
 from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words, edge_salience
-from relgraph.language.english import PLURAL_ONLY, Words, is_plural
+from relgraph.language.english import FUNCTION_WORDS, PLURAL_ONLY, Words, is_plural
 from relgraph.language.parsing import MARKED, mark_up, name_and_attributes, parse
 
 NAME, ATTRIBUTE, PREDICATE = range(3)  # the roles of words
@@ -26,6 +26,7 @@ class Object(NamedTuple):
     known: bool = False
     """Whether an earlier sentence has."""
     stated: bool = False
+    """Whether a person vouches for it, and so for its having no other attributes."""
 
     @property
     def label(self) -> str:
@@ -60,9 +61,7 @@ class Outline(NamedTuple):
     objects: tuple[Object, ...]
     relations: tuple[Relation, ...] = ()
     closed: bool = False
-    """Whether the sentence is to say just these. The grid cells are then left out."""
-    blind: bool = False
-    """Whether to do without the photo's features."""
+    """Whether the sentence is to say just these. The photo's features are then left out."""
 
     @classmethod
     def of_graph(cls, graph: HeteroData) -> Self:
@@ -131,6 +130,11 @@ class ParsedCaption(NamedTuple):
     chains: tuple[str, ...]
     """Each object's number in Entities' markup."""
 
+    @property
+    def is_covered(self) -> bool:
+        """Whether the outline has every word that carries meaning."""
+        return set(self.words) <= FUNCTION_WORDS.union(self.outline.words())
+
     @classmethod
     def of_text(cls, text: str, names: Collection[str] = ()) -> Self:
         """Read a caption with Entities' markup, or find the phrases of one without.
@@ -176,3 +180,12 @@ def plain_words(text: str) -> list[str]:
 
 def reword(words: Sequence[str], changes: Mapping[str, Words]) -> Words:
     return tuple(new for word in words for new in changes.get(word, (word,)))
+
+
+def in_phrases(words: Sequence[str], phrases: Collection[Words]) -> Iterator[Words]:
+    """Cut ``words`` into the longest of ``phrases`` that fit, and single words."""
+    place = 0
+    while place < len(words):
+        fitting = (phrase for phrase in phrases if tuple(words[place:][: len(phrase)]) == phrase)
+        yield (part := max(fitting, key=len, default=(words[place],)))
+        place += len(part)

@@ -1,24 +1,56 @@
 """What the user asks of a caption, and the outlines of the sentences that will say it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from torch_geometric.data import HeteroData
 
 from captioning.data.tokenizer import words_of
 from captioning.steering.mentions import match_boxes
 from captioning.steering.outline import Object, Outline, ParsedCaption, Relation
+from relgraph import selection
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, with_edits_marked
-from relgraph.language.english import NUMBERS, Words, countable, plural
-from relgraph.language.names import ACTORS, WORN, Match, kind_of, match
-from relgraph.selection import MAX_SHOWN, THRESHOLDS, TOP, choose_relations, is_vetted, summarise
+from relgraph.language.english import (
+    FUNCTION_WORDS,
+    NUMBERS,
+    PREPOSITIONS,
+    Words,
+    countable,
+    is_plural,
+    participle,
+    plural,
+    says,
+)
+from relgraph.language.names import (
+    ACTORS,
+    ATTRIBUTE_GROUPS,
+    WORN,
+    Match,
+    default_numbering,
+    kind_of,
+    match,
+)
+from relgraph.language.parsing import said_names
+from relgraph.selection import (
+    MAX_SHOWN,
+    THRESHOLDS,
+    TOP,
+    all_relations,
+    choose_relations,
+    is_vetted,
+    summarise,
+)
 
 Phrases = str | Sequence[str]  # one string has commas between them
 Objects = str | int | Sequence[str | int]
 
-MAX_OBJECTS = 5  # in one sentence
+ACTIONS = {(word,) for word in ATTRIBUTE_GROUPS["action"].split() if word.endswith("ing")}
+MAX_RELATIONS, MAX_ALONE = 2, 3  # in one sentence; the second is of objects in none
+FEW_RELATIONS = 4  # a graph with no more has all of them said
 MAX_GRAPH_SHARE = 0.65  # of a sentence's words, which leaves room for "a" and "is"
+MIN_ADDED_RELATION, MIN_ADDED_BOX = 0.8, 0.6  # the scores of what is said without being asked for
 
 
 @dataclass(frozen=True)
@@ -51,13 +83,13 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
     chosen = chosen_boxes(graph, request.objects)
     if unnamed := [box for box, name in chosen.items() if not name and request.follow]:
         raise InputError(f"{graph.image_id}: box {unnamed[0]} has no name to say")
-    whole = _whole(graph)
+    whole = whole_outline(graph)
     objects = enumerate(whole.objects)
     whole = whole.with_objects(obj._replace(name=chosen.get(box, obj.name)) for box, obj in objects)
     if request.follow:
         outlines = _follow(graph, whole, chosen, max_words)[: request.sentences]
     else:
-        outlines = [_about(whole, chosen)]
+        outlines = [_with_actions_as_verbs(_about(whole, chosen))]
     if (longest := max(len(outline.words()) for outline in outlines)) > max_words:
         raise InputError(
             f"{graph.image_id}: one sentence would have to say {longest} words of the graph, but "
@@ -66,18 +98,66 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
     return outlines
 
 
-def _whole(graph: HeteroData) -> Outline:
+def whole_outline(graph: HeteroData) -> Outline:
     """Outline a graph, with what is stated as certain, and no guessed relations after a review."""
     whole = Outline.of_graph(graph := with_edits_marked(graph))
     edges, vetted = graph[EDGE], is_vetted(graph)
     forward = edges.stated[edges.direction == Direction.FORWARD]
     objects = zip(whole.objects, graph["box"].stated.tolist(), strict=True)
     relations = zip(whole.relations, forward.tolist(), strict=True)
-    kept = ((relation, stated) for relation, stated in relations if stated or not vetted)
+    kept = (
+        (r._replace(predicate=_inflected(r.predicate)), stated)
+        for r, stated in relations
+        if stated or not vetted
+    )
     return Outline(
         tuple(o._replace(score=1.0, stated=True) if stated else o for o, stated in objects),
         tuple(r._replace(score=1.0, stated=True) if stated else r for r, stated in kept),
     )
+
+
+def _inflected(predicate: Words) -> Words:
+    """Put a common verb that is in its bare form, as in "sit on", in "-ing"."""
+    bare = predicate and not is_plural(predicate[0]) and predicate[0] not in FUNCTION_WORDS
+    known = bare and (verb := participle(predicate[0])) in _common_verbs()
+    return (verb, *predicate[1:]) if known else predicate
+
+
+@cache
+def _common_verbs() -> set[str]:
+    return {predicate.split()[0] for predicate in default_numbering().predicates}
+
+
+def _with_actions_as_verbs(outline: Outline) -> Outline:
+    """Plan "a man standing on a rock" for "a standing man on a rock".
+
+    An action that no preposition takes up stays an attribute if it is stated, and is else left out.
+    """
+    objects, relations = list(outline.objects), list(outline.relations)
+    for number, obj in enumerate(outline.objects):
+        for action in (words for words in obj.attributes if obj.wanted and words in ACTIONS):
+            own = [n for n, r in enumerate(relations) if r.wanted and r.subject == number]
+            said = any(relations[n].predicate[:1] == action for n in own)
+            if own and not said and (first := relations[own[0]]).predicate[0] in PREPOSITIONS:
+                relations[own[0]], said = first._replace(predicate=action + first.predicate), True
+            if said or not obj.stated:
+                others = tuple(words for words in objects[number].attributes if words != action)
+                objects[number] = obj._replace(attributes=others)
+    return outline._replace(objects=tuple(objects), relations=tuple(relations))
+
+
+def closed_part(graph: HeteroData, outline: Outline) -> Outline:
+    """Keep only what an open outline wants. A lone box gets its best likely relation."""
+    boxes = [obj.box for obj in outline.objects if obj.wanted and obj.box is not None]
+    relations, whole = [r for r in outline.relations if r.wanted], whole_outline(graph)
+    objects = list(outline.objects)
+    if len(boxes) == 1 and not relations:
+        likely = _among_relations(whole, all_relations(graph, MIN_ADDED_RELATION))
+        named = (r for r in likely if all(objects[end].name for end in r.ends))
+        relations = [r for r in named if boxes[0] in r.ends][:1]
+        objects[boxes[0]] = whole.objects[boxes[0]]._replace(name=objects[boxes[0]].name)
+    ordered = whole.with_objects(objects)
+    return _closed(_merged(ordered, relations, boxes), relations)
 
 
 def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:
@@ -109,14 +189,16 @@ def _about(whole: Outline, chosen: Collection[int]) -> Outline:
     So is whoever wears a chosen hat, or the model may have the hat ride the bike.
     """
     kinds = [kind_of(obj.label) for obj in whole.objects]
+    loose = {*chosen} - _ends([r for r in whole.relations if r.stated and r.ends <= {*chosen}])
     wearers = {
         r.object: r.subject
         for r in sorted(whole.relations, key=lambda r: r.score)
-        if r.object in chosen and kinds[r.object] in WORN and kinds[r.subject] in ACTORS
+        if r.object in loose and kinds[r.object] in WORN and kinds[r.subject] in ACTORS
     }
     chosen, wanted = {*chosen, *wearers.values()}, list[Relation]()
     for r in _by_score(whole.relations):
-        if r.score >= THRESHOLDS.min_score and r.ends <= chosen and not r.ends <= _ends(wanted):
+        new = r.stated or (r.score >= THRESHOLDS.min_score and not r.ends <= _ends(wanted))
+        if new and r.predicate and r.ends <= chosen:
             wanted.append(r)
     return Outline(
         tuple(o._replace(score=1.0, wanted=True) if o.box in chosen else o for o in whole.objects),
@@ -134,8 +216,8 @@ def _follow(
             f"{graph.image_id}: has {len(named)} named boxes; a graph to follow needs 1 to "
             f"{MAX_SHOWN}, and at most as many stated relations"
         )
-    relations = [r for r in _by_score(whole.relations) if r.ends.issubset(named)]
-    few, drawn = len(relations) < MAX_OBJECTS, _drawn(graph, whole)
+    relations = [r for r in _by_score(whole.relations) if r.predicate and r.ends.issubset(named)]
+    few, drawn = len(relations) <= FEW_RELATIONS, _drawn(graph, whole)
     relations = [r for r in relations if not chosen or r.ends.intersection(chosen)]
     said = [r for r in relations if r.stated or r in drawn or few]
     for relation in relations:
@@ -148,25 +230,39 @@ def _follow(
 
 
 def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list[Outline]:
-    """Make up to ``count`` outlines of what the graph's picture shows and ``caption`` left out."""
-    whole = _whole(graph)
+    """Make up to ``count`` outlines of what ``caption`` left out, and the graph is sure of."""
+    whole = whole_outline(graph)
     found = match_boxes(ParsedCaption.of_text(caption, whole.labels()).outline, whole)
     told = {box for boxes in found for box in boxes}
-    names, relations = {whole.objects[box].name for box in told} | {()}, []
-    for relation in _drawn(graph, whole):
+    words, relations = words_of(caption), []
+    names = {obj.name for obj in whole.objects if obj.box in told or says(words, obj.name)} | {()}
+    for relation in _drawn(graph, whole, MIN_ADDED_RELATION):
         ends = {whole.objects[end].name for end in relation.ends}
         if ends - names and () not in ends:
             relations.append(relation)
             names |= ends
     shown = {whole.objects[box].name: box for box in summarise(graph, TOP).numbers}
-    alone = [box for name, box in shown.items() if name not in names]
+    said = {*names, *map(words_of, said_names(words, whole.labels()))}
+    alone = [
+        box
+        for name, box in shown.items()
+        if name and whole.objects[box].score >= MIN_ADDED_BOX and not _among(name, said)
+    ]
     outlines = _sentences(whole, relations, alone, max_words, told)
     return [outline for outline in outlines if len(outline.words()) <= max_words][:count]
 
 
-def _drawn(graph: HeteroData, whole: Outline) -> list[Relation]:
-    shown = {(r.subject, words_of(r.predicate), r.object) for r in choose_relations(graph)}
-    return [r for r in _by_score(whole.relations) if r.triple in shown]
+def _among(name: Words, names: Collection[Words]) -> bool:
+    return any(match(" ".join(other), " ".join(name)) >= Match.RELATED for other in names)
+
+
+def _drawn(graph: HeteroData, whole: Outline, min_score: float = 0) -> list[Relation]:
+    return _among_relations(whole, [r for r in choose_relations(graph) if r.certainty >= min_score])
+
+
+def _among_relations(whole: Outline, chosen: Sequence[selection.Relation]) -> list[Relation]:
+    triples = {(r.subject, _inflected(words_of(r.predicate)), r.object) for r in chosen}
+    return [r for r in _by_score(whole.relations) if r.predicate and r.triple in triples]
 
 
 def _by_score(relations: Sequence[Relation]) -> list[Relation]:
@@ -186,8 +282,7 @@ def _sentences(
 ) -> list[Outline]:
     """Share ``relations``, and the ``boxes`` that are in none, among closed outlines.
 
-    A box has its attributes only where it is first ``told``. Once the photo has had its say,
-    related boxes go without it, or every sentence would add the same details.
+    A box has its attributes only where it is first ``told``.
     """
     objects = _merged(whole, relations, boxes)
     relations, alone = _without_repeats(whole, relations, objects)
@@ -195,40 +290,40 @@ def _sentences(
 
     def outline(group: Sequence[Relation], others: Sequence[int]) -> Outline:
         order = [*sorted(_ends(group)), *others]
-        place = order.index
         known = {b: objects[b]._replace(attributes=(), known=True) for b in order if b in told}
-        return Outline(
-            tuple(known.get(box, objects[box]) for box in order),
-            tuple(Relation(place(r.subject), r.predicate, place(r.object)) for r in group),
-            closed=True,
-            blind=bool(told and group),
-        )
+        return _closed({box: known.get(box, objects[box]) for box in order}, group)
 
     def fits(group: Sequence[Relation], others: Sequence[int]) -> bool:
         part = outline(group, others)
-        room = len(part.objects) <= MAX_OBJECTS and len(part.words()) <= MAX_GRAPH_SHARE * max_words
+        room = len(part.words()) <= MAX_GRAPH_SHARE * max_words
         kinds = {(r.predicate, frozenset(objects[end].name for end in r.ends)) for r in group}
         return room and len(kinds) == len(group)  # a model would say like relations only once
 
-    if (relations or alone) and fits(relations, alone):
-        return [outline(relations, alone)]
     while relations:
         group = relations[:1]
         for r in relations[1:]:  # one subject's relations, and those of its objects
             continues = r.subject in _ends(group) and r.object not in _ends(group)
-            if continues and len(group) < 3 and fits([*group, r], []):
+            if continues and len(group) < MAX_RELATIONS and fits([*group, r], []):
                 group.append(r)
         outlines.append(outline(group, []))
         told |= _ends(group)
         relations = [r for r in relations if r not in group]
     while alone:
         others = alone[:1]
-        for box in alone[1:3]:
+        for box in alone[1:MAX_ALONE]:
             if fits([], [*others, box]):
                 others.append(box)
         outlines.append(outline([], others))
         alone = [box for box in alone if box not in others]
     return outlines
+
+
+def _closed(objects: Mapping[int, Object], relations: Sequence[Relation]) -> Outline:
+    """Outline these boxes, and those of the ``relations`` that lie among them."""
+    place = list(objects).index
+    inside = (r for r in relations if r.ends.issubset(objects))
+    renumbered = {Relation(place(r.subject), r.predicate, place(r.object)): None for r in inside}
+    return _with_actions_as_verbs(Outline((*objects.values(),), (*renumbered,), closed=True))
 
 
 def _merged(
@@ -249,7 +344,7 @@ def _merged(
         if others and name and countable(name[-1]):
             count = NUMBERS[len(others) - 1] if len(others) <= len(NUMBERS) else "many"
             name, attributes = plural(name), ((count,), *attributes)
-        objects[first] = Object(name, attributes, first)
+        objects[first] = Object(name, attributes, first, stated=whole.objects[first].stated)
     return objects
 
 

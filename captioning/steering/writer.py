@@ -1,32 +1,35 @@
-"""Writing sentences: unconstrained decoding, constrained decoding, and the user's spelling."""
+"""Writing sentences: searching for candidates, and keeping those that suit the graph."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from captioning.config import CaptionConfig
 from captioning.data.batch import SceneBatch
-from captioning.data.tokenizer import detokenize, visible, words_of
+from captioning.data.tokenizer import detokenize, words_of
 from captioning.data.vocabulary import UNK, Vocabulary
 from captioning.decoding import decode
 from captioning.decoding.constraints import Required, most_tokens
 from captioning.nn.kernels import Prepared, prepared_weights
 from captioning.nn.model import CaptionModel
+from captioning.steering.doubts import Evidence
 from captioning.steering.encoder import SteerableEncoder
-from captioning.steering.outline import PREDICATE, Outline, into_slots, reword
-from captioning.steering.planning import Request, further, plan
+from captioning.steering.outline import Outline, into_slots, reword
+from captioning.steering.plain import plain_sentence
+from captioning.steering.planning import Request, closed_part, further, plan
+from captioning.steering.reading import is_faithful
+from captioning.steering.spelling import as_written, spellings, texts_of
 from relgraph.devices import announce, autocast, mixed_dtype
 from relgraph.digests import short_digest
 from relgraph.errors import InputError, if_memory_runs_out
-from relgraph.graph import EDGE, attribute_words, box_names, require_finite
-from relgraph.language.english import FUNCTION_WORDS, Words, plural, says, with_right_articles
-from relgraph.language.names import listed_number
+from relgraph.graph import require_finite
+from relgraph.language.english import Words, says, with_right_articles
 from relgraph.language.parsing import name_and_attributes, noun_phrases
+from relgraph.language.sentences import with_verb
 from relgraph.runtime import chunks
 
 SEARCH_BATCH, CONSTRAINED_BATCH = 50, 10
@@ -34,7 +37,13 @@ SEARCH_BATCH, CONSTRAINED_BATCH = 50, 10
 
 class Candidate(NamedTuple):
     caption: str
-    score: float  # its log-probability, normalised for length by eq. 31
+    score: float  # its log-probability, normalised for length by eq. 31, less any penalty
+
+
+class Hypothesis(NamedTuple):
+    words: list[str]
+    score: float
+    tokens: list[int]  # one for each word or piece of one, and perhaps the end and padding
 
 
 @dataclass
@@ -44,13 +53,13 @@ class Sentence:
     graph: HeteroData
     outline: Outline | None
     required: list[Words] = field(default_factory=list)
-    tokens: Tensor = field(default_factory=lambda: torch.empty(0))  # of the best
-    found: list[tuple[list[str], float]] = field(default_factory=list)  # words and scores
+    found: list[Hypothesis] = field(default_factory=list)  # the best first
+    plain: bool = False  # whether it was written from the outline, for want of a faithful one
 
     @property
     def words(self) -> list[str]:
         """The best that was found."""
-        return self.found[0][0]
+        return self.found[0].words
 
     @property
     def phrases(self) -> list[Words]:
@@ -59,7 +68,7 @@ class Sentence:
 
     @property
     def complete(self) -> bool:
-        return bool(self.found) and all(says(words, *self.phrases) for words, _ in self.found)
+        return bool(self.found) and all(says(one.words, *self.phrases) for one in self.found)
 
 
 class Writer:
@@ -75,6 +84,7 @@ class Writer:
         self.networks, self.vocabulary, self.request = networks, vocabulary, request
         self.search, self.precision = config.search, config.runtime.precision
         self.steerable = config.model.steering
+        self.reads_back = self.steerable and vocabulary.english  # only English can be parsed
         self.device = networks[0].decoder.embedding.weight.device
         self.weights = Prepared()  # for all its batches, so the networks must not learn meanwhile
         self.required = list(dict.fromkeys(map(words_of, request.required)))
@@ -98,9 +108,9 @@ class Writer:
             return [Sentence(graph, None, self.required)]
         outlines = plan(graph, self.request, self.search.max_words)
         sentences = [Sentence(graph, outline) for outline in outlines]
-        for phrase in self.required:  # into the sentence that has it anyway, or else the first
-            owner = next((s for s in sentences if phrase in s.phrases), sentences[0])
-            owner.required.append(phrase)
+        for phrase in self.required:
+            if not any(says(wanted, phrase) for s in sentences for wanted in s.phrases):
+                sentences[0].required.append(phrase)
         self._require_room(sentences[0].phrases)
         return sentences
 
@@ -113,47 +123,64 @@ class Writer:
                 outlines = further(graph, said, more, self.search.max_words)
                 sentences += [Sentence(graph, outline) for outline in outlines]
             self._write([sentence for sentences in plans for sentence in sentences[1:]])
+        for sentences in plans if self.reads_back else ():
+            if max(len(sentences), self.request.sentences or 1) > 1:
+                for sentence in sentences:
+                    self._make_whole(sentence)
 
     def _write(self, sentences: Sequence[Sentence]) -> None:
         """Decode, where possible without constraints: they are slow, and strain the grammar."""
-        while sentences:
-            free = [s for s in sentences if not (s.required if self.steerable else s.phrases)]
-            self.decode_unconstrained(free)
-            self.decode_constrained(sentences)
-            for sentence in sentences:
-                self._cut_echo(sentence)
-            sentences = [s for s in sentences if self.steerable and self._join_garbled(s)]
+        free = [s for s in sentences if not (s.required if self.steerable else s.phrases)]
+        self.decode_unconstrained(free)
+        self.finish(sentences)
 
-    def _cut_echo(self, sentence: Sentence) -> None:
-        """Cut "a gizmo is standing in the gizmo" short, which a lone word in a slot often gives."""
-        objects = sentence.outline.objects if sentence.outline and sentence.outline.closed else ()
-        if len(objects) != 1 or (name := objects[0].name[-1]) not in self._slots(sentence):
-            return
-        found: dict[Words, float] = {}
-        for words, score in sentence.found:
-            ends = (n for n in range(len(words)) if says(words[:n], *sentence.phrases))
-            end = next((n for n in ends if name in words[n:]), None)
-            found.setdefault(tuple(words[:end]), score)
-        sentence.found = [(list(words), score) for words, score in found.items()]
+    def finish(self, sentences: Sequence[Sentence]) -> None:
+        """Leave each sentence only candidates that do what was asked."""
+        if not self.reads_back:
+            return self.decode_constrained(sentences)
+        self.decode_constrained([s for s in sentences if s.required])
+        steered = []
+        for sentence in sentences:
+            assert sentence.outline
+            if sentence.outline.words():
+                steered.append(sentence)
+            else:
+                self._rank(sentence)
+        self._follow(steered)
 
-    def _join_garbled(self, sentence: Sentence) -> bool:
-        """Make one word, for a slot, of each name or attribute that came out in pieces, if any."""
-        assert sentence.outline
-        names = [words for role, words in sentence.outline.phrases() if role != PREDICATE]
-        broken = {n for words, _ in sentence.found for n in garbled(words, names, sentence.phrases)}
-        if not broken:
-            return False
+    def _rank(self, sentence: Sentence) -> None:
+        """Mark free candidates down for their repeats, and for what the graph does not bear out."""
+        penalty = Evidence(sentence.graph).penalty
+        marked = (h._replace(score=h.score - penalty(h.words)) for h in sentence.found)
+        sentence.found = sorted(marked, key=lambda hypothesis: -hypothesis.score)
 
-        def joined(phrase: Words) -> Words:
-            return (detokenize(phrase),) if phrase in broken else phrase
+    def _follow(self, sentences: Sequence[Sentence]) -> None:
+        """Keep faithful candidates. Failing that, try without the photo, and then write plainly."""
+        again = []
+        for sentence in sentences:
+            outline, strict = sentence.outline, not sentence.required
+            assert outline
+            sentence.found = [h for h in sentence.found if is_faithful(h.words, outline, strict)]
+            if sentence.found:
+                continue
+            if not outline.closed:
+                sentence.outline = closed_part(sentence.graph, outline)
+                again.append(sentence)
+            else:
+                words = plain_sentence(outline, sentence.required)
+                sentence.found, sentence.plain = [self._of_words(words, 0.0, sentence)], True
+        if again:
+            self._write(again)
 
-        sentence.outline = sentence.outline.with_objects(
-            obj._replace(name=joined(obj.name), attributes=tuple(map(joined, obj.attributes)))
-            for obj in sentence.outline.objects
-        )
-        required = [p for p in sentence.required if not any(says(name, p) for name in broken)]
-        sentence.required, sentence.found = required, []
-        return True
+    def _make_whole(self, sentence: Sentence) -> None:
+        names = sentence.outline.labels() if sentence.outline else ()
+        if not sentence.plain:
+            whole = ((with_verb(words, names), score) for words, score, _ in sentence.found)
+            sentence.found = [self._of_words(words, score, sentence) for words, score in whole]
+
+    def _of_words(self, words: list[str], score: float, sentence: Sentence) -> Hypothesis:
+        tokens = self.vocabulary.tokens(reword(words, self._slots(sentence)))
+        return Hypothesis(words, score, tokens)
 
     def decode_unconstrained(self, sentences: Sequence[Sentence]) -> None:
         for batch in chunks(sentences, SEARCH_BATCH):
@@ -185,18 +212,19 @@ class Writer:
         generator = torch.Generator(self.device).manual_seed(int(seed, 16))
         members = [(network, self.scenes(network, sentences)) for network in self.networks]
         announce("captioning", self.device, mixed_dtype(self.precision, self.device))
+        whole_beam = self.reads_back and self.search.method == "beam"
+        search = replace(self.search, n_best=self.search.beam_size) if whole_beam else self.search
         advice = "lower --search.beam_size, --search.n_best or --search.max_words"
         with (
             autocast(self.device, self.precision),
             prepared_weights(self.weights),
             if_memory_runs_out(advice),
         ):
-            found = decode(members, self.search, generator, required)
-        results = zip(found.tokens, found.tokens.tolist(), found.scores.tolist(), strict=True)
-        for sentence, (tokens_found, rows, scores) in zip(sentences, results, strict=True):
-            sentence.tokens = tokens_found[0]
+            found = decode(members, search, generator, required)
+        results = zip(sentences, found.tokens.tolist(), found.scores.tolist(), strict=True)
+        for sentence, rows, scores in results:
             sentence.found = [
-                (self.spelt(row, sentence, vocabulary), score)
+                Hypothesis(self.spelt(row, sentence, vocabulary), score, row)
                 for row, score in zip(rows, scores, strict=True)
                 if score != -math.inf
             ]
@@ -233,14 +261,15 @@ class Writer:
         """Join the sentences rank by rank, each caption with the mean of their scores."""
         texts = [*self.request.required, *self.request.objects]
         if self.steerable or self.request.objects:
-            texts += _texts_of(sentences[0].graph)
+            texts += texts_of(sentences[0].graph)
         forms = spellings(texts, self.vocabulary)
+        ranks = zip(*(s.found[: self.search.n_best] for s in sentences), strict=False)
         return [
             Candidate(
-                ". ".join(as_written(words, forms) for words, _ in rank),
-                sum(score for _, score in rank) / len(rank),
+                ". ".join(as_written(one.words, forms) for one in rank),
+                sum(one.score for one in rank) / len(rank),
             )
-            for rank in zip(*(sentence.found for sentence in sentences), strict=False)
+            for rank in ranks
         ]
 
     def _require_room(self, phrases: Sequence[Words]) -> None:
@@ -256,64 +285,3 @@ class Writer:
                     f"the required words take {count} of this model's tokens, and a caption has "
                     f"room for {most}; raise --search.max_words"
                 )
-
-
-def spellings(texts: Iterable[str], vocabulary: Vocabulary) -> dict[Words, str]:
-    """Map each phrase, and its plural, to its written form, where its words do not give it."""
-    found: dict[Words, str] = {}
-    for text in map(visible, texts):
-        if not (words := words_of(text)):
-            continue
-        written = text.lower() if _only_capitalised(text, vocabulary) else text
-        if written == detokenize(words):
-            continue
-        for phrase in (words, plural(words)):
-            if phrase[-1].startswith(words[-1]):
-                form = written + phrase[-1].removeprefix(words[-1])
-                found = {phrase: form, (detokenize(phrase),): form} | found
-    return found
-
-
-def as_written(words: Sequence[str], forms: Mapping[Words, str]) -> str:
-    """Join a caption's words, with the phrases of ``forms`` as the user wrote them."""
-    return detokenize(forms.get(part, part[0]) for part in _in_phrases(words, forms))
-
-
-def garbled(words: Sequence[str], names: Iterable[Words], phrases: Collection[Words]) -> set[Words]:
-    """Find the user's ``names`` that a caption lacks or says in pieces: "5 size 5 valve".
-
-    ``phrases`` are all that it was to say. A default name's words have other uses: "tennis court".
-    """
-    parts = set(_in_phrases(words, phrases))
-    stray = {part[0] for part in parts.difference(phrases)} - FUNCTION_WORDS
-    several = (n for n in names if len(n) > 1 and listed_number(" ".join(n)) is None)
-    return {name for name in several if name not in parts or not stray.isdisjoint(name)}
-
-
-def _in_phrases(words: Sequence[str], phrases: Collection[Words]) -> Iterator[Words]:
-    """Cut ``words`` into the longest of ``phrases`` that fit, and single words."""
-    place = 0
-    while place < len(words):
-        fitting = (phrase for phrase in phrases if tuple(words[place:][: len(phrase)]) == phrase)
-        yield (part := max(fitting, key=len, default=(words[place],)))
-        place += len(part)
-
-
-def _only_capitalised(text: str, vocabulary: Vocabulary) -> bool:
-    """Whether its capitals are no part of its spelling: "Traffic Light" or "RED", but not "USB"."""
-    words = text.split()
-    signs = any(w != w.lower() and not w.replace("-", "").isalpha() for w in words)  # C++
-    if signs or any(len(word) == 1 and word.isupper() for word in words[1:]):  # Gate A
-        return False
-    if not text.isupper():
-        return all(word[1:] == word[1:].lower() for word in words)
-    tokens = vocabulary.tokens(text.lower().split())
-    known = len(tokens) == len(words) and UNK not in tokens
-    return known or listed_number(text.lower()) is not None
-
-
-def _texts_of(graph: HeteroData) -> list[str]:
-    """List the names, attributes and predicates that a graph uses."""
-    predicates = graph[EDGE].predicate.unique().tolist()
-    texts = box_names(graph) + [word for words in attribute_words(graph) for word in words]
-    return texts + [graph.names.predicates[number] for number in predicates]

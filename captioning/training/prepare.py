@@ -68,8 +68,9 @@ def training_config(
     if given.captions or given.photos or given.store:
         paths = CaptionSet(given.captions, given.photos, given.store)
         settings.data = [with_paths(settings.data, paths)]
-    if given.entities and len(settings.data) > 1:
-        raise InputError("the config has several data sets; give `entities` to one of them there")
+    for key in ("entities", "boxes"):
+        if getattr(given, key) and len(settings.data) > 1:
+            raise InputError(f"the config has several data sets; give `{key}` to one of them there")
     settings.data = with_options(settings.data, given)
     return settings
 

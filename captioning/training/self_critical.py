@@ -30,6 +30,7 @@ from captioning.training.cross_entropy import (
     teacher_forced,
     without_dropout,
 )
+from captioning.training.penalties import penalties
 from relgraph.errors import InputError
 from relgraph.training.stage import Term
 
@@ -158,7 +159,7 @@ def policy_losses(
 
 
 class Reward(nn.Module):
-    """The weighted sum of the configured metrics or, in their place, the user's ``function``."""
+    """The weighted sum of the metrics less the penalties or, in their place, a ``function``."""
 
     def __init__(
         self, corpus: Corpus, config: RewardConfig, function: RewardFunction | None = None
@@ -166,6 +167,8 @@ class Reward(nn.Module):
         super().__init__()
         self.corpus, self.function, self.weight = corpus, function, 1.0
         self.ngrams, self.words = None, corpus.vocabulary
+        penalised = function is None and (config.invented or config.unsupported or config.repeats)
+        self.penalties = config if penalised else None
         if function is None and (config.cider or config.bleu):
             if isinstance(self.words, Pieces):
                 self.words = Vocabulary.build((w for e in corpus.examples for w in e.words()), 1)
@@ -187,6 +190,13 @@ class Reward(nn.Module):
             if scores.shape != (len(captions),) or not scores.isfinite().all():
                 raise InputError("a reward function must return one finite number for each caption")
             reward += self.weight * scores.view_as(reward).to(reward.device)
+        if self.penalties:
+            examples, spell = self.corpus.examples, self.corpus.vocabulary.spell
+            prices = [
+                penalties(examples[image], list(map(spell, rows)), self.penalties)
+                for image, rows in zip(images.tolist(), tokens.tolist(), strict=True)
+            ]
+            reward -= reward.new_tensor(prices)
         return reward
 
     def _as_words(self, tokens: Tensor) -> Tensor:

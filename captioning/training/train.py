@@ -17,6 +17,7 @@ from captioning.data.corpus import Corpus
 from captioning.data.readers.columns import Columns
 from captioning.data.sets import Example, given_set
 from captioning.data.vocabulary import UNK, WORD_PIECES
+from captioning.evaluation.chair import chair_scores
 from captioning.evaluation.metrics import describe_captions, score_captions
 from captioning.evaluation.runs import caption_examples
 from captioning.nn.model import CaptionModel
@@ -66,6 +67,7 @@ def train_captioner(
     settings: Mapping[str, object] | None = None,
     reward: RewardFunction | None = None,
     columns: Columns = None,
+    boxes: str | Path | None = None,
 ) -> None:
     """Do what ``captioning train`` does.
 
@@ -82,8 +84,9 @@ def train_captioner(
             one's references, and returns a number for each caption.
         columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
             names leave a doubt: ``{"caption": "german"}``.
+        boxes: The photos' true boxes, for ``scst.reward.invented`` and for CHAIR in validation.
     """
-    given = given_set(captions, photos, store, entities, skip_corrupt, columns)
+    given = given_set(captions, photos, store, entities, skip_corrupt, columns, boxes)
     out = as_path(out)
     train(training_config([CaptionConfig], config, out, settings, given), out, reward)
 
@@ -254,6 +257,7 @@ def _validate_captions(model: Captioner, images: Corpus, loss: bool) -> dict[str
         return {}
     captions, references = caption_examples(model, images.examples)
     scores = score_captions(captions, references) | describe_captions(captions)
+    scores |= chair_scores(images.examples, captions)
     if loss:
         scores |= _measure(partial(_known_word_loss, model.network), images.batch, len(images))
     if model.network.refiner:

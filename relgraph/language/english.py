@@ -92,11 +92,14 @@ def plural(name: Words) -> Words:
     return (*name[:-1], _NOUNS.plural(name[-1])) if countable(name[-1]) else name
 
 
+def is_participle(word: str) -> bool:
+    return word in _PAST_PARTICIPLES or bool(re.search("...ed$|[aeiouy].*ing$", word))
+
+
 @lru_cache(maxsize=2**16)
 def participle(verb: str) -> str:
     """Give a verb its "-ing" form. Prepositions and past participles stay as they are."""
-    kept = verb in PREPOSITIONS | _PAST_PARTICIPLES or re.search("...ed$|[aeiouy].*ing$", verb)
-    if kept or verb in _PARTICIPLES:
+    if verb in PREPOSITIONS or is_participle(verb) or verb in _PARTICIPLES:
         return _PARTICIPLES.get(verb, verb)
     stem = verb[:-1] if verb.endswith("ves") else verb  # a verb's "-s" is else spelt as a plural's
     stem = _NOUNS.singular(stem) if stem.endswith("s") else stem

@@ -67,6 +67,19 @@ def noun_phrases(words: Sequence[str], names: Collection[str] = ()) -> list[Noun
     return phrases
 
 
+def said_names(words: Sequence[str], names: Collection[str] = ()) -> list[str]:
+    """List the last default name, or one of ``names``, in each noun phrase that has any.
+
+    So "a baby elephant at a train station" has neither a baby nor a train.
+    """
+    found = []
+    for start, stop, _ in noun_phrases(words, names):
+        heads = (name_and_attributes(words[start:end], names)[0] for end in range(stop, start, -1))
+        if head := next((head for head in heads if _is_name(head, names)), None):
+            found.append(" ".join(head))
+    return found
+
+
 def _phrase_end(words: Sequence[str], start: int, names: Collection[str], after_noun: bool) -> int:
     """Find where the phrase that begins at ``start`` ends; ``start`` if none begins there."""
     first = start
@@ -101,6 +114,8 @@ def _goes_on(words: Sequence[str], start: int, place: int, names: Collection[str
         return last in COLOURS and after in COLOURS
     if word in FUNCTION_WORDS or is_plural(last):
         return False
+    if _is_name(words[place : place + 2], names, 2):  # "a glass cutting board"
+        return True
     follows_noun, noun = _is_name((last,), names) and last not in COLOURS, _is_name((word,), names)
     acts = follows_noun and kind_of(last) in ACTORS
     if is_plural(word):  # "a dog drinks", but "two water bottles"

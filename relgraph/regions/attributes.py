@@ -70,13 +70,13 @@ class AttributeModel(nn.Module):
         return seen, named, self.remark(4 * x) + 2 * self.trust[2] * (usual + 1)
 
     def describe(
-        self, photo: Image.Image, xyxy: Tensor, view: View, names: Sequence[str]
+        self, photo: Image.Image, xyxy: Tensor, x: Tensor, names: Sequence[str]
     ) -> list[list[str]]:
         """Return the words of which the model is sure, and for which the looks alone speak too."""
         if not names:
             return []
         name = _nearest(names)
-        seen, named, remarked = self(view(xyxy), histograms(photo, xyxy), name)
+        seen, named, remarked = self(x.float(), histograms(photo, xyxy), name)
         keep = (named.exp() > self.sure[self.group]) & (seen.exp() > 0.5) & (self.said[name] > 0)
         least = torch.tensor([MIN_MENTION_CHANCE.get(group, 0.0) for group in GROUPS])
         keep &= (remarked.sigmoid() >= least)[:, self.group]

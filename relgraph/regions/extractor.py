@@ -184,7 +184,7 @@ class RegionExtractor:
                 )
             if model := self.attribute_model:
                 xyxy = graph["box"].xyxy / _shrinkage(photo)
-                words = model.describe(photo, xyxy, siglip[number], box_names(graph))
+                words = model.describe(photo, xyxy, siglip[number](xyxy), box_names(graph))
                 set_attributes(graph, words, ATTRIBUTES)
             graphs.append(graph)
         return graphs

@@ -18,6 +18,7 @@ from relgraph.devices import announce, default_device
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.graph import UNKNOWN, Names, box_names, has_features, with_edits_marked
+from relgraph.language.coco import COCO_CLASSES
 from relgraph.language.names import default_names
 from relgraph.nn import RelationHead
 from relgraph.nn.open_motifs import EVIDENCE, OpenMotifs, open_motifs
@@ -42,16 +43,6 @@ NUMBERS_AT_ONCE = 2**22  # pairs x the widest row, on a CPU
 MAX_WARNINGS = 10  # of unknown classes: imported features may bring 1,600 classes
 NEW_PREDICATE_PRIOR = 0.02  # how often captions are taken to use a word that the model lacks
 ALIAS_PENALTY = 0.01  # so that "next to" wins where "near" is asked about too
-COCO_CLASSES = (
-    "person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, "
-    "fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, "
-    "bear, zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, "
-    "sports ball, kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, "
-    "bottle, wine glass, cup, fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, "
-    "carrot, hot dog, pizza, donut, cake, chair, couch, potted plant, bed, dining table, toilet, "
-    "tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven, toaster, sink, "
-    "refrigerator, book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
-)
 
 
 class Prediction(NamedTuple):
@@ -159,7 +150,7 @@ class RelationModel:
         if settings.names is not None or self.config.predict.any_object:
             return settings
         detector_chosen = settings.preset or settings.detector
-        within_coco = set(self.names.classes).issubset(COCO_CLASSES.split(", "))
+        within_coco = set(self.names.classes).issubset(COCO_CLASSES)
         if within_coco and not (detector_chosen or self.network.word_channels):
             return replace(settings, preset="detr")
         if is_prompted(settings.recipe()["detector"]):

@@ -14,6 +14,7 @@ from torch_geometric.data import HeteroData
 from relgraph.geometry import grid_cells, intersection, iou, sides
 from relgraph.graph import make_graph
 from relgraph.io.annotations import AnnotatedImage
+from relgraph.language.coco import COCO_CLASSES
 from relgraph.language.english import word_set
 from relgraph.language.names import Match, default_names
 from relgraph.recipe import Recipe
@@ -23,7 +24,7 @@ from relgraph.relations.annotations import AnnotationReader
 from relgraph.relations.data import GRID
 from starters.candidates import CandidateReader
 from starters.captions import Mention, name_of, training_wordings
-from starters.coco import CLASSES, class_names
+from starters.coco import class_names
 from starters.photos import Photo
 
 LISTED = default_names()
@@ -163,7 +164,7 @@ class Detected:
         if source == "vcoco":
             always, _ = class_names()
             classes = [
-                CLASSES[int(n)] if any_ else ""
+                COCO_CLASSES[int(n)] if any_ else ""
                 for any_, n in zip(*always[:, self.label].max(0), strict=True)
             ]
             missed = {place[s] for s, _, o in image.triples if s in place and o not in place}

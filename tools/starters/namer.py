@@ -9,19 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relgraph.geometry import iou, sides
+from relgraph.language.coco import COCO_CLASSES
 from relgraph.language.names import default_names
 from relgraph.regions.naming import CANDIDATES, KINDS, Candidates, Namer
 from relgraph.runtime import progress
 from starters.candidates import CandidateReader, Rows
 from starters.captions import Caption, Mention
-from starters.coco import CLASSES, class_names
+from starters.coco import class_names
 from starters.optimise import optimise
 from starters.photos import Photo
 
 LISTED = default_names()
 UNMENTIONED = 0.04  # the target for a real object that no caption mentions
 PART_WEIGHT = 0.3  # captions name hands and faces, but a graph is better without most of them
-PERSON = CLASSES.index("person")
+PERSON = COCO_CLASSES.index("person")
 
 
 class Tie(NamedTuple):
@@ -117,7 +118,7 @@ def targets(photo: Photo, ties: Sequence[Sequence[Tie]], overlaps: Tensor) -> Ta
         mentioned += share * best
         for name in {mention.name for mention in caption.mentions}:
             said[name] += share
-    absent = torch.full((len(CLASSES),), photo.boxes is not None)
+    absent = torch.full((len(COCO_CLASSES),), photo.boxes is not None)
     if len(overlaps):
         overlap, true = overlaps.max(0)
         mentioned = mentioned.maximum(UNMENTIONED * _ramp(overlap))
@@ -125,8 +126,8 @@ def targets(photo: Photo, ties: Sequence[Sequence[Tie]], overlaps: Tensor) -> Ta
         for box in (overlap >= 0.5).nonzero()[:, 0].tolist():
             number = int(photo.classes[true[box]])
             labels[box, len(LISTED.names) + number] += 0.1 if number == PERSON else 0.3
-            if number != PERSON and CLASSES[number] in LISTED.numbers:
-                labels[box, LISTED.numbers[CLASSES[number]]] += 0.05
+            if number != PERSON and COCO_CLASSES[number] in LISTED.numbers:
+                labels[box, LISTED.numbers[COCO_CLASSES[number]]] += 0.05
     table = torch.tensor([(*key, weight) for key, weight in labels.items()]).view(-1, 3)
     return Targets(table, mentioned, dict(said), absent, len(photo.captions) ** 0.5)
 

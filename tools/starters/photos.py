@@ -16,10 +16,10 @@ from relgraph.io.annotations import AnnotatedImage
 from relgraph.io.reading import Faults
 from relgraph.io.relations import iter_relations
 from relgraph.io.relations.entities import read_scenes
+from relgraph.language.coco import COCO_CLASSES
 from relgraph.relations.config import RelationConfig
 from relgraph.runs.settings import find_config, load_config
 from starters.captions import Caption, read_caption, training_wordings
-from starters.coco import CLASSES
 
 FLICKR_SPLITS = {"train": "train", "val": "dev", "test": "test"}
 
@@ -73,7 +73,7 @@ def _coco_large(labels: Path, folder: Path, cache: Path, split: str) -> Iterator
     instances = read_json(labels / f"instances_{split}.json")
     captions = read_json(labels / f"captions_{split}.json") | {"images": instances["images"]}
     photos, rows = _captioned(captions, folder, cache), defaultdict(list)
-    numbers = {row["id"]: CLASSES.index(row["name"]) for row in instances["categories"]}
+    numbers = {row["id"]: COCO_CLASSES.index(row["name"]) for row in instances["categories"]}
     for row in instances["annotations"]:
         x, y, width, height = row["bbox"]
         rows[row["image_id"]].append([x, y, x + width, y + height, numbers[row["category_id"]]])

@@ -11,7 +11,7 @@ from captioning import Captioner
 from captioning.data.tokenizer import caption_words, tokenize, words_of
 from captioning.data.vocabulary import Vocabulary
 from captioning.steering.mentions import find_mentions
-from captioning.steering.writer import as_written, garbled, spellings
+from captioning.steering.spelling import as_written, spellings
 from relgraph import load_graph
 from relgraph.language.names import ATTRIBUTES, default_names
 
@@ -75,19 +75,6 @@ def test_ordinary_phrases_have_the_words_of_a_caption():
 
 def test_a_captions_words_keep_those_of_names_whole():
     assert caption_words("a C++, and -5 C.", ["c++"]) == ["a", "c++", ",", "and", "5", "c."]
-
-
-@pytest.mark.parametrize(
-    ("caption", "wanted"),
-    [
-        ("a size 5 valve and a tennis racket on a tennis court", False),
-        ("a 5 size 5 valve", True),
-        ("a valve", True),
-    ],
-)
-def test_a_name_in_pieces_is_noticed(caption, wanted):
-    names = [("size", "5", "valve"), ("tennis", "racket")]
-    assert garbled(caption.split(), names, names) == ({names[0]} if wanted else set())
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_a_batch_gives_what_each_graph_gives_alone(graphs, encoder, decoder):
     model = model_of(encoder=encoder, decoder=decoder, hidden=24, grounding=True)
     model.encoder.matcher.vectors.uniform_(-0.3, 0.3)
     outlines = [Outline.of_graph(graph) for graph in graphs]
-    outlines[1], outlines[2] = outlines[1]._replace(closed=True), outlines[2]._replace(blind=True)
+    outlines[1] = outlines[1]._replace(closed=True)
     alone = [logits(model, [graph], [o]) for graph, o in zip(graphs, outlines, strict=True)]
     torch.testing.assert_close(logits(model, graphs, outlines), torch.cat(alone), atol=1e-4, rtol=0)
 
@@ -101,7 +101,7 @@ def test_words_count_and_the_order_of_boxes_does_not(random_graph):
         assert (logits(model, [graph], [changed]) - before).abs().max() > 1e-3
 
 
-def test_a_blind_outline_takes_nothing_from_the_photo(random_graph):
+def test_a_closed_outline_takes_nothing_from_the_photo(random_graph):
     model, graph, other = model_of(), random_graph(3, 2, 2), random_graph(3, 0, 2)
-    outline = Outline.of_graph(graph)._replace(blind=True)
+    outline = Outline.of_graph(graph)._replace(closed=True)
     assert torch.equal(logits(model, [graph], [outline]), logits(model, [other], [outline]))

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from captioning.steering.mentions import find_mentions
-from captioning.steering.metrics import template
 from captioning.steering.outline import Outline, ParsedCaption
 from captioning.steering.planning import Request, chosen_boxes, further, plan
 from relgraph import AddDirections, InputError
@@ -42,7 +41,6 @@ def test_plain_and_marked_captions_give_one_outline():
     assert plain[:2] == marked[:2] and marked.chains == ("7", "8", "9")
     assert triples(plain.outline) == [("man", "in", "shirt"), ("man", "rides", "dirt bike")]
     assert [t.attributes for t in plain.outline.objects] == [(("young",),), (("red",),), ()]
-    assert " ".join(template(plain.outline)) == "a man in a shirt rides a dirt bike"
 
 
 def test_a_graphs_own_names_are_nouns():
@@ -191,3 +189,28 @@ def test_an_outline_leaves_out_backward_edges_and_keeps_scores_in_range():
     outline = Outline.of_graph(AddDirections()(graph))
     assert [(t.name, t.score) for t in outline.objects] == [(("dog",), 1), (("ball",), 1)]
     assert [r[:4] for r in outline.relations] == [(0, ("looking", "at"), 1, 0)]
+
+
+def test_an_action_becomes_the_verb_and_a_bare_verb_is_inflected():
+    boxes = [("standing man", 0.9), "rock", "sleeping cat", ("sitting dog", 0.9)]
+    graph = graph_of(boxes, [(0, "on", 1), (2, "sit on", 1), (3, "watches", 2)])
+    outlines = plan(graph, Request(follow=True), 20)
+    assert [triple for outline in outlines for triple in triples(outline)] == [
+        ("man", "standing on", "rock"),
+        ("cat", "sitting on", "rock"),
+        ("dog", "watches", "cat"),
+    ]
+    attributes = [obj.attributes for outline in outlines for obj in outline.objects]
+    assert list(filter(None, attributes)) == [(("sleeping",),)]  # which was stated
+
+
+def test_a_description_adds_only_what_is_likely():
+    boxes = ["man", "horse", ("hat", 0.5), ("tree", 0.9)]
+    outlines = further(graph_of(boxes, [(0, "wearing", 2, 0.6)]), "a man on a horse", 5, 20)
+    assert [outline.words() for outline in outlines] == [["tree"]]
+
+
+def test_a_stated_wearer_stays_the_only_one():
+    graph = graph_of(["man", "glove", "hat"], [(0, "wearing", 2, 0.9), (1, "wearing", 2)])
+    [outline] = plan(graph, Request(about=[1, 2]), 20)
+    assert outline.words() == ["glove", "hat", "wearing"]

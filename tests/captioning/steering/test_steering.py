@@ -88,8 +88,9 @@ def test_the_model_itself_says_a_graph_that_has_no_photo(
     root, tmp_path, names, verb, attributes, caption
 ):
     path = write_graph(tmp_path / "g.json", names, [(0, verb, 1)], attributes)
-    greedy = Captioner.load(root / "run", search={"method": "greedy"})  # which requires no word
-    assert greedy.caption(path, follow=True) == caption
+    greedy = Captioner.load(root / "run", search={"method": "greedy"})
+    [(said, score)] = greedy.candidates(path, follow=True)
+    assert said == caption and score < 0  # the plain sentence scores 0
 
 
 def test_an_edit_wins_over_the_features(captioner, scenes):
@@ -104,7 +105,7 @@ def test_an_edit_wins_over_the_features(captioner, scenes):
             assert new in words and actor not in words
 
 
-def test_what_the_model_leaves_out_is_required(captioner, tmp_path):
+def test_what_the_model_cannot_say_is_said_plainly(captioner, tmp_path):
     words = [f"odd{letter}" for letter in "abcdefghij"]  # more than there are slots
     path = write_graph(tmp_path / "g.json", ["robot"], [], words)
     assert {"robot", *words} <= set(captioner.caption(path, follow=True).split())
@@ -176,10 +177,13 @@ def test_eval_measures_steering_and_an_untrained_model_fails_it(cli, root, tmp_p
     assert min(scores[f"edit_{kind}_unforced"] for kind in ("name", "unseen_name", "verb")) > 0.9
     assert min(scores["edit_swap"], scores["edit_about"]) > 0.9
     assert scores["edit_old_word_stays"] < 0.1 and scores["about"] == 1
-    assert scores["steered_CIDEr"] > 9 > scores["steered_CIDEr_template"] > 0
-    untrained = train(tmp_path, 100, {"xe.lr": 1e-9, "model.width": 16})
+    assert scores["steered_CIDEr"] > 9 and scores["edited_faithful"] == 1
+    assert scores["edited_plain"] < 0.6
+    english = {"text": [str(root / "text.txt")], "min_count": 1}
+    untrained = train(tmp_path, 100, {"xe.lr": 1e-9, "model.width": 16, "steering": english})
     scores = captioning.evaluate(untrained, steering=True, search={"method": "greedy"})
-    assert scores["steered_CIDEr"] < 2 and max(scores["edit_name"], scores["edit_swap"]) < 0.6
+    assert scores["edit_name_unforced"] < 0.6 and scores["edited_plain"] == 1
+    assert scores["edited_faithful"] == scores["edit_swap"] == 1
 
 
 @pytest.mark.parametrize(
