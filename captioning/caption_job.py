@@ -109,7 +109,7 @@ def caption_sources(
     if draw:
         require_free(_pictures(draw, names), inputs, overwrite)
 
-    sidecars = sidecar and Sidecars(sidecar, map(Path, filter(None, inputs)), overwrite)
+    sidecars = sidecar and Sidecars(sidecar, overwrite)
     doubtful = list[str]()
 
     def draw_into(out: Path, graph: HeteroData, caption: str, said: list[Mention]) -> None:
@@ -123,7 +123,7 @@ def caption_sources(
             caption, said = candidates[0].caption, []
             result = {"image_id": ids.get(graph.image_id, graph.image_id), "caption": caption}
             result |= _doubts(graph, captioner.confidence(graph, caption))
-            if result["doubtful"]:
+            if result.get("doubtful"):
                 doubtful.append(str(result["image_id"]))
             if captioner.config.search.n_best > 1:
                 result["candidates"] = [candidate._asdict() for candidate in candidates]
@@ -146,8 +146,9 @@ def _doubts(graph: HeteroData, confidence: float | None) -> dict[str, Any]:
     seen = has_features(graph) and Recipe(graph.recipe).backbone == SIGLIP
     if seen and (kind := non_photo_kind(graph["image"].x)):
         return {"confidence": 0.0, "doubtful": True, "looks_like": kind}
-    doubtful = confidence is not None and confidence < MIN_CONFIDENCE
-    return {"confidence": confidence and round(confidence, 3), "doubtful": doubtful}
+    if confidence is None:
+        return {}
+    return {"confidence": round(confidence, 3), "doubtful": confidence < MIN_CONFIDENCE}
 
 
 def caption_demo(picture: Path, overwrite: bool) -> tuple[HeteroData, str]:

@@ -1,7 +1,6 @@
 """:class:`Captioner`: a run's model, with all that it needs to go from a photo to a sentence."""
 
 import copy
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -212,12 +211,13 @@ class Captioner(RunInputs):
     def confidence(self, photo: Photo | HeteroData, caption: str) -> float | None:
         """Estimate the chance that a ``caption`` says nothing false, by what the graph bears out.
 
-        It is ``None`` unless this model writes English, and reads graphs with relations.
+        Of several sentences, the least sure counts. It is ``None`` unless this model writes
+        English, and reads graphs with relations.
         """
         if not (self.vocabulary.english and self.edge_reader):
             return None
         evidence = Evidence(self._scene_graph(photo))
-        return math.prod(evidence.confidence(words_of(text)) for text in caption.split(". "))
+        return min(evidence.confidence(words_of(text)) for text in caption.split(". "))
 
     def explain(
         self,

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Literal
 from xml.sax.saxutils import escape
@@ -13,6 +13,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.files import link_target, write_text
+from relgraph.io.ids import SUFFIXES
 from relgraph.language.sentences import as_sentences
 
 log = logging.getLogger(__name__)
@@ -37,9 +38,9 @@ class Sidecars:
     With ``overwrite`` it is replaced, but for XMP that holds more than a caption, such as ratings.
     """
 
-    def __init__(self, kind: Format, photos: Iterable[Path], overwrite: bool = False) -> None:
+    def __init__(self, kind: Format, overwrite: bool = False) -> None:
         self.kind, self.overwrite = kind, overwrite
-        self._claims = Counter(map(self.path, {photo.absolute() for photo in photos}))
+        self._stems = cache(_photo_stems)
         self.written, self.kept = 0, list[Path]()
 
     def path(self, photo: Path) -> Path:
@@ -63,7 +64,8 @@ class Sidecars:
             )
 
     def _write(self, photo: Path, text: str) -> None:
-        if self._claims[path := self.path(photo)] > 1:
+        path = self.path(photo)
+        if self.kind == "txt" and self._stems(path.parent)[photo.stem] > 1:
             raise InputError(f"{path}: would serve two photos; rename one, or use --sidecar xmp")
         # Some programs call it a.xmp, and would take a new a.jpg.xmp in its place.
         stems, suffixes = (path.stem, photo.stem), (self.kind, self.kind.upper())
@@ -81,3 +83,7 @@ class Sidecars:
             return True
         pattern = "[^<]*".join(map(re.escape, XMP.split("{}")))
         return bool(re.fullmatch(pattern.encode(), path.read_bytes().replace(b"\r", b"")))
+
+
+def _photo_stems(folder: Path) -> Counter[str]:
+    return Counter(file.stem for file in folder.iterdir() if file.suffix.lower() in SUFFIXES)

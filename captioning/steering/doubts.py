@@ -9,9 +9,8 @@ from torch_geometric.data import HeteroData
 from captioning.data.tokenizer import words_of
 from captioning.steering.outline import Object, ParsedCaption
 from captioning.steering.planning import whole_outline
-from captioning.steering.reading import contradicts
-from relgraph.language.english import PREPOSITIONS, participle
-from relgraph.language.names import Match, kind_of, match
+from relgraph.language.english import COLOURS, PREPOSITIONS, Words, participle
+from relgraph.language.names import ATTRIBUTE_GROUPS, Match, kind_of, match
 from relgraph.language.parsing import said_names
 from relgraph.language.sentences import count_repeats
 from relgraph.selection import all_relations
@@ -33,6 +32,8 @@ WEIGHTS, PRIOR = Doubts(2.96, 0.29, 0.66, 0.61, 0.17, 1.82), 4.05
 PENALTY_SHARE = 0.5  # of those log odds, which a candidate loses from its score
 SEEN_SCORE = 0.3  # and up to as much for each object whose best box scores less than this
 MIN_CONFIDENCE = 0.7  # a caption with less is named as doubtful
+GROUP_OF = {word: group for group, words in ATTRIBUTE_GROUPS.items() for word in words.split()}
+GROUP_OF |= dict.fromkeys(COLOURS, "colour")
 
 
 class Evidence:
@@ -68,7 +69,7 @@ class Evidence:
             if r.predicate[0] not in PREPOSITIONS
         ]
         clashes = [
-            all(contradicts(obj.attributes, box.attributes) for box in own)
+            all(_contradicts(obj.attributes, box.attributes) for box in own)
             for obj, own in zip(said.objects, boxes, strict=True)
             if own
         ]
@@ -90,6 +91,13 @@ class Evidence:
         between = (r for r in self.relations if (r.subject, r.object) in pairs)
         alike = (r for r in between if verb in map(participle, words_of(r.predicate)[:1]))
         return max((min(max(r.certainty, 0), 1) for r in alike), default=0)
+
+
+def _contradicts(said: Sequence[Words], attributes: Sequence[Words]) -> bool:
+    """Whether ``attributes`` have a colour, or the like, but none of those that are said."""
+    groups = {GROUP_OF.get(words[0]) for words in said}
+    borne_out = {GROUP_OF.get(words[0]) for words in said if words in attributes}
+    return any(GROUP_OF.get(words[0], "") in groups - borne_out for words in attributes)
 
 
 def _best(boxes: Sequence[Object]) -> float:

@@ -23,10 +23,9 @@ class Object(NamedTuple):
     score: float = 1.0
     wanted: bool = True
     """Whether the caption is to say it."""
-    known: bool = False
-    """Whether an earlier sentence has."""
+    article: str = ""
+    """It is "the" if an earlier sentence has said it, and "another" after a namesake."""
     stated: bool = False
-    """Whether a person vouches for it, and so for its having no other attributes."""
 
     @property
     def label(self) -> str:

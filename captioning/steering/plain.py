@@ -1,9 +1,11 @@
 """The plain sentence, which is written from an outline by rule, and so says just what it has."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from captioning.steering.outline import Object, Outline, Relation
 from relgraph.language.english import (
+    COLOURS,
     DETERMINERS,
     UNCOUNTED,
     Words,
@@ -11,7 +13,7 @@ from relgraph.language.english import (
     participle,
     with_right_articles,
 )
-from relgraph.language.names import ACTORS, kind_of
+from relgraph.language.names import ACTORS, kind_of, listed_number
 from relgraph.language.sentences import AUXILIARIES, be, takes_plural_verb
 
 
@@ -24,9 +26,11 @@ def plain_sentence(outline: Outline, required: Sequence[Words] = ()) -> list[str
 
     def phrase(number: int) -> list[str]:
         obj = objects[number]
-        if number in told or obj.known:
+        if number in told and sum(other.name == obj.name for other in objects) == 1:
             return ["the", *obj.name]
-        twin = any(objects[other].name == obj.name for other in told)
+        if number in told or obj.article == "the":
+            return ["the", *chain(*obj.attributes, obj.name)]
+        twin = bool(obj.article) or any(objects[other].name == obj.name for other in told)
         told.add(number)
         return _introduced(obj, twin)
 
@@ -34,23 +38,26 @@ def plain_sentence(outline: Outline, required: Sequence[Words] = ()) -> list[str
         words, last = phrase(subject), None
         for r in (r for r in outline.relations if r.subject == subject):
             verb = _verb_phrase(r, outline)
-            words += [
-                *(["and"] if last else []),
-                *(verb if verb != last else ()),
-                *phrase(r.object),
-            ]
+            words += ["and"] if last else []
+            words += verb if verb != last else ()
+            words += ["itself"] if r.object == subject else phrase(r.object)
             last = verb
         clauses.append(words)
     related = {end for r in outline.relations for end in r.ends}
     alone = [number for number in range(len(objects)) if number not in related]
-    if rest := [*map(phrase, alone), *map(list, required)]:
+    if rest := [*map(phrase, alone), *map(_required_phrase, required)]:
         noun = objects[alone[0]].name[-1] if alone else rest[0][-1]
         clauses += [["there", be(noun), *rest[0]], *rest[1:]]
     return [word for clause in clauses for word in ("and", *clause)][1:]
 
 
+def _required_phrase(words: Words) -> list[str]:
+    is_noun = listed_number(words[-1]) is not None and words[-1] not in COLOURS
+    return _introduced(Object(words), twin=False) if is_noun else list(words)
+
+
 def _introduced(obj: Object, twin: bool) -> list[str]:
-    words = [word for phrase in (*obj.attributes, obj.name) for word in phrase]
+    words = [*chain(*obj.attributes, obj.name)]
     if words[0] in DETERMINERS or takes_plural_verb(noun := words[-1]):
         return words
     if noun in UNCOUNTED:

@@ -22,6 +22,7 @@ from relgraph.language.english import (
     participle,
     plural,
     says,
+    word_set,
 )
 from relgraph.language.names import (
     ACTORS,
@@ -46,7 +47,10 @@ from relgraph.selection import (
 Phrases = str | Sequence[str]  # one string has commas between them
 Objects = str | int | Sequence[str | int]
 
-ACTIONS = {(word,) for word in ATTRIBUTE_GROUPS["action"].split() if word.endswith("ing")}
+ACTIONS = {(word,) for word in ATTRIBUTE_GROUPS["action"].split()}
+STATIVE_VERBS = word_set(
+    "belong block connect contain control face follow include join lead need own power support"
+)
 MAX_RELATIONS, MAX_ALONE = 2, 3  # in one sentence; the second is of objects in none
 FEW_RELATIONS = 4  # a graph with no more has all of them said
 MAX_GRAPH_SHARE = 0.65  # of a sentence's words, which leaves room for "a" and "is"
@@ -117,7 +121,11 @@ def whole_outline(graph: HeteroData) -> Outline:
 
 
 def _inflected(predicate: Words) -> Words:
-    """Put a common verb that is in its bare form, as in "sit on", in "-ing"."""
+    """Inflect a common verb that is in its bare form: "sitting on", "belongs to"."""
+    if predicate[:1] == ("have",):
+        return "has", *predicate[1:]
+    if predicate and predicate[0] in STATIVE_VERBS and "of" not in predicate:
+        return f"{predicate[0]}s", *predicate[1:]
     bare = predicate and not is_plural(predicate[0]) and predicate[0] not in FUNCTION_WORDS
     known = bare and (verb := participle(predicate[0])) in _common_verbs()
     return (verb, *predicate[1:]) if known else predicate
@@ -147,12 +155,13 @@ def _with_actions_as_verbs(outline: Outline) -> Outline:
 
 
 def closed_part(graph: HeteroData, outline: Outline) -> Outline:
-    """Keep only what an open outline wants. A lone box gets its best likely relation."""
+    """Keep only what an open outline wants. A lone box gets its best drawn or likely relation."""
     boxes = [obj.box for obj in outline.objects if obj.wanted and obj.box is not None]
     relations, whole = [r for r in outline.relations if r.wanted], whole_outline(graph)
     objects = list(outline.objects)
     if len(boxes) == 1 and not relations:
-        likely = _among_relations(whole, all_relations(graph, MIN_ADDED_RELATION))
+        likely = _drawn(graph, whole)
+        likely += _among_relations(whole, all_relations(graph, MIN_ADDED_RELATION))
         named = (r for r in likely if all(objects[end].name for end in r.ends))
         relations = [r for r in named if boxes[0] in r.ends][:1]
         objects[boxes[0]] = whole.objects[boxes[0]]._replace(name=objects[boxes[0]].name)
@@ -232,8 +241,12 @@ def _follow(
 def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list[Outline]:
     """Make up to ``count`` outlines of what ``caption`` left out, and the graph is sure of."""
     whole = whole_outline(graph)
-    found = match_boxes(ParsedCaption.of_text(caption, whole.labels()).outline, whole)
-    told = {box for boxes in found for box in boxes}
+    phrases = ParsedCaption.of_text(caption, whole.labels()).outline
+    found = match_boxes(phrases, whole)
+    told, objects = {box for boxes in found for box in boxes}, list(whole.objects)
+    for obj, boxes in zip(phrases.objects, found, strict=True):  # "a man" stays "the man"
+        if boxes and not is_plural(obj.name[-1]) and _among(objects[boxes[0]].name, [obj.name]):
+            objects[boxes[0]] = objects[boxes[0]]._replace(name=obj.name)
     words, relations = words_of(caption), []
     names = {obj.name for obj in whole.objects if obj.box in told or says(words, obj.name)} | {()}
     for relation in _drawn(graph, whole, MIN_ADDED_RELATION):
@@ -248,7 +261,7 @@ def further(graph: HeteroData, caption: str, count: int, max_words: int) -> list
         for name, box in shown.items()
         if name and whole.objects[box].score >= MIN_ADDED_BOX and not _among(name, said)
     ]
-    outlines = _sentences(whole, relations, alone, max_words, told)
+    outlines = _sentences(whole.with_objects(objects), relations, alone, max_words, told)
     return [outline for outline in outlines if len(outline.words()) <= max_words][:count]
 
 
@@ -282,16 +295,22 @@ def _sentences(
 ) -> list[Outline]:
     """Share ``relations``, and the ``boxes`` that are in none, among closed outlines.
 
-    A box has its attributes only where it is first ``told``.
+    A box has its attributes only where it is first ``told``, unless it has a namesake.
     """
     objects = _merged(whole, relations, boxes)
     relations, alone = _without_repeats(whole, relations, objects)
     told, outlines = set(told), list[Outline]()
 
+    def after_the_told(box: int) -> Object:
+        obj = objects[box]
+        namesakes = {other for other in objects if other != box and objects[other].name == obj.name}
+        if box in told:
+            return obj._replace(attributes=obj.attributes if namesakes else (), article="the")
+        return obj._replace(article="another" if namesakes & told else "")
+
     def outline(group: Sequence[Relation], others: Sequence[int]) -> Outline:
         order = [*sorted(_ends(group)), *others]
-        known = {b: objects[b]._replace(attributes=(), known=True) for b in order if b in told}
-        return _closed({box: known.get(box, objects[box]) for box in order}, group)
+        return _closed({box: after_the_told(box) for box in order}, group)
 
     def fits(group: Sequence[Relation], others: Sequence[int]) -> bool:
         part = outline(group, others)
@@ -321,9 +340,16 @@ def _sentences(
 def _closed(objects: Mapping[int, Object], relations: Sequence[Relation]) -> Outline:
     """Outline these boxes, and those of the ``relations`` that lie among them."""
     place = list(objects).index
+    ordered = (o._replace(attributes=(*sorted(o.attributes, key=_rank),)) for o in objects.values())
     inside = (r for r in relations if r.ends.issubset(objects))
     renumbered = {Relation(place(r.subject), r.predicate, place(r.object)): None for r in inside}
-    return _with_actions_as_verbs(Outline((*objects.values(),), (*renumbered,), closed=True))
+    return _with_actions_as_verbs(Outline((*ordered,), (*renumbered,), closed=True))
+
+
+def _rank(attribute: Words) -> int:
+    """Order attributes as English does: "two large old brown wooden", and then any other."""
+    groups = [NUMBERS, *map(str.split, ATTRIBUTE_GROUPS.values())]
+    return next((n for n, group in enumerate(groups) if attribute[0] in group), len(groups))
 
 
 def _merged(

@@ -1,9 +1,9 @@
 """Reading a sentence back into a graph, to tell whether it says what its outline wants."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import islice, product
+from itertools import chain, islice, product
 from string import ascii_lowercase
 
 from captioning.steering.outline import (
@@ -17,7 +17,6 @@ from captioning.steering.outline import (
     in_phrases,
 )
 from relgraph.language.english import (
-    COLOURS,
     NUMBERS,
     PREPOSITIONS,
     Words,
@@ -26,31 +25,32 @@ from relgraph.language.english import (
     says,
     word_set,
 )
-from relgraph.language.names import ATTRIBUTE_GROUPS, Match, match
+from relgraph.language.names import Match, match
 from relgraph.language.sentences import agrees, clauses, count_repeats, takes_plural_verb
 
 GLUE = word_set("a an the some another is are and while that which who there")  # claims nothing
 MAX_READINGS = 2000  # ways to give a sentence's phrases their boxes; in a crowd there are more
-GROUP_OF = {word: group for group, words in ATTRIBUTE_GROUPS.items() for word in words.split()}
-GROUP_OF |= dict.fromkeys(COLOURS, "colour")
 
 
-def is_faithful(words: Sequence[str], outline: Outline, strict: bool = True) -> bool:
+def is_faithful(words: Sequence[str], outline: Outline, required: Sequence[Words] = ()) -> bool:
     """Whether a sentence says all that is wanted, and nothing that the outline lacks.
 
     Each noun phrase must be another of its objects, so there is no twin. Each relation must be one
-    of its relations, in the same direction. Only what is a guess in an open outline may get
-    further attributes, or another preposition. If not ``strict``, other things may be said too.
+    of its relations, in the same direction, and each attribute that of its own object. Any
+    ``required`` phrases may come in anywhere, but then no other word that is not wanted.
     """
+    spare = Counter(words) - Counter([*outline.words(), *chain(*required)])
     words, outline = _with_stand_ins(words, outline)
-    names = outline.labels()
+    names, strict = outline.labels(), not required
     parts = [ParsedCaption.of_text(" ".join(part), names) for part in clauses(words, names)]
     if strict:
-        unread = Counter(words) - Counter(word for part in parts for word in part.outline.words())
-        if not (GLUE.issuperset(unread) and all(agrees(part.words, names) for part in parts)):
-            return False
-        if words[-1] in GLUE or (not outline.closed and count_repeats(words)):
-            return False
+        spare = Counter(words) - Counter(word for part in parts for word in part.outline.words())
+    if not (GLUE if strict else GLUE | PREPOSITIONS).issuperset(spare) or words[-1] in GLUE:
+        return False
+    if not all(agrees(part.words, names) for part in parts):
+        return False
+    if not outline.closed and len(parts) == 1 and count_repeats(words):
+        return False
     said = _joined(parts)
     read = [r.triple for r in said.relations]
     wanted = {number for number, obj in enumerate(outline.objects) if obj.wanted}
@@ -64,27 +64,18 @@ def is_faithful(words: Sequence[str], outline: Outline, strict: bool = True) -> 
     return False
 
 
-def contradicts(said: Iterable[Words], attributes: Collection[Words]) -> bool:
-    """Whether ``attributes`` have a colour, or the like, but none of those that are said."""
-    groups = {GROUP_OF.get(words[0]) for words in said}
-    borne_out = {GROUP_OF.get(words[0]) for words in said if words in attributes}
-    return any(GROUP_OF.get(words[0], "") in groups - borne_out for words in attributes)
-
-
 def _boxes_for(phrase: Object, outline: Outline, strict: bool) -> list[int]:
     """List the objects that a phrase may mean, the wanted first; -1 stands for none of them."""
     objects, said = outline.objects, set(phrase.attributes)
-    alike = [n for n, obj in enumerate(objects) if match(phrase.label, obj.label) >= Match.RELATED]
-    counted = (count for count, word in enumerate(NUMBERS, start=2) if (word,) in said)
-    enough = len(alike) >= next(counted, 1 + is_plural(phrase.name[-1]))
+    alike = [n for n, obj in enumerate(objects) if match(phrase.label, obj.label) >= Match.BROADER]
+    counts = {(word,) for word in NUMBERS[: max(len(alike) - 1, 0)]}  # "two" of three dogs
 
     def fits(obj: Object) -> bool:
         own = {(word,) for attribute in obj.attributes for word in attribute}
-        if obj.wanted and not (phrase.name == obj.name and own <= said):
-            return False
-        if obj.stated or outline.closed:
-            return said <= own and (obj.wanted or match(phrase.label, obj.label) >= Match.KIND)
-        return (enough or phrase.name == obj.name) and not contradicts(said, own)
+        if obj.wanted:
+            return phrase.name == obj.name and own <= said and (said == own or not strict)
+        several = is_plural(phrase.name[-1]) and phrase.name != obj.name
+        return said <= own | counts and (len(alike) > 1 or not several)
 
     boxes = sorted((n for n in alike if fits(objects[n])), key=lambda n: not objects[n].wanted)
     twin = any(objects[n].wanted and objects[n].name == phrase.name for n in alike)
@@ -92,23 +83,18 @@ def _boxes_for(phrase: Object, outline: Outline, strict: bool) -> list[int]:
 
 
 def _relations_hold(said: set[tuple[int, Words, int]], relations: Sequence[Relation]) -> bool:
-    def triple(r: Relation) -> tuple[int, Words, int]:
-        return r.subject, _stem(r.predicate), r.object
+    """Whether the wanted relations are said, and no others but the outline's.
 
-    if not said.issuperset(triple(r) for r in relations if r.wanted):
-        return False
-    settled = [r for r in relations if r.stated or r.wanted]
-    guesses = [r for r in relations if all(r.ends != other.ends for other in settled)]
-
-    def is_guessed(subject: int, predicate: Words, target: int) -> bool:
-        """Whether a guess has these ends and this verb. A preposition claims less than any verb."""
-        verbs = {
-            _stem(r.predicate)[:1] for r in guesses if (r.subject, r.object) == (subject, target)
-        }
-        return bool(verbs) and (predicate[0] in PREPOSITIONS or predicate[:1] in verbs)
-
-    others = said.difference(map(triple, settled))
-    return all(-1 in (a, b) or is_guessed(a, predicate, b) for a, predicate, b in others)
+    A guess may lose its verb, and gives way to what is wanted or stated of its two boxes.
+    """
+    wanted = {(r.subject, _stem(r.predicate), r.object) for r in relations if r.wanted}
+    settled, allowed = [r.ends for r in relations if r.stated or r.wanted], set(wanted)
+    for r in relations:
+        if r.stated or r.ends not in settled:
+            allowed.add((r.subject, _stem(r.predicate), r.object))
+        if r.ends not in settled:
+            allowed.add((r.subject, r.predicate[1:], r.object))
+    return wanted <= said and all(-1 in (a, b) for a, _, b in said - allowed)
 
 
 def _stem(predicate: Words) -> Words:

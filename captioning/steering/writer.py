@@ -158,16 +158,16 @@ class Writer:
         """Keep faithful candidates. Failing that, try without the photo, and then write plainly."""
         again = []
         for sentence in sentences:
-            outline, strict = sentence.outline, not sentence.required
+            outline, required = sentence.outline, sentence.required
             assert outline
-            sentence.found = [h for h in sentence.found if is_faithful(h.words, outline, strict)]
+            sentence.found = [h for h in sentence.found if is_faithful(h.words, outline, required)]
             if sentence.found:
                 continue
             if not outline.closed:
                 sentence.outline = closed_part(sentence.graph, outline)
                 again.append(sentence)
             else:
-                words = plain_sentence(outline, sentence.required)
+                words = plain_sentence(outline, required)
                 sentence.found, sentence.plain = [self._of_words(words, 0.0, sentence)], True
         if again:
             self._write(again)
@@ -249,10 +249,11 @@ class Writer:
         words = [meant.get(word, word) for word in (vocabulary or self.vocabulary).spell(tokens)]
         if not (sentence.outline and self.steerable and self.vocabulary.english):
             return words
-        told = {obj.name for obj in sentence.outline.objects if obj.known}
-        for start, stop, _ in noun_phrases(words) if told else ():
-            if words[start] in ("a", "an") and name_and_attributes(words[start:stop])[0] in told:
-                words[start] = "the"
+        articles = {obj.name: obj.article for obj in sentence.outline.objects if obj.article}
+        for start, stop, _ in noun_phrases(words) if articles else ():
+            if words[start] in ("a", "an"):
+                name, _ = name_and_attributes(words[start:stop])
+                words[start] = articles.get(name, words[start])
         righted = with_right_articles(words)
         spoilt = any(says(words, p) and not says(righted, p) for p in sentence.phrases)
         return words if spoilt else righted

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, takewhile
 
 from relgraph.language.english import (
     DETERMINERS,
@@ -18,7 +18,7 @@ from relgraph.language.english import (
     singular,
     word_set,
 )
-from relgraph.language.names import ACTORS
+from relgraph.language.names import ACTORS, WORN
 from relgraph.language.parsing import FILLERS, PLACES, name_and_attributes, noun_phrases
 
 AUXILIARIES = word_set("is are was were has have can does do")
@@ -59,6 +59,9 @@ def with_verb(words: Sequence[str], names: Collection[str] = ()) -> list[str]:
         return list(words)
     subject, rest = words[: phrases[0].stop], words[phrases[0].stop :]
     verb = be(subject[-1])
+    clothes = list(takewhile(lambda phrase: phrase.kind in WORN, phrases[1:]))
+    if clothes and "".join(words[(end := clothes[-1].stop) :][:1]).endswith("ing"):
+        return [*words[:end], verb, *words[end:]]  # "a man in a hat is running"
     if not phrases[0].start and rest[1:] and rest[0] in RELATIVES:
         return [*subject, *rest[1:]]
     if not phrases[0].start and rest and (rest[0].endswith("ing") or words[0] == "the"):
@@ -96,8 +99,12 @@ def agrees(words: Sequence[str], names: Collection[str] = ()) -> bool:
             return False
     if not phrases or "of" in words[: (stop := phrases[0].stop)]:
         return True
-    after = [word for word in words[stop : stop + 2] if word not in RELATIVES][:1]
-    return {"is", "are"} & {*words[:stop], *after} <= {be(words[stop - 1])}
+    first, second, *_ = *(word for word in words[stop:] if word not in RELATIVES), "", ""
+    verb = second if first in ("is", "are") else first
+    in_s = is_plural(verb) and verb not in FUNCTION_WORDS
+    if in_s and (verb != first or takes_plural_verb(words[stop - 1])):  # "two dogs chases"
+        return False
+    return {"is", "are"} & {*words[:stop], first} <= {be(words[stop - 1])}
 
 
 def count_repeats(words: Sequence[str]) -> int:

@@ -8,10 +8,15 @@ import pytest
 from PIL import Image
 
 from captioning.sidecars import Sidecars
+from relgraph.io.store import add_shard
+from relgraph.regions.config import SIGLIP, RegionConfig
+from relgraph.regions.non_photos import NON_PHOTO_VECTORS
+from relgraph.regions.words import name_vectors
+from relgraph.runs.tensors import load_tensors
 
 
 def write(kind, photos, caption="a dog", overwrite=False):
-    sidecars, broken = Sidecars(kind, photos, overwrite), {}
+    sidecars, broken = Sidecars(kind, overwrite), {}
     for photo in photos:
         sidecars.write(SimpleNamespace(image_id=photo.name, photo=str(photo)), caption, broken)
     return sidecars, broken
@@ -51,9 +56,11 @@ def test_overwriting_replaces_a_caption_but_never_a_rating(tmp_path):
 
 
 def test_two_photos_cannot_share_one(tmp_path):
-    _, broken = write("txt", [tmp_path / name for name in ("a.jpg", "a.png", "b.jpg")])
-    assert [file.name for file in tmp_path.iterdir()] == ["b.txt"]
-    assert len(broken) == 2 and all("two photos" in cause for cause in broken.values())
+    for name in ("a.jpg", "a.PNG", "b.jpg"):
+        (tmp_path / name).touch()
+    _, broken = write("txt", [tmp_path / "a.jpg", tmp_path / "b.jpg"], overwrite=True)
+    assert [file.name for file in tmp_path.glob("*.txt")] == ["b.txt"]
+    assert "two photos" in broken.pop("sidecar of a.jpg") and not broken
 
 
 @pytest.mark.slow
@@ -69,3 +76,16 @@ def test_the_command_writes_beside_the_photo_and_leaves_that_alone(cli, tmp_path
     [result] = json.loads(cli(*command).out)
     assert (tmp_path / "a.txt").read_text() == f"{result['caption'].capitalize()}.\n"
     assert "kept 1 sidecars" in cli(*command).err and photo.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_doubtful_captions_and_what_is_no_photo_are_named(cli, tmp_path, random_graph):
+    graphs = [random_graph(3, cells=9, channels=768, image_id=name) for name in ("a", "chart")]
+    graphs[0]["image"].x = name_vectors(SIGLIP, ["dog"])
+    graphs[1]["image"].x = load_tensors(NON_PHOTO_VECTORS)["vectors"][5:6].float()
+    add_shard(tmp_path, graphs, ["", ""], RegionConfig().recipe().settings)
+    printed = cli("captioning", "caption", "--store", tmp_path, "--json")
+    photo, chart = json.loads(printed.out)
+    assert 0 < photo["confidence"] < 1 and photo["doubtful"] == (photo["confidence"] < 0.7)
+    assert "looks_like" not in photo and chart["looks_like"] == "a chart or diagram"
+    assert chart["confidence"] == 0 and "'chart'" in printed.err.splitlines()[-1]

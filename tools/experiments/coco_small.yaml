@@ -15,3 +15,5 @@ groups:
     about: What the captions owe to the edges' labels.
     variants:
       - {name: visrelnet_labels, run: visrelnet, perturb: {shuffle_labels: true}}
+      - {name: steerable, run: starter, data: [{captions: captions_test.json, store: store, split: test}]}
+      - {name: steerable_labels, run: steerable, perturb: {shuffle_labels: true}}

@@ -6,7 +6,8 @@ import pytest
 
 from captioning.steering.mentions import find_mentions
 from captioning.steering.outline import Outline, ParsedCaption
-from captioning.steering.planning import Request, chosen_boxes, further, plan
+from captioning.steering.plain import plain_sentence
+from captioning.steering.planning import Request, chosen_boxes, closed_part, further, plan
 from relgraph import AddDirections, InputError
 from relgraph.io.graph_records import graph_from_dict
 from relgraph.selection import summarise
@@ -168,7 +169,7 @@ def test_further_sentences_bring_something_new():
     graph = graph_of(["man", "horse", "red hat", "fence"], relations)
     outlines = further(graph, "a man on a horse by a fence", 5, 20)
     assert [triples(outline) for outline in outlines] == [[("man", "wearing", "hat")]]
-    assert [obj.known for obj in outlines[0].objects] == [True, False]
+    assert [obj.article for obj in outlines[0].objects] == ["the", ""]
     assert not further(graph, "a man on a horse by a fence", 5, 3)  # too long to say
     assert not further(graph, "a man in a hat on a horse by a fence", 5, 20)
 
@@ -214,3 +215,29 @@ def test_a_stated_wearer_stays_the_only_one():
     graph = graph_of(["man", "glove", "hat"], [(0, "wearing", 2, 0.9), (1, "wearing", 2)])
     [outline] = plan(graph, Request(about=[1, 2]), 20)
     assert outline.words() == ["glove", "hat", "wearing"]
+
+
+def test_namesakes_are_told_apart_in_later_sentences():
+    boxes = ["brown dog", "white dog", "ball", "bed", "bed"]
+    graph = graph_of(boxes, [(0, "on", 3), (0, "near", 1), (1, "have", 2), (1, "under", 4)])
+    _, later = plan(graph, Request(follow=True), 20)
+    assert " ".join(plain_sentence(later)) == "the white dog has a ball and is under another bed"
+
+
+def test_a_description_keeps_the_captions_word_for_a_box():
+    graph = graph_of(["person", "hat"], [(0, "wearing", 1, 0.9)])
+    [outline] = further(graph, "a man in the snow", 5, 20)
+    assert triples(outline) == [("man", "wearing", "hat")]
+
+
+def test_attributes_are_put_in_order_and_not_said_twice():
+    graph = graph_of(["parked metal blue large car", "street"], [(0, "parked on", 1)])
+    [outline] = plan(graph, Request(follow=True), 20)
+    assert " ".join(plain_sentence(outline)) == "a large blue metal car is parked on a street"
+
+
+def test_a_lone_box_falls_back_on_its_drawn_relation():
+    graph = graph_of(["man", "camera", "tree"], [(0, "holding", 1, 0.6)])
+    [outline] = plan(graph, Request(about="camera"), 20)
+    assert not triples(outline)
+    assert triples(closed_part(graph, outline)) == [("man", "holding", "camera")]

@@ -25,8 +25,9 @@ def outline_of(objects, relations=(), closed=True):
 
 
 COLLAR = outline_of(["dog", "blue collar"], [(0, "wearing", 1)])
-SIGN = outline_of(["!blue wooden sign", "?pole", "?sky"], [(0, "?on", 1)], closed=False)
+SIGN = outline_of(["!blue wooden sign", "?pole", "?sky"], [(0, "?hanging on", 1)], closed=False)
 VASE = outline_of(["table", "vase", "?flower"], [(0, "!on", 1), (2, "?in", 1)], closed=False)
+DOGS = outline_of(["two dogs", "man"], [(0, "chases", 1)])
 RIDER = outline_of(["man", "?brown horse", "?beach"], [(0, "?riding", 1)], closed=False)
 
 
@@ -37,9 +38,9 @@ RIDER = outline_of(["man", "?brown horse", "?beach"], [(0, "?riding", 1)], close
         (COLLAR, "the dog wears a blue collar"),
         (COLLAR, "there is a dog that is wearing a blue collar"),
         (SIGN, "a wooden blue sign"),
-        (SIGN, "a blue wooden sign next to a pole"),
-        (VASE, "a table on a white vase"),
-        (RIDER, "a young man on a brown and white pony"),
+        (SIGN, "a blue wooden sign on a pole"),
+        (VASE, "a table is on a vase and a flower is in the vase"),
+        (RIDER, "a man rides a brown pony"),
         (outline_of(["two dogs", "skis"], [(0, "on", 1)]), "two dogs are on skis"),
         (outline_of(["cup_of_tea", "c++"], [(0, "w/", 1)]), "a cup of tea w/ a c++"),
     ],
@@ -73,10 +74,14 @@ def test_faithful_sentences(outline, sentence):
         (VASE, "a table on a vase on the table", "both ways"),
         (RIDER, "a man riding a white horse", "another colour"),
         (RIDER, "a man riding two horses", "one too many"),
+        (RIDER, "a young man riding a horse", "not in the graph"),
+        (SIGN, "a blue wooden sign under a pole", "another preposition"),
         (RIDER, "a man holding a horse", "another verb"),
         (RIDER, "there is the man", "no such sentence"),
         (RIDER, "a horse riding a man", "a guess reversed"),
         (outline_of(["man", "horse"]), "a man riding a horse", "unrelated"),
+        (DOGS, "two dogs chases a man", "no agreement"),
+        (DOGS, "two dogs are chases a man", "two verbs"),
         (outline_of(["water"]), "a water", "not countable"),
         (outline_of(["size_5_valve"]), "a 5 size 5 valve", "in pieces"),
     ],
@@ -85,11 +90,15 @@ def test_unfaithful_sentences(outline, sentence, fault):
     assert not is_faithful(sentence.split(), outline), fault
 
 
-def test_with_required_words_other_things_may_be_said_but_nothing_wrong():
-    sentence = "a dog wearing a blue collar in a park"
-    assert is_faithful(sentence.split(), COLLAR, strict=False)
-    for sentence in ("a dog wearing a blue collar and a dog", "a man wearing a blue collar"):
-        assert not is_faithful(sentence.split(), COLLAR, strict=False)
+def test_required_words_may_come_in_but_nothing_else():
+    for sentence, faithful in (
+        ("a dog wearing a blue collar in a park", True),
+        ("a dog wearing a blue collar in a dog park", False),
+        ("a blue collar wearing a dog in a park", False),
+        ("a dog wearing a blue collar runs in a park", False),
+    ):
+        assert is_faithful(sentence.split(), COLLAR, [("park",)]) == faithful, sentence
+    assert plain_sentence(COLLAR, [("park",)])[-5:] == ["and", "there", "is", "a", "park"]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ def test_every_retriever_takes_a_step(cli, name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in CONFIGS if n.startswith("coco_") and n != "coco_lm"])
+@pytest.mark.parametrize(
+    "name", [n for n in CONFIGS if n.startswith("coco_") and n not in ("coco_lm", "coco_small")]
+)
 def test_coco_configs_build_at_full_size_with_the_papers_settings(name):
     config = load_config(CaptionConfig, CONFIGS[name])
     with torch.device("meta"):

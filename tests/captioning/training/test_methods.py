@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 import captioning.cli
 import relgraph.cli
 from captioning import Captioner, train_captioner
-from captioning.config import STARTER, CaptionConfig
+from captioning.config import CaptionConfig
 from captioning.data.synthetic import QUEUED, synthetic_set
 from captioning.training.self_critical import SelfCritical
 from relgraph import EDGE, InputError, RegionStore
@@ -138,9 +138,10 @@ def test_a_run_that_read_references_resumes_only_as_it_began(cli, tmp_path, inte
     ]
 
 
-def test_duplex_on_a_run_that_recorded_an_unused_context_reads_drafts():
-    assert "context: target" in (STARTER / "config.yaml").read_text()
-    config = load_config(CaptionConfig, STARTER / "config.yaml", {"model.duplex.enabled": True})
+def test_duplex_on_a_run_that_recorded_an_unused_context_reads_drafts(cases):
+    recorded = cases.parent / "formats" / "run-3" / "captioner" / "config.yaml"
+    assert "context: target" in recorded.read_text()
+    config = load_config(CaptionConfig, recorded, {"model.duplex.enabled": True})
     assert config.model.duplex.reads_drafts
 
 

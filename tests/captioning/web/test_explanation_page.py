@@ -343,7 +343,10 @@ def test_a_full_page_changes_no_caption(cli, project, tmp_path, monkeypatch):
     results, data = json.loads(printed.out), data_of(tmp_path)
     assert results == json.loads(cli("captioning", *command).out)
     assert len(results) > 2
-    assert [{key: scene[key] for key in results[0]} for scene in data["scenes"]] == results[:2]
+    said = [
+        [(row["image_id"], row["caption"]) for row in rows] for rows in (data["scenes"], results)
+    ]
+    assert said[0] == said[1][:2]
     assert "first 2 images" in data["note"]
     assert "first 2 images" in printed.err
 

@@ -9,6 +9,7 @@ from relgraph.language.sentences import as_sentences, clauses, count_repeats, wi
     [
         ("the man wearing a shirt", "the man is wearing a shirt"),
         ("two dogs running in a field", "two dogs are running in a field"),
+        ("a man wearing a hat riding a horse", "a man wearing a hat is riding a horse"),
         ("the man on a horse", "the man is on a horse"),
         ("the plate with a fork", "the plate has a fork"),
         ("a kitchen with a stove", "there is a kitchen with a stove"),
