@@ -11,6 +11,7 @@ from relgraph.language.english import (
     Words,
     is_plural,
     participle,
+    says,
     with_right_articles,
 )
 from relgraph.language.names import ACTORS, kind_of, listed_number
@@ -45,7 +46,8 @@ def plain_sentence(outline: Outline, required: Sequence[Words] = ()) -> list[str
         clauses.append(words)
     related = {end for r in outline.relations for end in r.ends}
     alone = [number for number in range(len(objects)) if number not in related]
-    if rest := [*map(phrase, alone), *map(_required_phrase, required)]:
+    unsaid = (words for words in required if not says([*chain(*clauses)], words))
+    if rest := [*map(phrase, alone), *map(_required_phrase, unsaid)]:
         noun = objects[alone[0]].name[-1] if alone else rest[0][-1]
         clauses += [["there", be(noun), *rest[0]], *rest[1:]]
     return [word for clause in clauses for word in ("and", *clause)][1:]

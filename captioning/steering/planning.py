@@ -156,7 +156,7 @@ def _with_actions_as_verbs(outline: Outline) -> Outline:
 
 def closed_part(graph: HeteroData, outline: Outline) -> Outline:
     """Keep only what an open outline wants. A lone box gets its best drawn or likely relation."""
-    boxes = [obj.box for obj in outline.objects if obj.wanted and obj.box is not None]
+    boxes = [obj.box for obj in outline.objects if obj.wanted and obj.name and obj.box is not None]
     relations, whole = [r for r in outline.relations if r.wanted], whole_outline(graph)
     objects = list(outline.objects)
     if len(boxes) == 1 and not relations:
@@ -207,7 +207,7 @@ def _about(whole: Outline, chosen: Collection[int]) -> Outline:
     chosen, wanted = {*chosen, *wearers.values()}, list[Relation]()
     for r in _by_score(whole.relations):
         new = r.stated or (r.score >= THRESHOLDS.min_score and not r.ends <= _ends(wanted))
-        if new and r.predicate and r.ends <= chosen:
+        if new and r.predicate and r.ends <= chosen and all(whole.objects[e].name for e in r.ends):
             wanted.append(r)
     return Outline(
         tuple(o._replace(score=1.0, wanted=True) if o.box in chosen else o for o in whole.objects),

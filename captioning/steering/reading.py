@@ -53,7 +53,7 @@ def is_faithful(words: Sequence[str], outline: Outline, required: Sequence[Words
         return False
     said = _joined(parts)
     read = [r.triple for r in said.relations]
-    wanted = {number for number, obj in enumerate(outline.objects) if obj.wanted}
+    wanted = {number for number, obj in enumerate(outline.objects) if obj.wanted and obj.name}
     options = [_boxes_for(phrase, outline, strict) for phrase in said.objects]
     for boxes in islice(product(*options), MAX_READINGS):
         real = [box for box in boxes if box >= 0]

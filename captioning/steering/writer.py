@@ -18,7 +18,7 @@ from captioning.nn.kernels import Prepared, prepared_weights
 from captioning.nn.model import CaptionModel
 from captioning.steering.doubts import Evidence
 from captioning.steering.encoder import SteerableEncoder
-from captioning.steering.outline import Outline, into_slots, reword
+from captioning.steering.outline import PREDICATE, Outline, in_phrases, into_slots, reword
 from captioning.steering.plain import plain_sentence
 from captioning.steering.planning import Request, closed_part, further, plan
 from captioning.steering.reading import is_faithful
@@ -108,9 +108,11 @@ class Writer:
             return [Sentence(graph, None, self.required)]
         outlines = plan(graph, self.request, self.search.max_words)
         sentences = [Sentence(graph, outline) for outline in outlines]
-        for phrase in self.required:
-            if not any(says(wanted, phrase) for s in sentences for wanted in s.phrases):
-                sentences[0].required.append(phrase)
+        nouns = [words for o in outlines for role, words in o.phrases() if role != PREDICATE]
+        for phrase in self.required:  # into the sentence that has it anyway, or else the first
+            if not any(phrase in in_phrases(words, [phrase]) for words in nouns):
+                owner = next((s for s in sentences if phrase in s.phrases), sentences[0])
+                owner.required.append(phrase)
         self._require_room(sentences[0].phrases)
         return sentences
 
@@ -142,7 +144,7 @@ class Writer:
         steered = []
         for sentence in sentences:
             assert sentence.outline
-            if sentence.outline.words():
+            if any(obj.wanted and obj.name for obj in sentence.outline.objects):
                 steered.append(sentence)
             else:
                 self._rank(sentence)
@@ -174,9 +176,9 @@ class Writer:
 
     def _make_whole(self, sentence: Sentence) -> None:
         names = sentence.outline.labels() if sentence.outline else ()
-        if not sentence.plain:
-            whole = ((with_verb(words, names), score) for words, score, _ in sentence.found)
-            sentence.found = [self._of_words(words, score, sentence) for words, score in whole]
+        for rank, (words, score, _) in enumerate(() if sentence.plain else sentence.found):
+            if says(whole := with_verb(words, names), *sentence.required):
+                sentence.found[rank] = self._of_words(whole, score, sentence)
 
     def _of_words(self, words: list[str], score: float, sentence: Sentence) -> Hypothesis:
         tokens = self.vocabulary.tokens(reword(words, self._slots(sentence)))

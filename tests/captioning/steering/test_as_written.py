@@ -11,6 +11,7 @@ from captioning import Captioner
 from captioning.data.tokenizer import caption_words, tokenize, words_of
 from captioning.data.vocabulary import Vocabulary
 from captioning.steering.mentions import find_mentions
+from captioning.steering.planning import Request
 from captioning.steering.spelling import as_written, spellings
 from relgraph import load_graph
 from relgraph.language.names import ATTRIBUTES, default_names
@@ -107,3 +108,18 @@ def test_a_name_is_one_mention_whatever_it_holds(graph, name):
     mentions = find_mentions(graph(name, "table", name), caption)
     assert [m["words"] for m in mentions] == re.split(r" on |(?<=table)\. ", caption)
     assert [m["box"] for m in mentions] == [0, 1, 0] and mentions[2]["others"] == [2]
+
+
+@pytest.mark.slow
+def test_a_required_predicate_is_said_once_and_a_required_phrase_stays_whole(starter, graph):
+    scene = graph("man", "horse", predicate="riding")
+    assert starter.caption(scene, follow=True, require="riding").count("riding") == 1
+    assert "man riding" in starter.caption(scene, follow=True, sentences=2, require="man riding")
+
+
+@pytest.mark.slow
+def test_a_chosen_box_without_a_name_is_passed_over(starter, graph):
+    scene = graph("unknown", "gizmo", attributes=["red"])
+    [caption] = starter.stream([scene], Request(about=[0, 1]))
+    assert "gizmo" in caption.caption and "red" not in caption.caption
+    assert next(starter.stream([scene], Request(about=0))).caption
