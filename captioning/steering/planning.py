@@ -2,34 +2,28 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from torch_geometric.data import HeteroData
 
 from captioning.data.tokenizer import words_of
 from captioning.steering.mentions import match_boxes
 from captioning.steering.outline import Object, Outline, ParsedCaption, Relation
+from captioning.steering.wording import attribute_rank, inflected, with_actions_as_verbs
 from relgraph import selection
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, with_edits_marked
 from relgraph.language.english import (
-    FUNCTION_WORDS,
     NUMBERS,
-    PREPOSITIONS,
     Words,
     countable,
     is_plural,
-    participle,
     plural,
     says,
-    word_set,
 )
 from relgraph.language.names import (
     ACTORS,
-    ATTRIBUTE_GROUPS,
     WORN,
     Match,
-    default_numbering,
     kind_of,
     match,
 )
@@ -47,10 +41,6 @@ from relgraph.selection import (
 Phrases = str | Sequence[str]  # one string has commas between them
 Objects = str | int | Sequence[str | int]
 
-ACTIONS = {(word,) for word in ATTRIBUTE_GROUPS["action"].split()}
-STATIVE_VERBS = word_set(
-    "belong block connect contain control face follow include join lead need own power support"
-)
 MAX_RELATIONS, MAX_ALONE = 2, 3  # in one sentence; the second is of objects in none
 FEW_RELATIONS = 4  # a graph with no more has all of them said
 MAX_GRAPH_SHARE = 0.65  # of a sentence's words, which leaves room for "a" and "is"
@@ -93,7 +83,7 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
     if request.follow:
         outlines = _follow(graph, whole, chosen, max_words)[: request.sentences]
     else:
-        outlines = [_with_actions_as_verbs(_about(whole, chosen))]
+        outlines = [with_actions_as_verbs(_about(whole, chosen))]
     if (longest := max(len(outline.words()) for outline in outlines)) > max_words:
         raise InputError(
             f"{graph.image_id}: one sentence would have to say {longest} words of the graph, but "
@@ -110,7 +100,7 @@ def whole_outline(graph: HeteroData) -> Outline:
     objects = zip(whole.objects, graph["box"].stated.tolist(), strict=True)
     relations = zip(whole.relations, forward.tolist(), strict=True)
     kept = (
-        (r._replace(predicate=_inflected(r.predicate)), stated)
+        (r._replace(predicate=inflected(r.predicate)), stated)
         for r, stated in relations
         if stated or not vetted
     )
@@ -118,40 +108,6 @@ def whole_outline(graph: HeteroData) -> Outline:
         tuple(o._replace(score=1.0, stated=True) if stated else o for o, stated in objects),
         tuple(r._replace(score=1.0, stated=True) if stated else r for r, stated in kept),
     )
-
-
-def _inflected(predicate: Words) -> Words:
-    """Inflect a common verb that is in its bare form: "sitting on", "belongs to"."""
-    if predicate[:1] == ("have",):
-        return "has", *predicate[1:]
-    if predicate and predicate[0] in STATIVE_VERBS and "of" not in predicate:
-        return f"{predicate[0]}s", *predicate[1:]
-    bare = predicate and not is_plural(predicate[0]) and predicate[0] not in FUNCTION_WORDS
-    known = bare and (verb := participle(predicate[0])) in _common_verbs()
-    return (verb, *predicate[1:]) if known else predicate
-
-
-@cache
-def _common_verbs() -> set[str]:
-    return {predicate.split()[0] for predicate in default_numbering().predicates}
-
-
-def _with_actions_as_verbs(outline: Outline) -> Outline:
-    """Plan "a man standing on a rock" for "a standing man on a rock".
-
-    An action that no preposition takes up stays an attribute if it is stated, and is else left out.
-    """
-    objects, relations = list(outline.objects), list(outline.relations)
-    for number, obj in enumerate(outline.objects):
-        for action in (words for words in obj.attributes if obj.wanted and words in ACTIONS):
-            own = [n for n, r in enumerate(relations) if r.wanted and r.subject == number]
-            said = any(relations[n].predicate[:1] == action for n in own)
-            if own and not said and (first := relations[own[0]]).predicate[0] in PREPOSITIONS:
-                relations[own[0]], said = first._replace(predicate=action + first.predicate), True
-            if said or not obj.stated:
-                others = tuple(words for words in objects[number].attributes if words != action)
-                objects[number] = obj._replace(attributes=others)
-    return outline._replace(objects=tuple(objects), relations=tuple(relations))
 
 
 def closed_part(graph: HeteroData, outline: Outline) -> Outline:
@@ -274,7 +230,7 @@ def _drawn(graph: HeteroData, whole: Outline, min_score: float = 0) -> list[Rela
 
 
 def _among_relations(whole: Outline, chosen: Sequence[selection.Relation]) -> list[Relation]:
-    triples = {(r.subject, _inflected(words_of(r.predicate)), r.object) for r in chosen}
+    triples = {(r.subject, inflected(words_of(r.predicate)), r.object) for r in chosen}
     return [r for r in _by_score(whole.relations) if r.predicate and r.triple in triples]
 
 
@@ -340,16 +296,13 @@ def _sentences(
 def _closed(objects: Mapping[int, Object], relations: Sequence[Relation]) -> Outline:
     """Outline these boxes, and those of the ``relations`` that lie among them."""
     place = list(objects).index
-    ordered = (o._replace(attributes=(*sorted(o.attributes, key=_rank),)) for o in objects.values())
+    ordered = (
+        o._replace(attributes=(*sorted(o.attributes, key=attribute_rank),))
+        for o in objects.values()
+    )
     inside = (r for r in relations if r.ends.issubset(objects))
     renumbered = {Relation(place(r.subject), r.predicate, place(r.object)): None for r in inside}
-    return _with_actions_as_verbs(Outline((*ordered,), (*renumbered,), closed=True))
-
-
-def _rank(attribute: Words) -> int:
-    """Order attributes as English does: "two large old brown wooden", and then any other."""
-    groups = [NUMBERS, *map(str.split, ATTRIBUTE_GROUPS.values())]
-    return next((n for n, group in enumerate(groups) if attribute[0] in group), len(groups))
+    return with_actions_as_verbs(Outline((*ordered,), (*renumbered,), closed=True))
 
 
 def _merged(
