@@ -8,7 +8,7 @@ from torch_geometric.data import HeteroData
 from captioning.data.tokenizer import caption_words, tokenize, words_of
 from captioning.data.vocabulary import SLOTS
 from relgraph.graph import EDGE, UNKNOWN, Direction, attribute_words, edge_salience
-from relgraph.language.english import FUNCTION_WORDS, PLURAL_ONLY, Words, is_plural
+from relgraph.language.english import FUNCTION_WORDS, Words, takes_plural_verb
 from relgraph.language.parsing import MARKED, mark_up, name_and_attributes, parse
 
 NAME, ATTRIBUTE, PREDICATE = range(3)  # the roles of words
@@ -166,7 +166,7 @@ def into_slots(words: Sequence[str], slots: Sequence[str] = SLOTS) -> dict[str, 
     """Give ``words`` the ``slots`` while they last. Plurals have their own, as they take no "a"."""
     found: dict[str, Words] = {}
     for many in (False, True):
-        fitting = [w for w in dict.fromkeys(words) if (is_plural(w) or w in PLURAL_ONLY) == many]
+        fitting = [w for w in dict.fromkeys(words) if takes_plural_verb(w) == many]
         free = [(slot,) for slot in slots if (slot in PLURAL_SLOTS) == many]
         found |= zip(fitting, free, strict=False)
     return found

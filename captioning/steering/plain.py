@@ -12,10 +12,11 @@ from relgraph.language.english import (
     is_plural,
     participle,
     says,
+    takes_plural_verb,
     with_right_articles,
 )
 from relgraph.language.names import ACTORS, kind_of, listed_number
-from relgraph.language.sentences import AUXILIARIES, be, takes_plural_verb
+from relgraph.language.sentences import AUXILIARIES, be
 
 
 def plain_sentence(outline: Outline, required: Sequence[Words] = ()) -> list[str]:

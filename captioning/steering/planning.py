@@ -12,21 +12,8 @@ from captioning.steering.wording import attribute_rank, inflected, with_actions_
 from relgraph import selection
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, with_edits_marked
-from relgraph.language.english import (
-    NUMBERS,
-    Words,
-    countable,
-    is_plural,
-    plural,
-    says,
-)
-from relgraph.language.names import (
-    ACTORS,
-    WORN,
-    Match,
-    kind_of,
-    match,
-)
+from relgraph.language.english import NUMBERS, Words, countable, is_plural, plural, says
+from relgraph.language.names import ACTORS, WORN, Match, kind_of, match
 from relgraph.language.parsing import said_names
 from relgraph.selection import (
     MAX_SHOWN,
@@ -121,8 +108,7 @@ def closed_part(graph: HeteroData, outline: Outline) -> Outline:
         named = (r for r in likely if all(objects[end].name for end in r.ends))
         relations = [r for r in named if boxes[0] in r.ends][:1]
         objects[boxes[0]] = whole.objects[boxes[0]]._replace(name=objects[boxes[0]].name)
-    ordered = whole.with_objects(objects)
-    return _closed(_merged(ordered, relations, boxes), relations)
+    return _closed(_merged(whole.with_objects(objects), relations, boxes), relations)
 
 
 def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:

@@ -23,10 +23,11 @@ from relgraph.language.english import (
     is_plural,
     participle,
     says,
+    takes_plural_verb,
     word_set,
 )
 from relgraph.language.names import Match, match
-from relgraph.language.sentences import agrees, clauses, count_repeats, takes_plural_verb
+from relgraph.language.sentences import agrees, clauses, count_repeats
 
 GLUE = word_set("a an the some another is are and while that which who there")  # claims nothing
 MAX_READINGS = 2000  # ways to give a sentence's phrases their boxes; in a crowd there are more

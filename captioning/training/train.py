@@ -36,7 +36,8 @@ from captioning.training.initialise import (
 )
 from captioning.training.prepare import MANY_CUT, log_size, prepare, resolve, training_config
 from captioning.training.region_tasks import RegionTasks
-from captioning.training.self_critical import Reward, RewardFunction, SelfCritical
+from captioning.training.reward import Reward, RewardFunction
+from captioning.training.self_critical import SelfCritical
 from captioning.training.sentences import SentenceCorpus
 from relgraph.devices import default_device
 from relgraph.digests import shuffled

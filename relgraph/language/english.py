@@ -83,8 +83,12 @@ def is_plural(noun: str) -> bool:
     return singular(noun) != noun or noun in ("scissors", "pliers")
 
 
+def takes_plural_verb(noun: str) -> bool:
+    return is_plural(noun) or noun in PLURAL_ONLY
+
+
 def countable(noun: str) -> bool:
-    return noun.isascii() and not (noun in PLURAL_ONLY or noun in UNCOUNTED or is_plural(noun))
+    return noun.isascii() and not (noun in UNCOUNTED or takes_plural_verb(noun))
 
 
 def plural(name: Words) -> Words:

@@ -9,13 +9,13 @@ from relgraph.language.english import (
     DETERMINERS,
     FUNCTION_WORDS,
     ONE,
-    PLURAL_ONLY,
     UNCOUNTED,
-    Words,
     countable,
     is_participle,
     is_plural,
     singular,
+    singular_name,
+    takes_plural_verb,
     word_set,
 )
 from relgraph.language.names import ACTORS, WORN
@@ -23,15 +23,12 @@ from relgraph.language.parsing import FILLERS, PLACES, name_and_attributes, noun
 
 AUXILIARIES = word_set("is are was were has have can does do")
 RELATIVES = word_set("that who which")
+_BETWEEN_REPEATS = DETERMINERS | word_set("and of with")
 ALSO_COUNTED = word_set("fruit cheese soup ground sky")  # "a blue sky"
 ALSO_UNCOUNTED = word_set(
     "beer cake candy cereal chicken chocolate coffee corn cream fabric fish ham juice ketchup milk "
     "laundry mustard paper pie pizza popcorn salad sauce soap soda spinach sushi tea toast wine"
 )
-
-
-def takes_plural_verb(noun: str) -> bool:
-    return is_plural(noun) or noun in PLURAL_ONLY
 
 
 def be(noun: str) -> str:
@@ -112,18 +109,15 @@ def count_repeats(words: Sequence[str]) -> int:
 
     Two phrases with one name are none if attributes tell them apart, or the second is "another".
     """
-    kept = [singular(word) for word in words if word not in DETERMINERS | {"and", "of", "with"}]
+    kept = [singular(word) for word in words if word not in _BETWEEN_REPEATS]
     doubled = {a for a, b in pairwise(kept) if a == b}
     phrases = (words[start:stop] for start, stop, _ in noun_phrases(words))
     named = [name_and_attributes(p) for p in phrases if {"another", "other"}.isdisjoint(p)]
     for (name, attributes), (other, others) in combinations(named, 2):
-        if _stem(name) == _stem(other) and (attributes == others or not (attributes and others)):
+        same = singular_name(" ".join(name)) == singular_name(" ".join(other))
+        if same and (attributes == others or not (attributes and others)):
             doubled.add(singular(name[-1]))
     return len(doubled)
-
-
-def _stem(name: Words) -> Words:
-    return (*name[:-1], singular(name[-1]))
 
 
 def as_sentences(caption: str) -> str:

@@ -15,7 +15,7 @@ from captioning.decoding import decode, stepper_for
 from captioning.decoding.constraints import Required
 from captioning.nn.kernels import prepared_weights
 from captioning.training.cross_entropy import CrossEntropy
-from captioning.training.self_critical import NgramReward
+from captioning.training.reward import NgramReward
 from relgraph import EDGE
 from relgraph.devices import autocast
 from relgraph.io.photos import open_photo

@@ -24,7 +24,8 @@ from captioning.decoding import decode
 from captioning.nn.kernels import Prepared, linear, prepared_weights
 from captioning.nn.model import CaptionModel
 from captioning.training.cross_entropy import CrossEntropy, ExtraTerms
-from captioning.training.self_critical import Reward, SelfCritical
+from captioning.training.reward import Reward
+from captioning.training.self_critical import SelfCritical
 from relgraph.devices import autocast, choose_dtype
 from relgraph.graph import EDGE, UNKNOWN, Names, make_graph
 from relgraph.io.store import add_shard

@@ -12,7 +12,7 @@ from captioning.data.readers.catalogue import CaptionedImage
 from captioning.data.sets import Example, add_true_objects
 from captioning.data.vocabulary import Vocabulary
 from captioning.evaluation.chair import chair_scores
-from captioning.training.self_critical import Reward
+from captioning.training.reward import Reward
 from relgraph.graph import make_graph
 from relgraph.io.store import RegionStore, add_shard
 

@@ -21,7 +21,8 @@ from captioning.decoding import decode, stepper_for
 from captioning.decoding.constraints import constrain
 from captioning.training import contract, train
 from captioning.training.cross_entropy import CrossEntropy
-from captioning.training.self_critical import Reward, policy_losses
+from captioning.training.reward import Reward
+from captioning.training.self_critical import policy_losses
 from relgraph import InputError, RegionStore
 from relgraph.regions import pretrained
 from relgraph.runs.folder import Run

@@ -11,7 +11,7 @@ from captioning.data.readers.catalogue import CaptionedImage
 from captioning.data.sets import Example
 from captioning.data.vocabulary import END, PAD, UNK, Vocabulary
 from captioning.evaluation import official
-from captioning.training.self_critical import NgramReward, Reward
+from captioning.training.reward import NgramReward, Reward
 from relgraph import InputError
 
 VOCABULARY = Vocabulary("abcd")
