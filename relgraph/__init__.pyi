@@ -22,6 +22,7 @@ from .relations.train import train_relations as train_relations
 from .relations.triplets import Triplet as Triplet
 from .relations.triplets import find_triplets as find_triplets
 from .relations.triplets import triplets as triplets
+from .teaching.job import teach as teach
 from .transforms import AddDirections as AddDirections
 from .transforms import share_names as share_names
 

@@ -79,7 +79,7 @@ def evaluate(
     folder = PhotoFolder(as_path(photos)) if photos else None
     generator = None
     if photos and sgdet:
-        extractor = extractor_for(loaded, RegionConfig.parse(regions, without=FEATURE_KEYS))
+        extractor = extractor_for(loaded, RegionConfig.parse(regions, refuse=FEATURE_KEYS))
         generator = SceneGraphGenerator.from_parts(extractor, MotifsLabeller(loaded))
     evaluation = Evaluation(loaded, k, folder, generator)
     images = unseen(loaded.run, reader.read(as_path(relations), "test"), folder, relations)

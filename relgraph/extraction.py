@@ -26,6 +26,7 @@ from relgraph.io.store import (
 )
 from relgraph.pipeline import SceneGraphGenerator
 from relgraph.recipe import OWN_BOXES, Recipe
+from relgraph.regions.aliases import Aliases
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.extractor import RegionExtractor
 from relgraph.regions.own_boxes import OwnBoxes
@@ -41,7 +42,9 @@ def extract(
     photos: Paths,
     out: str | Path,
     *,
-    names: Sequence[str] | None = None,
+    names: Aliases | None = None,
+    rename: Aliases | None = None,
+    without: Sequence[str] | None = None,
     boxes: Paths | None = None,
     regions: Mapping[str, object] | None = None,
     precision: PhotoPrecision = "auto",
@@ -53,12 +56,15 @@ def extract(
     Args:
         photos: A file or a folder, or a list of them.
         out: The store, which is created or brought up to date.
-        names: Look for these names only.
-        boxes: Your own boxes, in place of the detector's: COCO files, or VOC or YOLO folders.
+        names: Look for these names only. This, ``rename`` and ``without`` are as for
+            :class:`SceneGraphGenerator`.
+        boxes: Your own boxes, in place of the detector's: box, graph or relation files.
         regions: Settings, as ``--regions.KEY`` gives them: ``{"preset": "fast"}``.
         precision: That of the detector and the backbone.
     """
-    found, fill = _prepared(photos, out, names, boxes, regions, precision)
+    found, fill = _prepared(
+        photos, out, boxes, regions, precision, names=names, rename=rename, without=without
+    )
     skip_broken(fill(found), len(found))
     return open_filled_store(as_path(out))
 
@@ -86,15 +92,15 @@ def extract_share(photos: Paths, out: str | Path, **options: Any) -> dict[str, s
 def _prepared(
     photos: Paths,
     out: str | Path,
-    names: Sequence[str] | None = None,
     boxes: Paths | None = None,
     regions: Mapping[str, object] | None = None,
     precision: PhotoPrecision = "auto",
+    **words: Any,
 ) -> tuple[dict[str, Path], Callable[[Mapping[str, Path]], dict[str, str]]]:
     """Find the photos, and return them with a function that stores any of them."""
     found = without_pictures(find_photos(as_paths(photos)))
     files, store = as_paths(boxes), as_path(out)
-    config, stored = RegionConfig.parse(regions, names=names, boxes=files), stored_recipe(store)
+    config, stored = RegionConfig.parse(regions, boxes=files, **words), stored_recipe(store)
     recipe = config.recipe(stored if stored.detector else None)  # what is unset is as stored
     own_boxes = OwnBoxes(files, found) if files else None
     return found, lambda some: fill_store(some, store, recipe, boxes=own_boxes, precision=precision)
@@ -143,7 +149,7 @@ def fill_store(
         )
     store.mkdir(parents=True, exist_ok=True)
     broken: dict[str, str] = {}
-    generator = SceneGraphGenerator.from_parts(extractor, None, names=recipe.names)
+    generator = SceneGraphGenerator.from_parts(extractor, None, names=recipe.expected_names)
 
     def save(graphs: list[HeteroData]) -> None:
         digests = [hashes[graph.image_id] for graph in graphs]

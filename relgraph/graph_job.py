@@ -65,6 +65,8 @@ def make_graphs(
     top: int | None = TOP,
     min_score: float | None = None,
     names: str | None = None,
+    rename: Sequence[str] | None = None,
+    without: Sequence[str] | None = None,
     predicates: str | None = None,
     boxes: Paths | None = None,
     regions: Settings = None,
@@ -72,7 +74,9 @@ def make_graphs(
 ) -> dict[str, str]:
     """Do what ``relgraph graph`` does, and return a message for each photo that was skipped."""
     wanted, boxes = None if names is None else names_to_look_for(names), as_paths(boxes)
-    config = RegionConfig.parse(regions, names=wanted, boxes=boxes, without=FEATURE_KEYS)
+    config = RegionConfig.parse(
+        regions, names=wanted, rename=rename, without=without, boxes=boxes, refuse=FEATURE_KEYS
+    )
     relations = RelationModel.load(model)
     extractor = extractor_for(relations, config, precision)  # first, as it checks the settings
     files = find_photos(as_paths(photos))
@@ -98,7 +102,7 @@ def make_graphs(
         used |= used_predicates(graph)
         show(graph, top, min_score)
     if done := len(found) - len(broken):
-        warn_of_unfound(config.names and extractor.recipe.names, seen)
+        warn_of_unfound(config.names and extractor.recipe.expected_names, seen)
         labeller.warn_of_unused(used)
     if done > resumer.computed:
         log.info("%d of %d photos had their graphs in %s", done - resumer.computed, done, out)

@@ -35,6 +35,7 @@ from relgraph.io.photos import Photo, find_photos, open_photo, photo_file, photo
 from relgraph.language.names import default_numbering
 from relgraph.numbering import numbered
 from relgraph.recipe import FEATURE_KEYS, OWN_BOXES
+from relgraph.regions.aliases import Aliases
 from relgraph.regions.config import Preset, RegionConfig
 from relgraph.regions.extractor import (
     RegionExtractor,
@@ -89,7 +90,10 @@ class SceneGraphGenerator:
 
     Args:
         model: A run made by ``relgraph train``; by default, the starter model.
-        names: Look for these names only.
+        names: Look for these names only. ``{"deck": "skateboard"}`` looks for the second word, and
+            calls it by the first.
+        rename: Call what is found by other names: ``{"picture": "poster"}``.
+        without: Leave out the boxes that are found with these names.
         predicates: Relate the boxes by these words only.
         preset: Which detector settings to use; by default, ``open``.
         regions: The detector's settings, as ``--regions.KEY`` gives them: ``{"max_boxes": 20}``.
@@ -105,7 +109,9 @@ class SceneGraphGenerator:
         self,
         model: str | Path | None = None,
         *,
-        names: Sequence[str] | None = None,
+        names: Aliases | None = None,
+        rename: Aliases | None = None,
+        without: Sequence[str] | None = None,
         predicates: Sequence[str] | None = None,
         preset: Preset | None = None,
         regions: Mapping[str, object] | None = None,
@@ -113,11 +119,13 @@ class SceneGraphGenerator:
         precision: PhotoPrecision = "auto",
         device: str | torch.device | None = None,
     ) -> None:
-        config = RegionConfig.parse(regions, preset=preset, names=names, without=FEATURE_KEYS)
+        config = RegionConfig.parse(
+            regions, preset=preset, names=names, rename=rename, without=without, refuse=FEATURE_KEYS
+        )
         labeller = shared_labeller(model, checked_device(device)).with_predicates(predicates)
         self.extractor = extractor_for(labeller.model, config, precision, features=features)
         self.labeller: Labeller | None = labeller
-        self._names = self.extractor.recipe.names if config.names else None
+        self._names = self.extractor.recipe.expected_names if config.names else None
         self._predicates = predicates is not None
         self._features = torch.float32 if features or labeller.model.needs_features else None
 
@@ -240,7 +248,7 @@ class SceneGraphGenerator:
     def _load_backbone(self) -> None:
         """Load the backbone, or go on without it if that fails and nothing depends on it."""
         old = self.extractor
-        if self._features or old.attribute_model:
+        if self._features or old.attribute_model or old.taught:
             return
         try:
             _ = old.backbone
@@ -273,7 +281,7 @@ def extractor_for(
     recipe = model.regions(model.detector_settings(config).recipe(features=features))
     if boxes:
         return RegionExtractor(recipe, boxes=boxes, precision=precision, device=model.device)
-    return shared_extractor(recipe, precision, model.device)
+    return shared_extractor(recipe, precision, model.device, model.taught)
 
 
 def graph_from_photo(
@@ -281,7 +289,9 @@ def graph_from_photo(
     *,
     model: str | Path | None = None,
     features: bool = False,
-    names: Sequence[str] | None = None,
+    names: Aliases | None = None,
+    rename: Aliases | None = None,
+    without: Sequence[str] | None = None,
     predicates: Sequence[str] | None = None,
     preset: Preset | None = None,
     regions: Mapping[str, object] | None = None,
@@ -291,7 +301,14 @@ def graph_from_photo(
     The other arguments are those of :class:`SceneGraphGenerator`.
     """
     return SceneGraphGenerator(
-        model, names=names, predicates=predicates, preset=preset, regions=regions, features=features
+        model,
+        names=names,
+        rename=rename,
+        without=without,
+        predicates=predicates,
+        preset=preset,
+        regions=regions,
+        features=features,
     ).predict(photo)
 
 

@@ -6,7 +6,8 @@ which it does not. So a model can read a user's boxes, an edited graph, and an o
 
 import json
 import logging
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self
@@ -23,9 +24,10 @@ FASTER_RCNNS = tuple(
     f"{TORCHVISION}fasterrcnn_{name}"
     for name in ("resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_fpn")
 )
-STALE, REVISIONS, NAMER = "stale", "revisions", "namer"
+STALE, REVISIONS, NAMER, TAUGHT = "stale", "revisions", "namer", "taught"
+WEIGHT_KEYS = (REVISIONS, NAMER, TAUGHT)  # say which weights the settings stood for
 FEATURE_KEYS = ("backbone", "grid")  # a recipe without them only finds boxes
-OPTIONAL = ("names", "attributes")  # a recipe has these keys only where they are in use
+OPTIONAL = ("names", "prompts", "rename", "without", "attributes")  # absent unless in use
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Recipe:
     """Reads a recipe's JSON, such as ``graph.recipe``. An empty recipe is false.
 
     Regions from photos record a ``RegionConfig``'s fields, their hub models' ``revisions`` and
-    any ``namer``, and no ``source``. Imported features record ``name``, ``channels``, ``boxes`` and
-    ``classes``, and synthetic scenes ``scenes``.
+    any ``namer`` or ``taught`` names, and no ``source``. Imported features record ``name``,
+    ``channels``, ``boxes`` and ``classes``, and synthetic scenes ``scenes``.
     """
 
     text: str = "{}"
@@ -131,6 +133,39 @@ class Recipe:
         return self.settings.get("names")
 
     @property
+    def prompts(self) -> list[str] | None:
+        """The words by which each of those is looked for."""
+        return self.settings.get("prompts") or self.names
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The new name of each name that is changed."""
+        return dict(entry.partition("=")[::2] for entry in self.settings.get("rename") or ())
+
+    @property
+    def expected_names(self) -> list[str]:
+        """The user's own names to look for, as boxes will have them."""
+        dropped = self.settings.get("without") or ()
+        return [self.renamed.get(name, name) for name in self.names or () if name not in dropped]
+
+    @cached_property
+    def meanings(self) -> dict[str, str]:
+        """What the detector took each of the user's own names for, where that is one thing."""
+        prompts = dict(zip(self.names or (), self.prompts or (), strict=False))
+        sources = Counter(self.renamed.values())
+        olds = {new: old for old, new in self.renamed.items() if sources[new] == 1}
+        return prompts | {new: prompts.get(old, old) for new, old in olds.items()}
+
+    @property
+    def taught(self) -> list[str]:
+        """The names that were found as ``relgraph teach`` learnt them."""
+        found = self.settings.get(TAUGHT)
+        return found if isinstance(found, list) else []
+
+    def with_taught(self, names: Sequence[str]) -> Self:
+        return self.of(**self.settings | {TAUGHT: list(names)})
+
+    @property
     def namer(self) -> str | None:
         """The digest of the namer that chose and named the boxes. Older recipes have none."""
         return self.settings.get(NAMER)
@@ -157,7 +192,7 @@ class Recipe:
 
     def without_revisions(self) -> Self:
         """Return the settings alone, without which weights they stood for."""
-        return self._without(REVISIONS, NAMER)
+        return self._without(*WEIGHT_KEYS)
 
     def check_same(self, where: object, found: "Recipe") -> None:
         """Refuse ``found`` if it was made in another way, and name what differs."""
@@ -169,7 +204,7 @@ class Recipe:
         differences = [
             f"{key} is {found.settings.get(key)!r:.200}, not {value!r:.200}"
             for key, value in (dict.fromkeys(OPTIONAL) | self.settings).items()
-            if found.settings.get(key) != value and key not in (REVISIONS, NAMER)
+            if found.settings.get(key) != value and key not in WEIGHT_KEYS
         ]
         if differences:
             raise InputError(

@@ -10,6 +10,7 @@ from torch_geometric.data import HeteroData
 from relgraph.errors import InputError, printable
 from relgraph.graph import EDGE, with_edits_marked
 from relgraph.io.graph_records import graph_to_dict
+from relgraph.recipe import Recipe
 
 TOP = 6  # relations, unless the user asks for another number
 MAX_SHOWN = 100  # of relations, and of boxes that are in none
@@ -21,6 +22,7 @@ class Thresholds:
 
     min_worth: float = 0.7  # a relation's salience times the odds that it is true
     min_score: float = 0.12  # of a relation without a salience, and of a box that is in none
+    min_taught_score: float = 0.4  # from which a box or relation that was taught is likely
     min_boxes: int = 4  # with fewer in the relations, the weightiest others are added
     min_large_area: float = 0.04  # a large box is shown if it is surer than one that is
     area_power: float = 0.2  # a box weighs its score times this power of its area
@@ -79,19 +81,27 @@ class _Box(NamedTuple):
     xyxy: list[float]
     certainty: float
     area: float
+    taught: bool
+    """Whether it has a name that the model was taught. Each such thing is worth showing."""
 
     @property
     def weight(self) -> float:
         return self.certainty * self.area**THRESHOLDS.area_power
 
 
+def _is_taught(relation: Relation) -> bool:
+    """Whether a taught model's user would mark this relation wherever it is true."""
+    return relation.salience == 1
+
+
 def _read(graph: HeteroData, min_score: float | None) -> tuple[list[_Box], list[Relation]]:
     if min_score is not None and not 0 <= min_score <= 1:
         raise InputError(f"the lowest score must be from 0 to 1, not {min_score}")
-    content, boxes = graph_to_dict(graph), []
+    content, boxes, taught = graph_to_dict(graph), [], Recipe(graph.recipe).taught
     for row, area in zip(content["boxes"], graph["box"].pos[:, 4:].prod(-1).tolist(), strict=True):
         certainty = 1 if row["stated"] else row["score"]
-        boxes.append(_Box(row["label"], row.get("attributes", []), row["xyxy"], certainty, area))
+        name, words = row["label"], row.get("attributes", [])
+        boxes.append(_Box(name, words, row["xyxy"], certainty, area, name in taught))
     relations = (Relation(**row) for row in content["relations"])
     return boxes, [r for r in relations if r.stated or not min_score or r.score >= min_score]
 
@@ -122,6 +132,7 @@ def choose_relations(
     Two boxes get one relation, and no triplet is kept twice in the same words. Each repeat of a
     predicate halves its rank, so that neither a crowd nor its clothes push out the rest. A small
     object has one subject, as a hat has one wearer, and a thing is on its nearest support alone.
+    Only the first of those rules holds for taught relations, which go by their scores.
     A reviewed graph gives no guesses: one that was deleted must not make room for a weaker one.
 
     With ``top=None``, only ``min_score`` and ``MAX_SHOWN`` leave any out, and the surest is first.
@@ -140,6 +151,8 @@ def _choose_relations(
     def is_worth_showing(r: Relation) -> bool:
         if r.salience is None:
             return r.score >= THRESHOLDS.min_score
+        if _is_taught(r):
+            return r.score >= THRESHOLDS.min_taught_score
         return r.salience * r.score >= THRESHOLDS.min_worth * (1 - r.score)
 
     def passes(r: Relation) -> bool:
@@ -164,18 +177,20 @@ def _on_nearest_supports(relations: list[Relation], boxes: list[_Box]) -> list[R
     def is_nearest(r: Relation) -> bool:
         return not any(between(boxes[o], boxes[r.object]) for o in supports[r.subject, r.predicate])
 
-    return [r for r in relations if r.stated or is_nearest(r)]
+    return [r for r in relations if r.stated or _is_taught(r) or is_nearest(r)]
 
 
 def _most_salient(candidates: list[Relation], boxes: list[_Box], top: int) -> list[Relation]:
     def salience(r: Relation) -> float:
         if r.stated or r.salience is None:
             return r.certainty * boxes[r.subject].weight * boxes[r.object].weight
-        return r.salience
+        return r.score if _is_taught(r) else r.salience
 
     def claims(r: Relation) -> set[object]:
         """List what no other relation may have once this one is kept."""
         subject, obj = boxes[r.subject], boxes[r.object]
+        if _is_taught(r):
+            return {frozenset((r.subject, r.object))}
         owned = [("object", r.object)] if obj.area < subject.area and not r.stated else []
         return {frozenset((r.subject, r.object)), (subject.label, r.predicate, obj.label), *owned}
 
@@ -199,8 +214,10 @@ def _choose_boxes(boxes: list[_Box], relations: list[Relation], every: bool) -> 
     if every:
         shown = [*related, *others[:MAX_SHOWN]]
     else:
-        likely = [box for box in others if boxes[box].certainty >= THRESHOLDS.min_score]
+        least = {False: THRESHOLDS.min_score, True: THRESHOLDS.min_taught_score}
+        likely = [box for box in others if boxes[box].certainty >= least[boxes[box].taught]]
         shown = [*related, *likely[: max(THRESHOLDS.min_boxes - len(related), 0)]] or others[:1]
+        shown += [box for box in likely if boxes[box].taught][:MAX_SHOWN]
     least_sure = min((boxes[box].certainty for box in shown), default=0)
     large = (box for box in others if boxes[box].area >= THRESHOLDS.min_large_area)
     surer = [box for box in large if boxes[box].certainty > least_sure]

@@ -27,6 +27,7 @@ from relgraph.geometry import iou, prune_edges
 from relgraph.nn.open_motifs import EVIDENCE, OpenMotifs
 from relgraph.regions.naming import Namer
 from relgraph.relations.model import RelationModel
+from relgraph.relations.open_model import OpenRelationModel
 from relgraph.runs.tensors import save_tensors
 
 ASKED, AT_RANDOM = 5, 2  # of a photo's triplets: the most salient, and some of the next
@@ -52,16 +53,16 @@ def penalties(network: OpenMotifs) -> Tensor:
     )
 
 
-def inputs(model: RelationModel, photo: Detected, pairs: Tensor, predicate: Tensor) -> Tensor:
+def inputs(model: OpenRelationModel, photo: Detected, pairs: Tensor, predicate: Tensor) -> Tensor:
     """Return a row of the regression for each triplet."""
     image = model.inputs(photo.graph())
     image.edge_index = pairs.T
-    [(evidence, states, vectors)] = model.evidence(image)
+    [(evidence, states, vectors)] = map(model.evidence, model.encoded(image))
     parts = evidence[torch.arange(len(pairs)), predicate], states, vectors[predicate]
     return F.pad(torch.cat(parts, -1), (0, 1), value=1).cpu()
 
 
-def predicted(model: RelationModel, photo: Detected) -> tuple[Tensor, Tensor, Tensor]:
+def predicted(model: OpenRelationModel, photo: Detected) -> tuple[Tensor, Tensor, Tensor]:
     """Return the pairs that survive pruning, with their predicates and saliences."""
     image = model.inputs(photo.graph())
     image.edge_index = prune_edges(image.xyxy)
@@ -69,7 +70,7 @@ def predicted(model: RelationModel, photo: Detected) -> tuple[Tensor, Tensor, Te
     return image.edge_index.T, predicate, salience
 
 
-def questions(model: RelationModel, photo: Detected) -> Iterator[Verdict]:
+def questions(model: OpenRelationModel, photo: Detected) -> Iterator[Verdict]:
     pairs, predicates, salience = predicted(model, photo)
     best = {frozenset(pairs[row].tolist()): row for row in salience.argsort().tolist()}
     rows = sorted(best.values(), key=lambda row: -salience[row])
@@ -85,7 +86,7 @@ def questions(model: RelationModel, photo: Detected) -> Iterator[Verdict]:
 
 
 def judged(
-    model: RelationModel, photos: Sequence[Detected], verdicts: Sequence[Verdict]
+    model: OpenRelationModel, photos: Sequence[Detected], verdicts: Sequence[Verdict]
 ) -> Iterator[tuple[Tensor, Verdict]]:
     """Yield the row of each judged triplet whose two boxes the namer still finds."""
     by_name = defaultdict[str, list[Verdict]](list)
@@ -110,7 +111,7 @@ def judged(
             yield from zip(inputs(model, photo, table[:, :2], table[:, 2]), found, strict=True)
 
 
-def mentioned(model: RelationModel, photos: Sequence[Detected]) -> tuple[Tensor, Tensor]:
+def mentioned(model: OpenRelationModel, photos: Sequence[Detected]) -> tuple[Tensor, Tensor]:
     """Return the rows of the photos' pairs, and whether any caption joins each."""
     rows, truth = [], []
     for photo in (photo for photo in photos if photo.photo.captions):
@@ -122,10 +123,10 @@ def mentioned(model: RelationModel, photos: Sequence[Detected]) -> tuple[Tensor,
 
 
 def calibrate(
-    model: RelationModel, photos: Sequence[Detected], verdicts: Sequence[Verdict]
+    model: OpenRelationModel, photos: Sequence[Detected], verdicts: Sequence[Verdict]
 ) -> None:
     """Fit the scores, and then the saliences, since the scores sway a pair's predicate."""
-    network = cast(OpenMotifs, model.network)
+    network = model.network
     if found := list(judged(model, photos, verdicts)):
         x, truth = (
             torch.stack([row for row, _ in found]),
@@ -141,7 +142,7 @@ def calibrate(
 
 def main(options: argparse.Namespace) -> None:
     model, reader, namer = (
-        RelationModel.load(options.run),
+        cast(OpenRelationModel, RelationModel.load(options.run)),
         CandidateReader(options.cache),
         Namer.load(),
     )

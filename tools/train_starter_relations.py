@@ -32,11 +32,12 @@ from starters.photos import Photo, add_data_flags, read_photos, starter_config
 from relgraph.files import read_json, write_json
 from relgraph.io.annotations import AnnotatedImage
 from relgraph.language.names import default_names
-from relgraph.nn.open_motifs import EVIDENCE, OpenMotifs
+from relgraph.nn.open_motifs import EVIDENCE
 from relgraph.regions.naming import Namer
 from relgraph.relations.annotations import image_digests
 from relgraph.relations.config import PredictConfig, RelationConfig
-from relgraph.relations.model import RelationModel, word_vectors
+from relgraph.relations.model import word_vectors
+from relgraph.relations.open_model import OpenRelationModel
 from relgraph.runs.folder import Run, record_seen
 from relgraph.runtime import chunks, progress
 from relgraph.training.loop import fit
@@ -119,8 +120,7 @@ def train(
         labels |= {"word_channels": vectors.size(1), "predicate_channels": words.vectors.size(1)}
         run.record("labels", labels)
         torch.manual_seed(config.seed)
-        network = RelationModel(run, config).network
-        assert isinstance(network, OpenMotifs)
+        network = OpenRelationModel(run, config).network
         network.words.copy_(vectors)
         network.standardise_by(x)
         network.predicate_vectors.copy_(words.vectors[:listed])

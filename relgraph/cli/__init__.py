@@ -4,6 +4,7 @@ A command imports its code when it runs, so that ``--help`` imports no PyTorch. 
 not given is not passed on, and so has the default of the function that does the work.
 """
 
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from glob import escape, glob
@@ -32,9 +33,10 @@ from relgraph.recipe import FEATURE_KEYS
 from relgraph.regions.config import DEFAULT_PRESET, RegionConfig, matching_recipe
 from relgraph.relations.config import RelationConfig
 
-MODEL_HELP = "a run made by `relgraph train`, or its hub name (default: the starter model)"
+MODEL_HELP = "a run of `relgraph teach` or `train`, or its hub name (default: the starter model)"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt record and go on without it"}
 PREDICATES_FLAG = {"metavar": "A,B,C|FILE", "help": "relate the boxes by these words only"}
+WORDS: Options = {"action": "extend", "type": lambda words: re.split("[,;]", words)}
 STORE_FLAG = {"required": True, "metavar": "STORE", "help": "created, or brought up to date"}
 
 
@@ -49,7 +51,7 @@ def command_line() -> CommandLine:
     _add_relation_commands(line)
     line.add_export("a run made by `relgraph train`")
     line.allow_plugins("graph", "label", "train", "eval", "export")
-    line.allow_device("graph", "extract", "import", "label", "train", "eval")
+    line.allow_device("graph", "extract", "import", "label", "teach", "train", "eval")
     return line
 
 
@@ -116,6 +118,17 @@ def _add_store_commands(line: CommandLine) -> None:
 
 
 def _add_relation_commands(line: CommandLine) -> None:
+    summary = "learn your own names and predicates from a handful of labelled photos"
+    add = line.add("teach", _teach, summary, "graphs/ --photos photos/ --out runs/mine")
+    about = "the studio's folder, graph files, a relation file, or boxes alone"
+    add("labels", nargs="+", metavar="LABELS", help=about)
+    add("--photos", required=True, **SEVERAL, metavar="DIR", help="their photos")
+    add("--out", required=True, metavar="RUN", help="created, or taught again; serves as --model")
+    add("--everyday", action="store_true", help="let its graphs have everyday things too")
+    add("--overwrite", action="store_true", help="replace a model that was taught from other files")
+    add("--precision", **PRECISION_FLAG)
+    add("--json", **JSON_FLAG)
+
     summary = "train a relation model, or resume it"
     example = "--config motifs --relations relations.json --out runs/mine"
     add = line.add_train("relgraph:train_relations", summary, example, RelationConfig)
@@ -150,8 +163,11 @@ def _add_output(add: AddFlag, formats: str, top: str) -> None:
 
 
 def _add_regions(add: AddFlag) -> None:
-    add("--names", metavar="A,B,C|FILE", help="look for these names only")
-    add("--boxes", **SEVERAL, metavar="PATH", help="your own boxes: COCO, VOC or YOLO")
+    about = "look for these names only; deck=skateboard looks for the second, and says the first"
+    add("--names", metavar="A,B,C|FILE", help=about)
+    add("--rename", **WORDS, metavar="OLD=NEW", help="call what is found by another name")
+    add("--without", **WORDS, metavar="A,B,C", help="leave out what is found with these names")
+    add("--boxes", **SEVERAL, metavar="PATH", help="your own boxes: box, graph or relation files")
     add("--precision", **PRECISION_FLAG)
 
 
@@ -198,11 +214,12 @@ def _matching_flags() -> SettingFlags:
 
 def _region_config(given: Options) -> RegionConfig:
     names = names_to_look_for(given["names"]) if "names" in given else None
-    return RegionConfig.parse(given.get("regions"), names=names, boxes=given.get("boxes"))
+    others: Options = {key: given.get(key) for key in ("rename", "without", "boxes")}
+    return RegionConfig.parse(given.get("regions"), names=names, **others)
 
 
 def _check(command: str, given: Options) -> None:
-    require_paths(*map(given.get, ("photos", "sources", "boxes", "sizes", "relations")))
+    require_paths(*map(given.get, ("photos", "sources", "boxes", "sizes", "relations", "labels")))
     features = given.get("features", ())  # a name may stand for NAME.0, NAME.1 and so on
     require_paths([name for name in features if not glob(f"{escape(name)}.[0-9]*")])  # noqa: PTH207
     require_paths(given.get("store"), otherwise=NOT_A_STORE)
@@ -250,6 +267,16 @@ def _label(predicates: str | None = None, **options: Any) -> None:
     relgraph.label(
         predicates=None if predicates is None else predicates_to_use(predicates), **options
     )
+
+
+def _teach(as_json: bool = False, **options: Any) -> None:
+    from relgraph.teaching.tables import as_text
+
+    report = relgraph.teach(**options)
+    if as_json:
+        print_json(report)
+    else:
+        print(as_text(report))
 
 
 def _eval(

@@ -96,10 +96,3 @@ class OpenMotifs(Motifs):
         sizes = [len(EVIDENCE), states.size(1), vectors.size(1), 1]
         of_evidence, of_pair, of_predicate, bias = self.calibration.T.split(sizes)
         return evidence @ of_evidence + (states @ of_pair)[:, None] + vectors @ of_predicate + bias
-
-
-def open_motifs(
-    predicate_channels: int, classes: int, predicates: int, width: int, **settings: Any
-) -> OpenMotifs:
-    """Build the network from what a relation model supplies to any head."""
-    return OpenMotifs(classes, predicates, predicate_channels, hidden_channels=width, **settings)

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 from relgraph.errors import InputError, require_positive, require_share
 from relgraph.files import real_path
-from relgraph.language.english import plain_name
 from relgraph.recipe import (
     FASTER_RCNNS,
     FEATURE_KEYS,
@@ -18,13 +17,14 @@ from relgraph.recipe import (
     TORCHVISION,
     Recipe,
 )
+from relgraph.regions.aliases import Aliases, listed, names_and_prompts, renamings, tidy_names
 from relgraph.runs.settings import override
 
 DETR = "facebook/detr-resnet-50"
 SIGLIP = "google/siglip-base-patch16-224"
 MODEL_TYPES = {OWL_VIT: "owlvit", SIGLIP: "siglip", DETR: "detr", OWN_BOXES: OWN_BOXES}
 PROMPTED = ("owlvit", "owlv2")  # the model types that look for any names
-MAX_NAMES = 10_000
+NAME_KEYS = ("names", "rename", "without")  # each has a flag of its own
 
 Preset = Literal["open", "fast", "detr"]
 DEFAULT_PRESET: Preset = "open"
@@ -68,6 +68,12 @@ class RegionConfig:
     """A JSON file that names the checkpoint's classes: a list, or COCO's `categories`."""
     names: list[str] | None = None
     """What a text-prompted detector looks for, in place of the default list."""
+    prompts: list[str] | None = None
+    """For each of the `names`, the words that it is looked for by; by default, the name itself."""
+    rename: list[str] | None = None
+    """Call what is found by another name: `picture=poster`."""
+    without: list[str] | None = None
+    """Leave out the boxes that are found with these names."""
     attributes: bool | None = None
     """Give boxes their colour, material, size, age and action, where the model is sure."""
     backbone: str | None = None
@@ -88,21 +94,27 @@ class RegionConfig:
         regions: Mapping[str, object] | None,
         *,
         preset: Preset | None = None,
-        names: Sequence[str] | None = None,
+        names: Aliases | None = None,
+        rename: Aliases | None = None,
+        without: Sequence[str] | None = None,
         boxes: Sequence[Path] | None = None,
-        without: Collection[str] = (),
+        refuse: Collection[str] = (),
     ) -> Self:
-        """Join ``--regions.KEY``, ``--names`` and ``--boxes``. Refuse the keys in ``without``."""
+        """Join ``--regions.KEY`` with the flags for names and boxes, and ``refuse`` some keys."""
         config = override(cls(preset), regions, "regions")
-        if unused := [key for key in config.given() if key in without]:
+        if unused := [key for key in config.given() if key in refuse]:
             raise InputError(f"--regions.{unused[0]} has no effect here; leave it out")
         if names is not None:
-            config.names = names.split(",") if isinstance(names, str) else list(names)
+            config.names, config.prompts = names_and_prompts(names)
+        if rename is not None:
+            config.rename = renamings(rename)
+        if without is not None:
+            config.without = listed(without, "without")
         if not boxes:
             return config
-        for key in ("preset", "detector", "min_score", "max_overlap", "max_boxes", "names"):
+        for key in ("preset", "detector", "min_score", "max_overlap", "max_boxes", *NAME_KEYS):
             if key in config.given():
-                flag = "--names" if key == "names" else f"--regions.{key}"
+                flag = f"--{key}" if key in NAME_KEYS else f"--regions.{key}"
                 raise InputError(f"--boxes replaces the detector, so leave out {flag}")
         return replace(config, detector=OWN_BOXES)
 
@@ -166,7 +178,11 @@ def _checked_recipe(config: RegionConfig, features: bool) -> Recipe:
         file and _located_file(Path(file)) for file in (config.checkpoint, config.classes)
     )
     if config.names is not None:
-        config.names = _clean(config.names)
+        config.names, config.prompts = tidy_names(config.names, config.prompts)
+    elif config.prompts:
+        raise InputError("prompts need names; give both at once, as in --names deck=skateboard")
+    config.rename = config.rename and renamings(config.rename)
+    config.without = config.without and listed(config.without, "without")
     faster_rcnns = {config.detector, config.backbone} & set(FASTER_RCNNS)
     if len(faster_rcnns) > 1:
         raise InputError("the detector and the backbone cannot be two different Faster R-CNNs")
@@ -182,7 +198,7 @@ def _checked_recipe(config: RegionConfig, features: bool) -> Recipe:
 
 def matching_recipe(regions: Mapping[str, object] | None) -> Recipe:
     """Return the settings of ``relgraph import --classes detector``."""
-    given = RegionConfig.parse(regions, without=("preset", *FEATURE_KEYS)).given()
+    given = RegionConfig.parse(regions, refuse=("preset", *FEATURE_KEYS)).given()
     settings: dict[str, Any] = MATCHING | given
     return RegionConfig(**settings).recipe(features=False)
 
@@ -215,12 +231,3 @@ def _located_file(file: Path) -> str:
     """Resolve a path, unless it is a hub link whose target lacks the suffix that tells a format."""
     real = real_path(file)
     return str(file.absolute() if file.suffix == ".safetensors" != real.suffix else real)
-
-
-def _clean(names: list[str]) -> list[str]:
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-        raise InputError(f'names must be a list of words, such as ["cup", "lamp"], not {names!r}')
-    names = list(dict.fromkeys(plain_name(name) for name in names if name.strip()))
-    if not 0 < len(names) <= MAX_NAMES:
-        raise InputError(f"there are {len(names):,} names to look for; give 1 to {MAX_NAMES:,}")
-    return names

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from relgraph.errors import InputError
 from relgraph.geometry import intersection, iou, nms, sides
+from relgraph.numbering import numbered
 from relgraph.recipe import Recipe
 from relgraph.regions.config import model_type
+from relgraph.runs.settings import unknown
 
 # Each detector's class, by `model_type`. It is imported when it is needed.
 DETECTORS = {
@@ -35,6 +37,9 @@ class Detections(NamedTuple):
     label: Tensor
     score: Tensor
 
+    def rows(self, index: Tensor) -> "Detections":
+        return Detections(*(part[index] for part in self))
+
 
 class Detector(Protocol):
     """Returns photos' boxes, in pixels, on the CPU. Built from a recipe, a device and a dtype."""
@@ -42,6 +47,25 @@ class Detector(Protocol):
     classes: tuple[str, ...]
 
     def __call__(self, photos: Sequence[Image.Image]) -> list[Detections]: ...
+
+
+class Renaming:
+    """Applies a recipe's ``rename`` and ``without`` to a detector's boxes, and changes no other."""
+
+    def __init__(self, classes: tuple[str, ...], recipe: Recipe) -> None:
+        names, dropped = [name.lower() for name in classes], recipe.settings.get("without") or []
+        for name in (*recipe.renamed, *dropped):
+            if name not in names:
+                raise InputError(f"--rename or --without has an {unknown('name', name, names)}")
+        pairs = zip(names, classes, strict=True)
+        self._labels, self.classes = numbered([recipe.renamed.get(*p) for p in pairs], classes)
+        self._kept = torch.tensor([name not in dropped for name in names], dtype=torch.bool)
+        self._changes = bool(recipe.renamed or dropped)
+
+    def __call__(self, found: Detections) -> Detections:
+        if not self._changes:
+            return found
+        return found._replace(label=self._labels[found.label]).rows(self._kept[found.label])
 
 
 def detector_class(name: str) -> Callable[[Recipe, torch.device, torch.dtype], Detector]:
@@ -68,14 +92,13 @@ def select(found: dict[str, Tensor], photo: Image.Image, recipe: Recipe) -> Dete
 
 def suppress_duplicates(found: Detections, recipe: Recipe, duplicates: Tensor) -> Detections:
     """Keep the best boxes that score enough. Keeping box ``i`` rules out ``duplicates[i]``."""
-    xyxy, label, score = found
+    xyxy, _, score = found
     free, kept = (score > recipe["min_score"]) & (sides(xyxy) > 0).all(-1), list[int]()
     while free.any() and len(kept) < recipe["max_boxes"]:
         kept.append(best := int(score.masked_fill(~free, -1).argmax()))
         free &= ~duplicates[best] & (iou(xyxy[best], xyxy) <= recipe["max_overlap"])
         free[best] = False
-    rows = torch.tensor(kept, dtype=torch.long)
-    return Detections(xyxy[rows], label[rows], score[rows])
+    return found.rows(torch.tensor(kept, dtype=torch.long))
 
 
 def same_object(found: Detections, animate: Tensor) -> Tensor:

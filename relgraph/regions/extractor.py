@@ -23,11 +23,12 @@ from relgraph.recipe import OWN_BOXES, Recipe
 from relgraph.regions.attributes import AttributeModel
 from relgraph.regions.backbone import Backbone, View, photo_dtype
 from relgraph.regions.config import OWL_VIT, SIGLIP, RegionConfig, is_prompted
-from relgraph.regions.detectors import Detections, Detector, clipped, detector_class
+from relgraph.regions.detectors import Detections, Detector, Renaming, clipped, detector_class
 from relgraph.regions.naming import Namer, namer_digest
 from relgraph.regions.non_photos import non_photo_kind
-from relgraph.regions.owl import PromptedDetector
+from relgraph.regions.owl import PromptedDetector, Proposals
 from relgraph.regions.own_boxes import OwnBoxes, on_photo
+from relgraph.regions.taught import TaughtDetector
 from relgraph.runs.hub import cached_revision, model_version
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class RegionExtractor:
         recipe: Recipe,
         *,
         boxes: OwnBoxes | None = None,
+        taught: TaughtDetector | None = None,
         precision: PhotoPrecision = "auto",
         device: torch.device | None = None,
     ) -> None:
@@ -68,6 +70,9 @@ class RegionExtractor:
             )
         self.recipe, self._pinned = recipe.without_revisions(), recipe
         self.boxes, self.precision, self.device = boxes, precision, device or default_device()
+        self.taught = taught.for_recipe(recipe) if taught else None
+        if self.taught:
+            self.recipe = self.recipe.with_taught(self.taught.wanted)
 
     def _load(self, model: str, detects: bool) -> Any:
         """Load a detector, or else a backbone, and record its revision."""
@@ -108,8 +113,20 @@ class RegionExtractor:
         """The namer, which serves only the detector and the names that it was trained for."""
         if self.recipe.detector != OWL_VIT or self.recipe.names:
             return None
+        if self.taught and not self.taught.everyday:
+            return None
         self.recipe = self.recipe.with_namer(namer_digest())
         return Namer.load()
+
+    @cached_property
+    def _renaming(self) -> Renaming:
+        own = (self.boxes or self.detector).classes
+        return Renaming(self.taught.classes(own) if self.taught else own, self.recipe)
+
+    @property
+    def uses_siglip(self) -> bool:
+        """Whether SigLIP helps to find or describe the boxes, whatever the backbone is."""
+        return bool(self.namer or self.taught or self.attribute_model)
 
     @cached_property
     def attribute_model(self) -> AttributeModel | None:
@@ -150,7 +167,7 @@ class RegionExtractor:
 
     def _graphs(self, by_id: Mapping[str, Image.Image], faults: dict[str, str]) -> list[HeteroData]:
         photos = list(by_id.values())
-        siglip = self.siglip.views(photos) if self.namer or self.attribute_model else []
+        siglip = self.siglip.views(photos) if self.uses_siglip else []
         detected = [] if self.boxes else self._detect(photos, siglip)
         shared = siglip and self.recipe.backbone == SIGLIP
         views = siglip if shared or not self.backbone else self.backbone.views(photos)
@@ -170,7 +187,7 @@ class RegionExtractor:
                 size,
                 found.xyxy,
                 found.label,
-                (self.boxes or self.detector).classes,
+                self._renaming.classes,
                 score=found.score,
                 stated=self.boxes.stated(image_id) if self.boxes else False,
                 cells=cells,
@@ -184,25 +201,32 @@ class RegionExtractor:
                 )
             if model := self.attribute_model:
                 xyxy = graph["box"].xyxy / _shrinkage(photo)
-                words = model.describe(photo, xyxy, siglip[number](xyxy), box_names(graph))
+                meanings = self.recipe.meanings | (self.taught.likeness if self.taught else {})
+                names = [meanings.get(name, name) for name in box_names(graph)]
+                words = model.describe(photo, xyxy, siglip[number](xyxy), names)
                 set_attributes(graph, words, ATTRIBUTES)
             graphs.append(graph)
         return graphs
 
     def _detect(self, photos: Sequence[Image.Image], siglip: Sequence[View]) -> list[Detections]:
         """Return each photo's boxes, in its full size."""
-        if namer := self.namer:
+        if self.namer or self.taught:
             proposed = cast(PromptedDetector, self.detector).propose(photos)
-            found = [
-                namer.choose(namer.candidates(boxes, view, photo.size), self.recipe)
-                for photo, view, boxes in zip(photos, siglip, proposed, strict=True)
-            ]
+            found = list(map(self._choose, proposed, siglip, (photo.size for photo in photos)))
         else:
             found = self.detector(photos)
         return [
             boxes._replace(xyxy=clipped(boxes.xyxy * _shrinkage(photo), full_size(photo)))
-            for photo, boxes in zip(photos, found, strict=True)
+            for photo, boxes in zip(photos, map(self._renaming, found), strict=True)
         ]
+
+    def _choose(self, proposals: Proposals, view: View, size: tuple[int, int]) -> Detections:
+        named = None
+        if namer := self.namer:
+            named = namer.choose(namer.candidates(proposals, view, size), self.recipe)
+        if self.taught:
+            return self.taught(proposals, view, size, self.recipe, self.detector.classes, named)
+        return cast(Detections, named)
 
     def views(self, photos: Sequence[Image.Image]) -> list[View]:
         assert self.backbone, "the recipe has no backbone"
@@ -269,27 +293,34 @@ def _shrinkage(photo: Image.Image) -> Tensor:
 
 def warn_of_unfound(names: Sequence[str] | None, found: Iterable[str]) -> None:
     """Say which of the user's own names no box has."""
-    seen = set(found)
+    seen = {name.lower() for name in found}
     if missing := [name for name in names or [] if name not in seen]:
         message = "found nowhere: %s. Try other words, or a lower --regions.min_score"
         log.warning(message, quoted_list(missing))
 
 
 def shared_extractor(
-    recipe: Recipe, precision: PhotoPrecision = "auto", device: torch.device | None = None
+    recipe: Recipe,
+    precision: PhotoPrecision = "auto",
+    device: torch.device | None = None,
+    taught: TaughtDetector | None = None,
 ) -> RegionExtractor:
     """Return the extractor for these settings: the same one, until a local model's files change."""
     others = {model: r for model, r in recipe.revisions.items() if r != cached_revision(model)}
     files = [model_version(model) for model in _models(recipe) if Path(model).exists()]
     pinned = recipe.without_revisions().with_revisions(others)
-    return _extractor(pinned, precision, device or default_device(), repr(files))
+    return _extractor(pinned, precision, device or default_device(), taught, repr(files))
 
 
 @lru_cache(maxsize=3)
 def _extractor(
-    recipe: Recipe, precision: PhotoPrecision, device: torch.device, _files: str
+    recipe: Recipe,
+    precision: PhotoPrecision,
+    device: torch.device,
+    taught: TaughtDetector | None,
+    _files: str,
 ) -> RegionExtractor:
-    return RegionExtractor(recipe, precision=precision, device=device)
+    return RegionExtractor(recipe, taught=taught, precision=precision, device=device)
 
 
 def model_versions(recipe: Recipe) -> list[object]:

@@ -45,6 +45,10 @@ class Proposals(NamedTuple):
     def rows(self, index: Tensor) -> "Proposals":
         return Proposals(*(part[index] for part in self))
 
+    def logits_for(self, queries: Tensor) -> Tensor:
+        """Return each box's logit for each of these unit vectors."""
+        return (self.embedding @ queries.T + self.shift) * self.scale
+
 
 class PromptedDetector:
     """A frozen detector that looks for the recipe's names, or else for the default list.
@@ -58,12 +62,12 @@ class PromptedDetector:
         revision = recipe.revisions.get(name := recipe["detector"])
         self.tower = load_tower(name, device, dtype, revision, detects=True)
         self.revision = revision or cached_revision(name)
-        if recipe.names:
+        if recipe.prompts:
             from relgraph.regions.pretrained import load_tokenizer, model_config  # slow to import
 
             text = model_config(name, self.revision).text_config
             tokenizer = load_tokenizer(name, self.revision)
-            check_names(recipe.names, tokenizer, text.max_position_embeddings)
+            check_names(recipe.prompts, tokenizer, text.max_position_embeddings)
         self.classes = tuple(recipe.names or default_names().names)
 
     @cached_property
@@ -73,7 +77,8 @@ class PromptedDetector:
 
     @cached_property
     def queries(self) -> Tensor:
-        return name_vectors(self.recipe["detector"], self.classes, self.revision).to(self.device)
+        prompts = self.recipe.prompts or self.classes
+        return name_vectors(self.recipe["detector"], prompts, self.revision).to(self.device)
 
     def __call__(self, photos: Sequence[Image.Image]) -> list[Detections]:
         return [self.select(boxes, self.recipe) for boxes in self.propose(photos)]
@@ -86,7 +91,7 @@ class PromptedDetector:
         found = Detections(boxes.xyxy[best], label[best], logit[best].sigmoid())
         listed = default_names()
         actors = {n for n, place in listed.numbers.items() if listed.kinds[place] in ACTORS}
-        animate = torch.tensor([name in actors for name in recipe.names or listed.names])
+        animate = torch.tensor([name in actors for name in recipe.prompts or listed.names])
         same_name = found.label[:, None] == found.label
         duplicates = same_name & same_object(found, animate[found.label])
         return suppress_duplicates(found, recipe, duplicates)

@@ -14,7 +14,7 @@ from PIL import Image
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES, sides
 from relgraph.io.annotations import SHARES, UnitCheck, misfit, warn_of_misfit
-from relgraph.io.fingerprint import fingerprint, same_photo
+from relgraph.io.fingerprint import fingerprint, require_match, same_photo
 from relgraph.io.folder_names import (
     absolute,
     differ_in_topic,
@@ -27,6 +27,7 @@ from relgraph.io.photos import full_size
 from relgraph.io.reading import head
 from relgraph.regions.box_files import FORMATS, Classes, PhotoBoxes
 from relgraph.regions.box_files.json_xml import is_for_one_photo, read_json_boxes, read_xml
+from relgraph.regions.box_files.relation_files import is_graph_or_relations, read_with_relations
 from relgraph.regions.box_files.tables import read_table
 from relgraph.regions.box_files.yolo import has_rows, read_text_files
 from relgraph.regions.detectors import Detections, clipped
@@ -41,16 +42,26 @@ _ONE_FOR_ALL = (".json", ".csv", ".tsv")
 class OwnBoxes:
     """The boxes of each of the ``photos`` that the files list, under one list of classes.
 
-    Every box is kept, in the file's order, but for those that a warning counts.
+    Every box is kept, in the file's order, but for those that a warning counts. If they are read
+    ``to_learn`` from, they have their relations, and a data set's test split is left out.
     """
 
-    def __init__(self, paths: Sequence[Path], photos: Mapping[str, Path]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], photos: Mapping[str, Path], *, to_learn: bool = False
+    ) -> None:
         self._classes = Classes()
         self.files: list[Path] = []
         pairing = Pairing()
         for path in paths:
-            if path.is_dir():
-                for file in _label_files(path):
+            inside = list(_label_files(path)) if path.is_dir() else []
+            if all(
+                file.suffix.lower() == ".txt" and not has_rows(file) for file in inside
+            ) and is_graph_or_relations(path, to_learn):
+                entries = list(read_with_relations(path, self._classes, to_learn))
+                pairing.add(entries, path)
+                self.files += dict.fromkeys(entry.file for entry in entries)
+            elif path.is_dir():
+                for file in inside:
                     pairing.add(self._read_in_folder(file), path)
                     self.files.append(file)
             else:
@@ -62,7 +73,7 @@ class OwnBoxes:
         lacking = [image_id for image_id in photos if image_id not in self.found]
         if not self.found:
             raise _nothing_found(paths, listed, lacking)
-        if self._read_text_files() and lacking:  # so YOLO marks a photo without objects
+        if self._read_text_files() and lacking and not to_learn:  # so YOLO marks an empty photo
             message = "%s: has no labels for %d photos, such as %s; they get no boxes"
             log.warning(message, paths[0], len(lacking), example_with_hint(lacking, listed))
             paired = set(self.found.values())
@@ -94,6 +105,8 @@ class OwnBoxes:
         where, size = f"{image_id}: in {entry.file},", entry.size or full_size(photo)
         if entry.fault:
             raise InputError(f"{where} {entry.fault}")
+        if entry.is_graph:
+            require_match(entry.file, entry.fingerprint, entry.size, photo)
         if len(entry.boxes) > MAX_BOXES:
             raise InputError(f"{where} it has {len(entry.boxes)} boxes; the limit is {MAX_BOXES}")
         try:

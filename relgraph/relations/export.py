@@ -3,13 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from relgraph.files import Paths
+from relgraph.files import Paths, expecting
 from relgraph.io.graph_files import file_terms
 from relgraph.regions.config import OWL_VIT
 from relgraph.relations.model import RelationModel
 from relgraph.runs.export import SharedModel, export_model
 from relgraph.runs.migrate import RELATION_TERMS
 from relgraph.runs.terms import OBJECT_MODELS, joined_terms, run_terms
+from relgraph.teaching.tables import as_markdown
 from relgraph.training.stage import RuntimeConfig
 
 
@@ -19,7 +20,7 @@ def export(
     """Write what using a relation model needs, with a card, as ``relgraph export`` does.
 
     Args:
-        run: A run made by ``relgraph train``.
+        run: A run made by ``relgraph teach`` or ``train``.
         out: A new folder. It serves wherever the run does, and holds no path of this machine.
         overwrite: Write into a folder that is not empty, in place of any earlier export.
         include: Local models or files that it may copy, although the run has no record of them.
@@ -33,7 +34,10 @@ def shared_relation_model(model: RelationModel) -> SharedModel:
     config.model = replace(config.model, backbone=model.backbone or type(config.model).backbone)
     pretrained = [model.backbone, OWL_VIT if model.network.word_channels else None]
     usage = "relgraph graph PHOTO --model MODEL"
-    return SharedModel(model.run, config, relation_terms(model), usage, pretrained)
+    taught = model.taught and model.run.has("scores")
+    with expecting(model.run.file("scores"), "a run's record"):
+        scores = as_markdown(model.run.read("scores")) if taught else None
+    return SharedModel(model.run, config, relation_terms(model), usage, pretrained, scores=scores)
 
 
 def relation_terms(model: RelationModel) -> list[str]:

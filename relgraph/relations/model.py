@@ -2,16 +2,16 @@
 
 import copy
 import logging
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, cast
+from pkgutil import resolve_name
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric.data import Batch, Data, HeteroData
 
 from relgraph.devices import announce, default_device
@@ -21,16 +21,16 @@ from relgraph.graph import UNKNOWN, Names, box_names, has_features, with_edits_m
 from relgraph.language.coco import COCO_CLASSES
 from relgraph.language.names import default_names
 from relgraph.nn import RelationHead
-from relgraph.nn.open_motifs import EVIDENCE, OpenMotifs, open_motifs
 from relgraph.nn.relation_head import FeatureReranker, pair_features
 from relgraph.plugins import HEADS
 from relgraph.recipe import Recipe
 from relgraph.regions.config import OWL_VIT, RegionConfig, is_prompted
+from relgraph.regions.taught import TaughtDetector
 from relgraph.regions.words import name_vectors
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.data import GRID, LabelMap
 from relgraph.relations.frequencies import Frequencies
-from relgraph.relations.predicates import checked_predicates, in_ing_form, predicate_vectors
+from relgraph.relations.predicates import checked_predicates, in_ing_form
 from relgraph.runs.folder import Run
 from relgraph.runs.hub import find_run
 from relgraph.runs.settings import load_config
@@ -41,8 +41,11 @@ log = logging.getLogger(__name__)
 STARTER = Path(__file__).parent.parent / "starter"
 NUMBERS_AT_ONCE = 2**22  # pairs x the widest row, on a CPU
 MAX_WARNINGS = 10  # of unknown classes: imported features may bring 1,600 classes
-NEW_PREDICATE_PRIOR = 0.02  # how often captions are taken to use a word that the model lacks
-ALIAS_PENALTY = 0.01  # so that "next to" wins where "near" is asked about too
+# The class of a run's model, by the first of these keys that its ``labels.json`` has.
+KINDS = {
+    "taught": "relgraph.relations.taught_model:TaughtModel",
+    "predicate_channels": "relgraph.relations.open_model:OpenRelationModel",
+}
 
 
 class Prediction(NamedTuple):
@@ -61,16 +64,20 @@ class RelationModel:
     ``scene_xyxy`` of :class:`Motifs`.
     """
 
-    def __init__(self, run: Run, config: RelationConfig) -> None:
-        """Build an untrained model for the data that ``run`` has recorded."""
+    taught: TaughtDetector | None = None
+    """What finds the names that ``relgraph teach`` has learnt."""
+
+    def __init__(
+        self, run: Run, config: RelationConfig, labels: Mapping[str, Any] | None = None
+    ) -> None:
+        """Build an untrained model for these ``labels``; by default, those that ``run`` records."""
         self.run, self.config = run, config
         with expecting(run.path, "a relation run"):
-            labels = run.read("labels")
+            labels = self.labels = labels or run.read("labels")
             self.names = Names(tuple(labels["classes"]), tuple(labels["predicates"]))
             self.frequencies = Frequencies(self.names, labels["counts"])
-            channels, reranked, words, texts = (
-                labels.get(f"{kind}_channels", 0)
-                for kind in ("feature", "reranker", "word", "predicate")
+            channels, reranked, words = (
+                labels.get(f"{kind}_channels", 0) for kind in ("feature", "reranker", "word")
             )
         supplied = {
             "classes": len(self.names.classes),
@@ -81,15 +88,10 @@ class RelationModel:
             "word_channels": words,
             "joint_regions": labels.get("joint_regions", False),
         }
-        self.network: RelationHead = (
-            open_motifs(texts, **supplied)
-            if texts
-            else HEADS.build(config.model.head, supplied, config.model.heads)
-        )
+        self.network = self._network(supplied)
         self.predicates = self.names.predicates
         """Those that it answers with: its own, or those of :meth:`with_predicates`."""
         self._columns: slice | list[int] = slice(None)  # their numbers among its own
-        self._asked: tuple[Tensor, Tensor] | None = None  # or else their vectors and log priors
         if reranked:
             self.network.reranker = FeatureReranker(reranked, len(self.names.predicates))
         self.channels: int = self.network.feature_channels or reranked
@@ -100,43 +102,46 @@ class RelationModel:
         self._word_table: Tensor | None = None  # its first row is for label -1, "unknown"
         self._warned = {"unknown"}  # the classes that need no further warning
 
-    @classmethod
-    def load(
-        cls, path: str | Path | None = None, device: torch.device | None = None
-    ) -> "RelationModel":
+    def _network(self, supplied: dict[str, Any]) -> RelationHead:
+        return HEADS.build(self.config.model.head, supplied, self.config.model.heads)
+
+    @property
+    def weights(self) -> nn.Module:
+        """What the run's weights are the state of."""
+        return self.network
+
+    @staticmethod
+    def load(path: str | Path | None = None, device: torch.device | None = None) -> "RelationModel":
         run = Run(locate(path), "relations")
-        model = cls(run, load_config(RelationConfig, run.config))
-        run.load_weights(model.network)
+        config = load_config(RelationConfig, run.config)
+        with expecting(run.path, "a relation run"):
+            labels = run.read("labels")
+            kind = next((name for key, name in KINDS.items() if labels.get(key)), None)
+        model = (resolve_name(kind) if kind else RelationModel)(run, config, labels)
+        run.load_weights(model.weights)
         model.network.to(device or default_device()).eval()
         return model
 
-    def with_predicates(self, given: Sequence[str]) -> "RelationModel":
+    def with_predicates(self, given: Sequence[str]) -> Self:
         """Return a model that answers with these predicates alone, wherever one is likely.
 
-        A word is known by its other wordings and verb forms too. Only the starter's network can
-        score any other.
+        A word is known by its other wordings and verb forms too.
         """
         model, known = copy.copy(self), self.label_map.predicates
         known = {in_ing_form(word): number for word, number in reversed(known.items())} | known
         words = model.predicates = checked_predicates(given)
-        numbers = [known.get(word, known.get(in_ing_form(word), UNKNOWN)) for word in words]
-        new = [place for place, number in enumerate(numbers) if number == UNKNOWN]
-        if not isinstance(network := self.network, OpenMotifs):
-            if new:
-                raise InputError(
-                    f"{self.run.path}: has no predicate {words[new[0]]!r}, and only the starter "
-                    f"model takes new ones. It has: {', '.join(self.names.predicates):.300}"
-                )
-            model._columns = numbers
-            return model
-        vectors, log_prior = network.predicate_vectors[numbers], network.log_prior[numbers]
-        aliases = [in_ing_form(word) not in self.names.predicates for word in words]
-        log_prior = log_prior - ALIAS_PENALTY * log_prior.new_tensor(aliases)
-        if new:
-            vectors[new] = predicate_vectors([words[place] for place in new]).to(vectors)
-            log_prior[new] = math.log(NEW_PREDICATE_PRIOR)
-        model._asked = vectors, log_prior
+        model._ask([known.get(word, known.get(in_ing_form(word), UNKNOWN)) for word in words])
         return model
+
+    def _ask(self, numbers: list[int]) -> None:
+        """Prepare to answer with ``self.predicates``, which have these numbers among its own."""
+        if UNKNOWN in numbers:
+            raise InputError(
+                f"{self.run.path}: has no predicate {self.predicates[numbers.index(UNKNOWN)]!r}, "
+                "and only the starter model takes new ones. "
+                f"It has: {', '.join(self.names.predicates):.300}"
+            )
+        self._columns = numbers
 
     @property
     def device(self) -> torch.device:
@@ -192,11 +197,16 @@ class RelationModel:
         return has_features(graph) and found == (self.backbone, self.channels)
 
     def _labels(self, graph: HeteroData) -> Tensor:
-        met, names = len(self.label_map.others), box_names(graph)
+        meanings, met = Recipe(graph.recipe).meanings, len(self.label_map.others)
+
+        def read_as(name: str) -> str:
+            return meanings[name] if name in meanings and not self._is_users(name) else name
+
+        names = list(map(read_as, box_names(graph)))
         numbers = list(map(self.label_map.class_number, names))
         if len(self.label_map.others) > met:  # the text encoder is needed: embed all names at once
             for name in filter(str.strip, graph.names.classes):
-                self.label_map.class_number(name)
+                self.label_map.class_number(read_as(name))
         for name, number in zip(names, numbers, strict=True):
             if number == UNKNOWN and name not in self._warned and len(self._warned) <= MAX_WARNINGS:
                 self._warned.add(name)
@@ -205,6 +215,10 @@ class RelationModel:
                 if len(self._warned) > MAX_WARNINGS:
                     log.warning("further classes that the relation model lacks are not listed")
         return torch.tensor(numbers, dtype=torch.long)
+
+    def _is_users(self, name: str) -> bool:
+        """Whether the model has learnt a name from its user, and so knows what they mean by it."""
+        return name in self.label_map.classes
 
     def _parts(self, graph: Data) -> Iterator[dict[str, Tensor]]:
         """Yield the network's inputs, for a part of the pairs at a time."""
@@ -232,9 +246,6 @@ class RelationModel:
         The rest is the background's. Balancing (logit adjustment; Menon et al., 2021) moves
         probability between predicates, and leaves the probability that a pair is related as it was.
         """
-        if isinstance(self.network, OpenMotifs):
-            yield from (merit.exp() for merit, _ in self._calibrated(graph))
-            return
         for given in self._parts(graph):
             logits = self.network(given.pop("label"), **given)
             if self.network.reranker and "x" in graph:
@@ -246,43 +257,12 @@ class RelationModel:
             balanced = logits[:, :-1] - self.config.predict.balance * self.frequencies.prior.log()
             yield (related * balanced.softmax(-1)).float()[:, self._columns]
 
-    @torch.no_grad()
-    def evidence(self, graph: Data) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield what :meth:`OpenMotifs.calibrated` reads, for a part of the pairs at a time."""
-        network = cast(OpenMotifs, self.network)
-        scores = graph.score if "score" in graph else torch.ones(len(graph.label))
-        for given in self._parts(graph):
-            states = network.states(**given)
-            vectors, log_prior = (part.to(states) for part in self._vectors_and_priors(network))
-            ends = scores.to(states)[given["edge_index"]]
-            yield network.evidence(states, vectors, log_prior, ends), states, vectors
-
-    def _vectors_and_priors(self, network: OpenMotifs) -> tuple[Tensor, Tensor]:
-        return self._asked or (network.predicate_vectors, network.log_prior)
-
-    def _calibrated(self, graph: Data) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the log of what ranks each triplet, and its score and salience, ``[E, P, 2]``."""
-        network = cast(OpenMotifs, self.network)
-        _, log_prior = self._vectors_and_priors(network)
-        rarity = self.config.predict.balance * (log_prior - network.log_prior.min())
-        for evidence, *others in self.evidence(graph):
-            odds = network.calibrated(evidence, *others)
-            said = evidence[..., EVIDENCE.index("related")] + evidence[..., EVIDENCE.index("share")]
-            merit = said - rarity.to(said) + F.logsigmoid(odds[..., 0])
-            yield merit.float().cpu(), odds.sigmoid().float().cpu()
-
     def predict(self, graph: Data) -> Prediction:
-        """Choose each pair's predicate, if calibrated among those that pass the threshold."""
-        parts = []
-        if isinstance(self.network, OpenMotifs):
-            for merit, chances in self._calibrated(graph):
-                likely = chances[..., 0] >= self.config.predict.threshold
-                best = merit.where(likely | ~likely.any(-1, keepdim=True), -math.inf).argmax(-1)
-                parts.append((best, *chances[torch.arange(len(best)), best].unbind(-1)))
-        else:
-            for score, best in (part.max(-1) for part in self.probabilities(graph)):
-                parts.append((best, score, torch.full_like(score, NO_SALIENCE)))
-        return Prediction(*map(torch.cat, zip(*parts, strict=True)))
+        """Choose each pair's predicate."""
+        score, best = map(
+            torch.cat, zip(*(part.max(-1) for part in self.probabilities(graph)), strict=True)
+        )
+        return Prediction(best, score, torch.full_like(score, NO_SALIENCE))
 
     def predict_each(self, images: Sequence[Data]) -> list[Prediction]:
         """Do :meth:`predict` for each image, batching those whose inputs are alike."""

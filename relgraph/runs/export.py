@@ -77,6 +77,8 @@ class SharedModel:
     """Records to add, which the run lacks."""
     files: Mapping[str, tuple[str, Callable[[Path, Path], None]]] = field(default_factory=dict)
     """For each setting that names a file: its copy's name, and what copies the part in use."""
+    scores: str | None = None
+    """The card's section on its scores, in place of the validation scores' table."""
 
 
 def export_model(
@@ -234,7 +236,7 @@ def _write_card(run: Run, model: SharedModel, pretrained: Sequence[str]) -> None
         f"Exported by relgraph {__version__}. MODEL is this folder, or its name on the hub:",
         f"    {usage}",
         "## Scores",
-        _score_table(run.read("scores")),
+        model.scores or _score_table(run.read("scores")),
         "## Terms",
         "\n".join(f"- {term}" for term in (*model.terms, *needs, of_data)),
     ]

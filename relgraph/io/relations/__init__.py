@@ -143,6 +143,12 @@ def find_test_split(path: Path) -> Path | None:
     return file if marked else None
 
 
+def relation_format(path: Path) -> tuple[str, Path]:
+    """Name the format of a file or a folder, and return a file of it. Refuse any other."""
+    file = _files(path, None)[0] if (path := _data_set(path)).is_dir() else path
+    return _recognise(file)[0], file
+
+
 def is_graph_folder(path: Path, split: str | None) -> bool:
     """Whether this is a folder that is read for its graph files."""
     return path.is_dir() and _files(path, split) == [path] and not is_entities(path)

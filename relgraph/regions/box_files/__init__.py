@@ -12,10 +12,16 @@ from relgraph.files import WRONG_CONTENT
 from relgraph.io.annotations import MAX_COORDINATE
 
 Point = Sequence[float]
+EMPTY, DELETED = "empty boxes", "objects that are marked as deleted"
+NO_BOX, NO_PLACE = (
+    "results that are not a labelled box or outline",
+    "tags and other labels without a place",
+)
+NOT_OBJECTS = (EMPTY, DELETED, NO_BOX, NO_PLACE)  # a photo is fully marked without these
 FORMATS = (
     "Boxes are read from a folder with a file for each photo (YOLO or DOTA .txt, Pascal VOC .xml, "
     "LabelMe or Create ML .json), or from one file (COCO, Label Studio or Create ML .json, "
-    "CVAT .xml, or a .csv table)"
+    "CVAT .xml, or a .csv table), or from graph files and relation files"
 )
 
 
@@ -43,6 +49,14 @@ class PhotoBoxes:
     fault: str | None = None
     left_out: list[tuple[str, str]] = field(default_factory=list)
     """For each object that gets no box: its kind, in the plural, and its place in the file."""
+    triples: list[tuple[int, str, int]] = field(default_factory=list)
+    """The relations that a person has stated, by box number."""
+    guessed_pairs: list[tuple[int, int]] = field(default_factory=list)
+    reviewed: bool | None = None
+    """Whether a person has been through all of it; ``None`` for a file of boxes alone."""
+    is_graph: bool = False
+    fingerprint: str = ""
+    """What its photo looks like, where a graph file records that."""
 
     def add(
         self,
@@ -60,7 +74,7 @@ class PhotoBoxes:
         elif score is not None and not 0 <= score <= 1:
             self.fault = f"{place} has the score {score}, which is not between 0 and 1"
         elif least == 0:
-            self.left_out.append(("empty boxes", place))
+            self.left_out.append((EMPTY, place))
         else:
             self.boxes.append(list(xyxy))
             self.labels.append(label)

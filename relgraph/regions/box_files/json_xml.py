@@ -24,7 +24,10 @@ from relgraph.io.annotations import (
 from relgraph.io.ids import as_id, base_name
 from relgraph.io.reading import Faults, events, head, rows, section
 from relgraph.regions.box_files import (
+    DELETED,
     FORMATS,
+    NO_BOX,
+    NO_PLACE,
     Classes,
     PhotoBoxes,
     around,
@@ -138,7 +141,7 @@ def _read_task(file: Path, task: dict[str, Any], classes: Classes) -> PhotoBoxes
             if (xyxy := _task_shape(region)) and names:
                 photo.add(place, xyxy, classes.number(class_name(names[0])))
             else:
-                photo.left_out.append(("results that are not a labelled box or outline", place))
+                photo.left_out.append((NO_BOX, place))
     return photo
 
 
@@ -185,7 +188,7 @@ def _read_voc(file: Path, root: Element, classes: Classes) -> PhotoBoxes:
     for number, item in enumerate(root.iter("object"), start=1):
         with photo.reading(place := f"object {number}"):
             if item.findtext("deleted", "").strip() == "1":
-                photo.left_out.append(("objects that are marked as deleted", place))
+                photo.left_out.append((DELETED, place))
             elif xyxy := _voc_shape(item):
                 photo.add(place, xyxy, classes.number(class_name(item.findtext("name"))))
             else:
@@ -221,7 +224,7 @@ def _read_cvat(file: Path, root: Element, classes: Classes) -> list[PhotoBoxes]:
                 if xyxy := _cvat_shape(shape):
                     photo.add(place, xyxy, classes.number(class_name(shape.get("label"))))
                 else:
-                    photo.left_out.append(("tags and other labels without a place", place))
+                    photo.left_out.append((NO_PLACE, place))
     return photos
 
 

@@ -1,0 +1,1 @@
+"""Teaching the starters a user's own names and predicates, from a handful of photos."""
