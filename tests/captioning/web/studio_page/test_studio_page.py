@@ -5,7 +5,6 @@ import json
 import queue
 import random
 import re
-import shutil
 import webbrowser
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,187 +16,30 @@ from playwright.sync_api import expect
 
 from captioning import open_studio
 from captioning.caption_job import DEMO_PHOTO
-from captioning.web.advisor import Advisor
 from relgraph.io.fingerprint import fingerprint
 from relgraph.io.outputs import record_of
 
+from .driving import (
+    CAMERA,
+    GRAPH,
+    MAN,
+    MARKUP,
+    ODD_PHOTO,
+    TRIPOD,
+    drag,
+    enter,
+    labels,
+    node,
+    point,
+    press,
+    rename,
+    settled,
+    stop_polling,
+    tab_to,
+    triplets,
+)
+
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
-PATIENCE = 120_000  # milliseconds; a model may be loading, on a busy machine
-expect.set_options(timeout=PATIENCE)
-
-VIEWPORT = {"width": 1400, "height": 900}
-MARKUP = "<img src=x onerror=window.ran=1>"
-ODD_PHOTO = f"c & #{MARKUP}?.jpg"
-MAN, CAMERA, TRIPOD = [0, 65, 335, 512], [230, 130, 330, 195], [235, 190, 410, 505]
-GRAPH = {
-    "width": 512,
-    "height": 512,
-    "boxes": [
-        {"label": "man", "score": 0.9, "xyxy": MAN},
-        {"label": "camera", "score": 0.8, "xyxy": CAMERA},
-        {"label": "tripod", "score": 0.7, "xyxy": TRIPOD},
-    ],
-    "relations": [{"subject": 0, "predicate": "holding", "object": 1, "score": 0.6}],
-}
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("studio")
-    (root / "photos").mkdir()
-    for name in ("a.jpg", "b.jpg", ODD_PHOTO):
-        shutil.copy(DEMO_PHOTO, root / "photos" / name)
-    (root / "photos" / "d.jpg").write_text("no photo")
-    return root
-
-
-@pytest.fixture(scope="module")
-def studio(root):
-    with open_studio(root / "photos", root / "out", browser=False) as studio:
-        yield studio
-
-
-@pytest.fixture(scope="module")
-def context(browser):
-    """Its tabs serve one test after another, since starting one costs more than most tests."""
-    with browser.new_context(viewport=VIEWPORT) as context:
-        context.set_default_timeout(PATIENCE)
-        yield context
-
-
-@pytest.fixture(autouse=True)
-def captions_if_read(request, monkeypatch):
-    """Only the tests that read a caption wait for the model to write one after every edit."""
-    if "caption" not in request.fixturenames:
-        unread = {"text": "a photo", "mentions": [], "about": [], "whole": False}
-        monkeypatch.setattr(Advisor, "caption", lambda *_: unread)
-
-
-@pytest.fixture
-def caption():
-    return lambda page: settled(page).inner_text("#sentence")
-
-
-@pytest.fixture
-def open_tab(context, studio, root):
-    """``a.jpg`` has ``GRAPH``. No tab may run a user's text, ask elsewhere, or raise an error."""
-    shutil.rmtree(root / "out")
-    (root / "out").mkdir()
-    (root / "out" / "a.jpg.json").write_text(json.dumps(GRAPH | {"image_id": "a.jpg"}))
-    problems, home, spare, used = [], studio.url.partition("?")[0], context.pages, []
-    listeners = {
-        "request": lambda request: home in request.url or problems.append(request.url),
-        "weberror": lambda error: problems.append(error.error),
-    }
-    for event, listener in listeners.items():
-        context.on(event, listener)
-
-    def open_one():
-        used.append(page := spare.pop(0) if spare else context.new_page())
-        in_front(page).set_viewport_size(VIEWPORT)
-        page.mouse.move(0, 0)
-        page.goto(studio.url)
-        return settled(page)
-
-    yield open_one
-    ran = [reset(page) for page in used if not page.is_closed()]
-    for event, listener in listeners.items():
-        context.remove_listener(event, listener)
-    assert not any(ran)
-    assert not problems
-
-
-def reset(page):
-    """Put the tab to rest, with nothing unsaved. Return whether a user's text has run in it."""
-    page.wait_for_function("() => ![...sheets.values()].some((sheet) => sheet.saving)")
-    page.evaluate("() => { sheets.clear(); view.sheet = view.place = null; remember(); }")
-    page.unroute_all(behavior="ignoreErrors")
-    return page.evaluate("window.ran")
-
-
-@pytest.fixture
-def page(open_tab):
-    return open_tab()
-
-
-@pytest.fixture
-def saved(root):
-    def read(page, photo="a.jpg"):
-        expect(page.locator("#saved")).to_have_text("Saved")
-        return json.loads((root / "out" / f"{photo}.json").read_text())
-
-    return read
-
-
-def stop_polling(page):
-    """The tab learns of another's change only when it saves, as if both had been quick."""
-    page.route("**/graph?*known=*", lambda route: route.abort())
-    page.wait_for_function("() => !polling")  # a look that is under way could see that change
-    return page
-
-
-def rename(page, old, new):
-    node(page, old).click()
-    enter(page, "Name", new)
-
-
-def in_front(page):
-    """A tab behind another gets one frame a second, and each click waits for two."""
-    page.bring_to_front()
-    return page
-
-
-def settled(page):
-    for selector in ("#sentence", ".diagram"):
-        expect(page.locator(selector)).to_have_attribute("aria-busy", "false")
-    return page
-
-
-def labels(graph):
-    return [box["label"] for box in graph["boxes"]]
-
-
-def triplets(graph):
-    names = labels(graph)
-    return [
-        f"{names[r['subject']]} {r['predicate']} {names[r['object']]}" for r in graph["relations"]
-    ]
-
-
-def press(page, name):
-    in_front(page).get_by_role("button", name=name, exact=True).click()
-
-
-def node(page, name):
-    return settled(in_front(page)).locator(".node", has_text=name)
-
-
-def enter(page, label, text):
-    page.get_by_label(label, exact=True).fill(text)
-    page.keyboard.press("Enter")
-
-
-def point(page, x, y):
-    frame = page.locator(".frame").bounding_box()
-    return frame["x"] + x / 512 * frame["width"], frame["y"] + y / 512 * frame["height"]
-
-
-def drag(page, start, end):
-    page.mouse.move(*point(page, *start))
-    page.mouse.down()
-    page.mouse.move(*point(page, *end), steps=3)
-    page.mouse.up()
-
-
-def tab_to(page, text, key="Tab"):
-    for _ in range(50):
-        page.keyboard.press(key)
-        if (
-            page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.innerText")
-            == text
-        ):
-            return
-    raise AssertionError(f"{key} does not reach {text!r}")
 
 
 def test_pointing_at_the_photo_the_graph_or_the_caption_lights_up_the_others(page, caption):
