@@ -147,7 +147,21 @@ function render() {
   }
   patching = false;
   if (!focused.isConnected) (panel ?? stage).focus({ preventScroll: true });
+  revealSelection();
   lightUp();
+}
+
+let revealed = null;
+
+/** Scroll the lists, and not the page, to a newly selected item; and the editor to its start. */
+function revealSelection() {
+  const panel = byId("lists"), item = panel.querySelector("[data-selected]");
+  if (item === revealed) return;
+  revealed = item;
+  byId("editor").scrollTop = 0;
+  if (!item) return;
+  const own = item.getBoundingClientRect(), room = panel.getBoundingClientRect();
+  panel.scrollTop += Math.min(own.top - room.top, Math.max(0, Math.ceil(own.bottom - room.bottom)));
 }
 
 for (const [kind, words] of Object.entries(data.words))

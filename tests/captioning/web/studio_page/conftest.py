@@ -93,6 +93,18 @@ def page(open_tab):
 
 
 @pytest.fixture
+def open_graph(open_tab, root):
+    """Open a tab on ``GRAPH`` with other boxes or relations."""
+
+    def open_one(**parts):
+        content = GRAPH | {"image_id": "a.jpg"} | parts
+        (root / "out" / "a.jpg.json").write_text(json.dumps(content))
+        return open_tab()
+
+    return open_one
+
+
+@pytest.fixture
 def saved(root):
     def read(page, photo="a.jpg"):
         expect(page.locator("#saved")).to_have_text("Saved")
