@@ -38,7 +38,7 @@ from relgraph.selection import MAX_SHOWN
 
 SUGGESTED = 6  # of names, of attributes, and of places
 MIN_OVERLAP = 0.8  # of the best; of the detector's boxes this near, the surest stands for a box
-MIN_PLACE_SCORE = 0.02  # low, since a person will judge the place
+MIN_PLACE_SCORE = 0.05  # see tools/measure_find.py; low, since a person will judge the place
 CACHED_PHOTOS = 4  # whose inspection stays in memory
 MAX_STATED = 3  # boxes in a caption that no one has chosen; more strain its grammar
 
@@ -87,9 +87,9 @@ class Inspection:
             return []
         return model.likely(self.photo, box * self._pixels, self._siglip, name)[:SUGGESTED]
 
-    def find(self, name: str) -> list[tuple[Tensor, float]]:
+    def find(self, name: str, min_score: float = MIN_PLACE_SCORE) -> list[tuple[Tensor, float]]:
         """Find the places where a name may be, with their scores, the likeliest first."""
-        faint = {"names": [name], "min_score": MIN_PLACE_SCORE, "max_boxes": SUGGESTED}
+        faint = {"names": [name], "min_score": min_score, "max_boxes": SUGGESTED}
         recipe = Recipe.of(**self._finder.recipe.settings | faint)
         found = self._finder.select(self._propose(name)[0], recipe)
         return list(zip(found.xyxy / self._pixels, found.score.tolist(), strict=True))

@@ -38,7 +38,7 @@ from relgraph.selection import MAX_SHOWN
 
 T = TypeVar("T")
 
-SCRIPTS = ("sheet", "merge", "saving", "photo", "panels", "answers", "actions", "main")
+SCRIPTS = ("sheet", "merge", "saving", "photo", "panels", "find", "answers", "actions", "main")
 MAX_BODY = 2**21  # bytes
 MAX_NAME = 100  # characters
 PAGE = 48  # photos in the list at a time

@@ -145,6 +145,12 @@ const graphActions = {
     addBox(view.found.name, view.found.places[place].xyxy);
     view.found = null;
   },
+  takeOver({ place }) {
+    const { twin, isNamed } = offers()[place];
+    if (!isNamed) changeBox(twin.key, { label: view.found.name });
+    select([twin.key]);
+    view.found = null;
+  },
   async figure({ kind }) {
     const { photo } = view.sheet, graph = shownGraph(), drawn = drawnRelations(graph).map((own) => graph.relations.indexOf(own));
     const href = URL.createObjectURL(await ask("POST", "figure", { photo, kind }, { ...scene(), drawn }));

@@ -129,7 +129,7 @@ function patch(parent, children) {
 }
 
 const PARTS = {
-  bar, caption: captionPanel, tools: photoTools, found: foundPlaces, "graph-tools": graphTools,
+  bar, caption: captionPanel, tools: photoTools, found: underPhoto, "graph-tools": graphTools,
   editor, lists, stage: photoFrame, board: graphPicture,
 };
 let patching = false;

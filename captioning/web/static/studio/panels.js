@@ -129,15 +129,9 @@ function photoTools() {
   ];
 }
 
-function foundPlaces() {
+function underPhoto() {
   if (view.mode === "draw") return html("small", {}, "Drag on the photo, or press Enter for a box to move with the arrow keys.");
-  if (!view.found) return [];
-  const { name, places } = view.found;
-  const text = !places ? `Looking for ${name}…` : places.length ? `Add ${name}:` : `No ${name} found. Try other words, or draw it.`;
-  return [
-    html("small", {}, text),
-    places?.map(({ score }, number) => button("take", `${number + 1} (${percent(score)})`, { class: "chip", "data-place": number })),
-  ];
+  return view.found && view.sheet ? foundPlaces() : [];
 }
 
 function graphTools() {

@@ -21,17 +21,16 @@ function photoFrame() {
 
   const { graph } = view.sheet, names = boxNames(graph);
   const boxes = graph.boxes.map((box) => (box.key === drag?.key && drag.xyxy ? { ...box, xyxy: drag.xyxy } : box));
-  const places = view.found?.places ?? [], offered = (number) => ({ "data-act": "take", "data-place": number });
+  const places = offers();
   const outlines = [
     ...[...boxes].sort((a, b) => area(b.xyxy) - area(a.xyxy)).map(({ key, xyxy }) =>
       svg("rect", { ...corners(xyxy), class: "region", ...boxMarks(key) })),
-    ...places.map(({ xyxy }, number) => svg("rect", { ...corners(xyxy), class: "region offer", ...offered(number) })),
+    ...places.map(({ xyxy, marks }) => svg("rect", { ...corners(xyxy), class: "region offer", ...marks })),
     drag?.key === null && drag.xyxy && svg("rect", { ...corners(drag.xyxy), class: "region offer" }),
   ];
   const tags = [
     ...boxes.map(({ key, xyxy }) => ({ text: shortened(names.get(key)), xyxy: asShares(xyxy), attributes: boxMarks(key) })),
-    ...places.map(({ xyxy }, number) =>
-      ({ text: `${shortened(view.found.name)}? ${number + 1}`, xyxy: asShares(xyxy), attributes: offered(number) })),
+    ...places.map(({ xyxy, tag, marks }) => ({ text: tag, xyxy: asShares(xyxy), attributes: marks })),
   ];
   const only = view.boxes.length === 1 && boxes.find(({ key }) => key === view.boxes[0]);
   const handles = (only ? HANDLES : []).map((sides, corner) => {

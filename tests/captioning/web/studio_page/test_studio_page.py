@@ -156,7 +156,7 @@ def test_relations_and_attributes_are_edited_with_the_mouse(page, saved, caption
 def test_a_typed_name_is_found_and_the_figure_is_saved(page, saved, caption):
     page.get_by_label("Look for a name").fill("coat")
     press(page, "Find")
-    page.locator(".tag", has_text="coat? 1").click()
+    page.locator("[data-act=take][data-place='0']").first.click()
     x1, y1, x2, y2 = saved(page)["boxes"][3]["xyxy"]
     assert x1 < 100 < x2 < 350 and 100 < y1 < 300 < y2  # the man's
     assert "coat" in caption(page)
