@@ -104,6 +104,8 @@ class Scene(NamedTuple):
     relation: int | None = None
     whole: bool = False
     """Whether the caption is to say the whole graph."""
+    latest: Sequence[int] = ()
+    """The boxes of the user's latest correction."""
 
     @property
     def chosen(self) -> list[int]:
@@ -187,7 +189,7 @@ class Advisor:
     def caption(self, scene: Scene) -> dict[str, Any]:
         """Caption the selection, or else what the user has stated, so that edits show."""
         graph, whole = self._described(scene), scene.whole and self.steerable
-        chosen = scene.chosen or _stated(scene.graph)
+        chosen, why = _topic(scene)
         about = [] if whole else [box for box in chosen if graph["box"].label[box] != UNKNOWN]
         writer = self.model.writer(Request(about=about, follow=whole))
         writer.weights = self._weights  # laid out once, for all captions
@@ -195,7 +197,8 @@ class Advisor:
             writer.write([plan := writer.plan(self.model.adapt(graph))])
         best = writer.candidates(plan)[0]
         mentions = find_mentions(graph, best.caption, about)
-        return {"text": best.caption, "mentions": mentions, "about": about, "whole": whole}
+        topic = {"about": about, "why": why, "whole": whole}
+        return {"text": best.caption, "mentions": mentions} | topic
 
     def suggestions(self, scene: Scene) -> dict[str, list[str]]:
         """Suggest names and attributes for a box, or predicates for a relation or two boxes."""
@@ -225,15 +228,24 @@ class Advisor:
         )
 
 
-def _stated(graph: Record) -> list[int]:
-    """Choose the boxes that the user has touched; of too many for a sentence, two large ones."""
-    boxes, pairs = graph["boxes"], [_ends(r) for r in graph["relations"] if r["stated"]]
+def _topic(scene: Scene) -> tuple[list[int], str]:
+    """Choose the boxes that the caption is about, and name the reason.
+
+    Of more stated boxes than a sentence can hold, the latest correction's count, or two large ones.
+    """
+    if scene.chosen:
+        return scene.chosen, "selected"
+    boxes, relations = scene.graph["boxes"], scene.graph["relations"]
+    pairs = [_ends(relation) for relation in relations if relation["stated"]]
     touched = [number for number, box in enumerate(boxes) if box["stated"]]
     if len(stated := list(dict.fromkeys(chain(touched, *pairs)))) <= MAX_STATED:
-        return stated
+        return stated, "stated"
     areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (box["xyxy"] for box in boxes)]
-    largest = sorted(touched, key=lambda box: -areas[box])[:2]
-    return max(pairs, key=lambda ends: min(areas[end] for end in ends), default=largest)
+    if latest := [box for box in scene.latest if boxes[box]["label"] != UNKNOWN][:MAX_STATED]:
+        pairs = [ends for ends in pairs if set(latest) <= set(ends)]
+    alone = latest or sorted(touched, key=lambda box: -areas[box])[:2]
+    about = max(pairs, key=lambda ends: min(areas[end] for end in ends), default=alone)
+    return about, "latest" if latest else "largest"
 
 
 def _ends(relation: Record) -> list[int]:

@@ -291,7 +291,8 @@ class Handler:
             graph = for_page(REQUEST, body["graph"] | {"image_id": self.photo_id})
             boxes = _among(body.get("boxes", []), graph["boxes"])
             relations = _among(body.get("relations", []), graph["relations"])
-            return Scene(photo, graph, boxes, next(iter(relations), None), bool(body.get("whole")))
+            latest, whole = _among(body.get("latest", []), graph["boxes"]), bool(body.get("whole"))
+            return Scene(photo, graph, boxes, next(iter(relations), None), whole, latest)
 
     def caption(self) -> object:
         caption = self._ask(self.advisor.caption, self._scene())

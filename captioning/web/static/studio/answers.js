@@ -4,7 +4,19 @@
 function scene() {
   const graph = shownGraph(), number = (items) => (key) => items.findIndex((item) => item.key === key);
   const relations = view.relation === null ? [] : [view.relation].map(number(graph.relations));
-  return { graph: asFile(graph), boxes: view.boxes.map(number(graph.boxes)), relations, whole: view.whole };
+  const latest = latestCorrection(view.sheet).map(number(graph.boxes));
+  return { graph: asFile(graph), boxes: view.boxes.map(number(graph.boxes)), relations, whole: view.whole, latest };
+}
+
+/** The keys of the boxes that the latest correction changed or related. Accepting and deleting correct none. */
+function latestCorrection({ past, graph }) {
+  for (let step = past.length - 1; step >= 0; step--) {
+    const after = past[step + 1] ?? graph;
+    const changed = (kind) => after[kind].filter((item) => withKey(graph[kind], item.key) && differsFrom(past[step][kind], item));
+    const keys = [...changed("boxes").map(({ key }) => key), ...changed("relations").flatMap(ends)].filter(boxOf);
+    if (keys.length) return [...new Set(keys)];
+  }
+  return [];
 }
 
 /**

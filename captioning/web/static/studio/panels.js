@@ -80,6 +80,12 @@ function notices() {
   ];
 }
 
+const REASONS = {
+  stated: ": what you have stated",
+  latest: ": your latest correction, as all that you have stated would not fit a sentence",
+  largest: ": among the largest, as all that you have stated would not fit a sentence",
+};
+
 function captionPanel() {
   const { value, error, graph, stale } = answers.caption.current();
   const names = graph && boxNames(graph);
@@ -88,7 +94,7 @@ function captionPanel() {
   const waiting = view.failure ? "" : "Looking at the photo…";
   return [
     html("div", { class: "tools" },
-      html("h2", {}, "Caption ", html("small", { id: "about" }, about)),
+      html("h2", {}, "Caption ", html("small", { id: "about" }, about), html("small", { id: "why" }, value?.about.length && REASONS[value.why])),
       data.steerable && button("whole", "Say the whole graph", { "aria-pressed": view.whole })),
     html("p", { id: "sentence", dir: "auto", "aria-live": "polite", "aria-busy": stale, class: value ? null : "none" },
       value ? phrases(value, graph) : error ?? waiting),
