@@ -1,4 +1,4 @@
-"""The studio's server: starting and stopping it, who may ask, and what each address answers."""
+"""The studio's server: starting and stopping it, and who may ask."""
 
 import html
 import json
@@ -8,44 +8,28 @@ import socket
 import tempfile
 import threading
 import webbrowser
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from captioning.web import Node, as_jpeg, assemble, diagram
-from captioning.web.advisor import Advisor, Scene
-from captioning.web.folders import Folders, Outdated, Refused, for_page, weak_guesses
-from relgraph.digests import short_digest
-from relgraph.errors import InputError, explained, printable
-from relgraph.files import as_path, expecting, real_path
-from relgraph.graph import MAX_ATTRIBUTES
-from relgraph.io.fingerprint import checked_fingerprint
-from relgraph.language.names import ATTRIBUTES, default_names
-from relgraph.selection import MAX_SHOWN
+from captioning.web.advisor import Advisor
+from captioning.web.folders import Folders, Outdated, Refused
+from captioning.web.routes import REQUEST, ROUTES, Handler
+from relgraph.errors import InputError, explained
+from relgraph.files import as_path, expecting
 
-T = TypeVar("T")
-
-SCRIPTS = ("sheet", "merge", "saving", "photo", "panels", "find", "answers", "actions", "main")
 MAX_BODY = 2**21  # bytes
-MAX_NAME = 100  # characters
-PAGE = 48  # photos in the list at a time
-SIDES = {"full": 1600, "small": 240}
-FIGURES = {"png": "image/png", "svg": "image/svg+xml", "pdf": "application/pdf"}
-MEND = 0.15  # the temperature of a layout that starts from the last one
-REQUEST = Path("the request")
 STATUS: dict[type, int] = {Refused: 403, Outdated: 409}
 HEADERS = {
     "Cache-Control": "no-store",
@@ -204,148 +188,3 @@ def _error(status: int, message: str) -> Response:
 def _json(content: object, status: int = 200) -> Response:
     """Answer in ASCII, since a file's name may hold half a character."""
     return Response(json.dumps(content), status, HEADERS, "application/json")
-
-
-@dataclass
-class Handler:
-    """Answers one request, with a response or with plain data."""
-
-    folders: Folders
-    advisor: Advisor
-    worker: Executor
-    query: Mapping[str, str]
-    body: Any  # its JSON
-
-    @property
-    def photo_id(self) -> str:
-        return self.query.get("photo", "")
-
-    def _ask(self, job: Callable[..., T], *arguments: object) -> T:
-        return self.worker.submit(job, *arguments).result()
-
-    def page(self) -> Response:
-        words = {"names": default_names().names, "attributes": ATTRIBUTES}
-        limits = {"boxes": MAX_SHOWN, "attributes": MAX_ATTRIBUTES, "letters": MAX_NAME}
-        folders = [ascii(real_path(path)) for path in (self.folders.photos, self.folders.out)]
-        data = {
-            "folders": short_digest(folders),  # names the tab's storage
-            "words": words | {"predicates": self.advisor.labeller.predicates},
-            "limits": limits,
-            "steerable": self.advisor.steerable,
-        }
-        return HTMLResponse(assemble("studio", SCRIPTS, data))
-
-    def place(self) -> object:
-        return self.folders.neighbours(self.query.get("photo"))
-
-    def count(self) -> object:
-        return sum(1 for _ in self.folders.ids())
-
-    def photos(self) -> object:
-        """List a page of the photos that have ``text`` in their id, and are ``reviewed`` or not."""
-        text, state = self.query.get("text", "").casefold(), self.folders.state
-        found = [photo for photo in self.folders.ids() if text in photo.casefold()]
-        if wanted := self.query.get("reviewed"):
-            found = [photo for photo in found if (state(photo) == "Reviewed") == (wanted == "yes")]
-        with expecting(REQUEST, "one for a page of photos"):
-            start = int(self.query.get("start", 0))
-            page = islice(found, start, start + PAGE)
-        rows = [{"photo": photo, "state": state(photo)} for photo in page]
-        return {"total": len(found), "photos": rows, "page": PAGE}
-
-    def photo(self) -> Response:
-        side = SIDES.get(self.query.get("size", ""), SIDES["full"])
-        picture = as_jpeg(self.folders.photo_file(self.photo_id), side)
-        return Response(picture, media_type="image/jpeg")
-
-    def graph(self) -> object:
-        """Send the photo's file or, with an empty version, the models' graph; nothing if ``known``.
-
-        The page sends the ``origin`` back with each save.
-        """
-        photo = self.photo_id
-        if self.query.get("known") == self.folders.version(photo):
-            return {}
-        graph, version = self.folders.read(photo)
-        head: dict[str, Any] = {}
-        if not graph:
-            graph, head = self._ask(self.advisor.first_graph, self.folders.photo_file(photo))
-        origin = {"fingerprint": self.folders.fingerprint(photo), "head": json.dumps(head)}
-        weak = weak_guesses(graph) if version else []
-        return {"graph": graph, "version": version, "weak": weak, "origin": origin}
-
-    def save(self) -> object:
-        photo = self.photo_id
-        with expecting(REQUEST, "a graph with its version"):
-            graph, version = self.body["graph"], self.body["version"]
-            origin = self.body.get("origin", {})
-            seen = checked_fingerprint(origin.get("fingerprint")) or self.folders.fingerprint(photo)
-            # Without its predicates, a graph that has no relations would count as unlabelled.
-            head = {"predicates": list(self.advisor.labeller.predicates)}
-            head |= json.loads(origin.get("head", "{}"))
-        return {"version": self.folders.save(photo, graph, version, seen, head)}
-
-    def _scene(self) -> Scene:
-        photo, body = self.folders.photo_file(self.photo_id), self.body
-        with expecting(REQUEST, "a graph with a selection"):
-            graph = for_page(REQUEST, body["graph"] | {"image_id": self.photo_id})
-            boxes = _among(body.get("boxes", []), graph["boxes"])
-            relations = _among(body.get("relations", []), graph["relations"])
-            latest, whole = _among(body.get("latest", []), graph["boxes"]), bool(body.get("whole"))
-            return Scene(photo, graph, boxes, next(iter(relations), None), whole, latest)
-
-    def caption(self) -> object:
-        caption = self._ask(self.advisor.caption, self._scene())
-        self.worker.submit(self.advisor.load_text_encoder)  # while the user reads the first
-        return caption
-
-    def suggestions(self) -> object:
-        return self._ask(self.advisor.suggestions, self._scene())
-
-    def find(self) -> object:
-        name = printable(self.query.get("name", ""))
-        if not 0 < len(name) <= MAX_NAME:
-            raise InputError(f"a name to look for has 1 to {MAX_NAME} letters")
-        return self._ask(self.advisor.find, self._scene(), name)
-
-    def diagram(self) -> object:
-        body = self.body
-        with expecting(REQUEST, "a diagram"):
-            nodes = [Node(str(a), str(b), (float(x), float(y))) for a, b, (x, y) in body["nodes"]]
-            links = [(a, str(text), b) for a, text, b in body["links"]]
-            _among([end for a, _, b in links for end in (a, b)], nodes)
-            width, height = (min(max(int(side), 240), 2000) for side in body["room"])
-        if max(len(nodes), len(links)) > MAX_SHOWN:
-            raise InputError(f"only {MAX_SHOWN} boxes, and as many relations, can be drawn")
-        return diagram(nodes, links, (width, height), MEND if body.get("mend") else 1)
-
-    def figure(self) -> Response:
-        if (kind := self.query.get("kind")) not in FIGURES:
-            raise InputError(f"a figure is one of {', '.join(FIGURES)}")
-        scene = self._scene()
-        with expecting(REQUEST, "a figure"):
-            drawn = _among(self.body["drawn"], scene.graph["relations"])
-        picture = self._ask(self.advisor.figure, scene, drawn, kind)
-        return Response(picture, media_type=FIGURES[kind])
-
-
-ROUTES = [
-    ("GET", "/", Handler.page),
-    ("GET", "/place", Handler.place),
-    ("GET", "/count", Handler.count),
-    ("GET", "/photos", Handler.photos),
-    ("GET", "/photo", Handler.photo),
-    ("GET", "/graph", Handler.graph),
-    ("PUT", "/graph", Handler.save),
-    ("POST", "/caption", Handler.caption),
-    ("POST", "/suggestions", Handler.suggestions),
-    ("POST", "/find", Handler.find),
-    ("POST", "/diagram", Handler.diagram),
-    ("POST", "/figure", Handler.figure),
-]
-
-
-def _among(numbers: list[int], items: list[Any]) -> list[int]:
-    if not all(type(number) is int and 0 <= number < len(items) for number in numbers):
-        raise ValueError(f"{numbers!r:.60} do not all count among {len(items)}")
-    return numbers

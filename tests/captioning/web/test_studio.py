@@ -272,7 +272,7 @@ def test_bad_requests_and_files_get_a_message_and_lose_nothing(serve, photos, ou
 def test_a_folder_is_read_only_as_far_as_is_needed(serve, photos, monkeypatch):
     listed, walk = [], folders.walk_photos
     monkeypatch.setattr(folders, "walk_photos", lambda p: (listed.append(f) or f for f in walk(p)))
-    monkeypatch.setattr("captioning.web.studio.PAGE", 4)
+    monkeypatch.setattr("captioning.web.routes.PAGE", 4)
     ask = serve()
     first = {"photo": "00.png", "number": 0, "previous": None, "next": "01.png"}
     assert ask("GET", "/place").items() >= first.items()
