@@ -68,16 +68,20 @@ class Handler:
         return sum(1 for _ in self.folders.ids())
 
     def photos(self) -> object:
-        """List a page of the photos that have ``text`` in their id, and are ``reviewed`` or not."""
+        """List a page of the photos that have ``text`` in their id, and are ``reviewed`` or not.
+
+        Without a ``start``, it is the page that has this request's photo, or else the first.
+        """
         text, state = self.query.get("text", "").casefold(), self.folders.state
         found = [photo for photo in self.folders.ids() if text in photo.casefold()]
         if wanted := self.query.get("reviewed"):
             found = [photo for photo in found if (state(photo) == "Reviewed") == (wanted == "yes")]
         with expecting(REQUEST, "one for a page of photos"):
-            start = int(self.query.get("start", 0))
+            own = found.index(self.photo_id) if self.photo_id in found else 0
+            start = int(self.query.get("start", own - own % PAGE))
             page = islice(found, start, start + PAGE)
         rows = [{"photo": photo, "state": state(photo)} for photo in page]
-        return {"total": len(found), "photos": rows, "page": PAGE}
+        return {"total": len(found), "photos": rows, "start": start, "page": PAGE}
 
     def photo(self) -> Response:
         side = SIDES.get(self.query.get("size", ""), SIDES["full"])

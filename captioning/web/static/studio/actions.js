@@ -2,6 +2,8 @@
 
 const byId = (id) => document.getElementById(id);
 
+const NOT_ACCEPTED = "Not accepted: the graph had not loaded. Accept it once you have seen it.";
+
 let visit = 0; // counts the photos opened, so that a late answer for an earlier one is dropped
 let lastPlace = Promise.resolve(null);
 
@@ -36,22 +38,30 @@ function inTurn(job) {
 }
 
 let listing = 0;
-async function listPhotos(start = 0) {
-  const own = ++listing, found = await ask("GET", "photos", { text: byId("filter").value, reviewed: byId("state").value, start });
-  if (own !== listing) return;
+/** `where` has the page's `start`, or a `photo` that is on it. Returns its photos, unless another page was asked for since. */
+async function listPhotos(where) {
+  const own = ++listing, found = await ask("GET", "photos", { text: byId("filter").value, reviewed: byId("state").value, ...where });
+  if (own !== listing) return [];
   patch(byId("thumbnails"), thumbnails(found));
-  patch(byId("pages"), pager({ ...found, start }));
+  patch(byId("pages"), pager(found));
+  byId("gallery").scrollTop = 0;
+  return found.photos;
 }
 
 /** These need no graph. Each gets the data- attributes of its control. */
 const pageActions = {
   previous: () => view.place.previous && openPhoto((last) => last.previous ?? last.photo),
   next: () => view.place.next && openPhoto((last) => last.next ?? last.photo),
-  browse() {
+  async browse() {
     byId("gallery").showModal();
-    return listPhotos();
+    await listPhotos({ photo: view.place.photo });
+    document.querySelector("#thumbnails [aria-current=true]")?.scrollIntoView({ block: "center" });
   },
-  turn: ({ start }) => listPhotos(+start),
+  turn: ({ start }) => listPhotos({ start }),
+  async openFirst() {
+    const [first] = await listPhotos({ start: 0 });
+    if (first && byId("gallery").open) await pageActions.open(first);
+  },
   open({ photo }) {
     pageActions.close();
     return openPhoto(() => photo);
@@ -59,6 +69,11 @@ const pageActions = {
   help: () => byId("help").showModal(),
   close: () => document.querySelector("dialog[open]").close(),
   whole: () => (view.whole = !view.whole),
+  accept() {
+    if (view.notice === NOT_ACCEPTED) view.notice = null;
+    if (view.sheet) accept();
+    else view.notice = NOT_ACCEPTED;
+  },
   retry: ({ photo }) => save(sheets.get(photo)),
   discard({ photo }) {
     sheets.delete(photo);
@@ -128,7 +143,6 @@ const graphActions = {
     edit({ relations: graph.relations.filter((relation) => !weak.includes(relation)) });
     select();
   },
-  accept,
   undo: () => travel("past", "future"),
   redo: () => travel("future", "past"),
   async find({ word }) {

@@ -83,6 +83,9 @@ for (const type of ["mouseup", "dragend", "contextmenu", "blur"]) addEventListen
 addEventListener("mousemove", ({ buttons }) => buttons || release());
 
 for (const id of ["filter", "state"]) byId(id).addEventListener("input", () => act("turn", { start: 0 }));
+byId("filter").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.isComposing) act("openFirst");
+});
 addEventListener("beforeunload", (event) => {
   if (isTyping() || [...sheets.values()].some(isPending)) event.preventDefault();
 });

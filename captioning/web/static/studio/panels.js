@@ -47,7 +47,7 @@ function bar() {
     html("span", { class: "tools" },
       button("undo", "Undo", { title: "Ctrl+Z", ...unless(sheet?.past.length) }),
       button("redo", "Redo", { title: "Ctrl+Y", ...unless(sheet?.future.length) }),
-      button("accept", "Accept", { title: "Save all that is shown as true, and the photo as reviewed (A)", ...unless(sheet) }),
+      button("accept", "Accept", { title: "Save all that is shown as true, and the photo as reviewed (A)" }),
       button("help", "Help", { title: "?" })),
   ];
 }
