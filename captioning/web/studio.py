@@ -175,7 +175,8 @@ def _refusal(request: Request, token: str) -> Response | None:
     if headers.get("origin", f"http://{host}").removesuffix(":80") != f"http://{host}":
         return _error(403, "the studio answers only to its own page")
     if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
-        return _error(403, "open the address that the studio printed, with its token")
+        message = "open the address that the studio printed, with its token"
+        return _json({"error": message, "wrong_token": True}, 403)
     if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_BODY:
         return _error(413, f"a request must state its length, and the limit is {MAX_BODY:,} bytes")
     return None

@@ -69,11 +69,13 @@ function heldText({ from, to }) {
 function notices() {
   const notice = (text, ...buttons) => html("p", { class: "tools" }, html("span", {}, text), buttons);
   return [
+    view.restarted && notice("The studio has been restarted. Paste the new address that it printed into this tab's address bar, and agree to leave if you are asked. Unsaved changes stay in this tab, and are saved then."),
     view.failure && notice(view.failure),
     view.notice && notice(view.notice, button("dismiss", "Dismiss")),
     [...sheets.values()].map(({ photo, trouble, held }) => [
       trouble && notice(`${photo} is not saved: ${trouble}`,
-        button("retry", "Try again", { "data-photo": photo }), button("discard", "Discard my changes", { "data-photo": photo })),
+        !view.restarted && trouble !== STOPPED && button("retry", "Try again", { "data-photo": photo }),
+        button("discard", "Discard my changes", { "data-photo": photo })),
       held.length && notice(`${photo} was changed in another tab or program. Your changes are merged in, except where they clash: ${held.map(heldText).join("; ")}.`,
         button("restore", "Put mine back", { "data-photo": photo }), button("dismiss", "Keep theirs", { "data-photo": photo })),
     ]),

@@ -98,15 +98,33 @@ function putBack(sheet) {
 
 let polling = false;
 
-/** Follow the open photo's file, unless the user is in the middle of a change. */
 async function poll() {
+  if (polling || document.hidden || view.restarted) return;
+  polling = true;
+  try {
+    await saveOnceAnswered();
+    await follow();
+  } finally {
+    polling = false;
+  }
+  if (view.restarted) render();
+}
+
+/** Save again what found no studio, once one answers. */
+async function saveOnceAnswered() {
+  for (const sheet of [...sheets.values()].filter(({ trouble }) => trouble === STOPPED)) {
+    const answers = await ask("GET", "graph", { photo: sheet.photo, known: sheet.version }).then(() => true, ({ status }) => status);
+    if (answers && sheets.get(sheet.photo) === sheet) await save(sheet);
+  }
+}
+
+/** Follow the open photo's file, unless the user is in the middle of a change. */
+async function follow() {
   const { sheet } = view, version = sheet?.version;
   const isIdle = () => sheet.version === version && !sheet.unsaved && !clicking && !drag && !isTyping();
-  if (polling || !sheet || document.hidden || !isIdle()) return;
-  polling = true;
+  if (!sheet || !isIdle()) return;
   const before = sheet.trouble;
   const answer = await ask("GET", "graph", { photo: sheet.photo, known: version }).catch((error) => ({ error }));
-  polling = false;
   if (!isIdle()) return;
   sheet.trouble = answer.error?.status === 400 ? answer.error.message : null; // a stopped studio has lost nothing
   if (answer.graph) takeIn(sheet, answer);

@@ -2,7 +2,8 @@
 // changed in place. Their boxes and relations have keys, which last while their numbers change.
 
 const UNNAMED = "unknown"; // as graph files call a box without a name
-const STOPPED = `the studio does not answer. If it has stopped, start it with --port ${location.port || 80}, and open its new address in this tab.`;
+const STOPPED = `the studio does not answer. If it has stopped or is on another port, start it with --port ${location.port || 80}, and open its new address in this tab.`;
+const RESTARTED = "this tab's address is out of date.";
 const token = new URLSearchParams(location.search).get("token");
 const view = {
   place: null, // the photo's id, number and neighbours
@@ -16,6 +17,7 @@ const view = {
   showWeak: false,
   found: null,
   notice: null,
+  restarted: false, // the studio has another token now
 };
 
 const address = (path, query) => `${path}?${new URLSearchParams({ ...query, token })}`;
@@ -28,8 +30,9 @@ async function ask(method, path, query, body) {
   const response = await fetch(address(path, query), { method, body: body && JSON.stringify(body) })
     .catch(() => Promise.reject(new Error(STOPPED)));
   if (response.ok) return path === "figure" ? response.blob() : response.json();
-  const { error } = await response.json().catch(() => ({ error: "the studio failed; its terminal says why" }));
-  throw Object.assign(new Error(error), { status: response.status });
+  const { error, wrong_token } = await response.json().catch(() => ({ error: "the studio failed; its terminal says why" }));
+  if (wrong_token) view.restarted = true;
+  throw Object.assign(new Error(wrong_token ? RESTARTED : error), { status: response.status });
 }
 
 /** A relation's key is its number. Boxes get theirs from left to right, as figures colour them. */

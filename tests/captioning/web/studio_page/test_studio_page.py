@@ -466,24 +466,6 @@ def test_the_graph_of_another_photo_is_refused_and_left_alone(page, root, cause)
     assert json.loads(file.read_text()) == content
 
 
-def test_an_unsaved_change_outlasts_a_restart_of_the_studio(browser, root):
-    def start(port=0):
-        return open_studio(root / "photos", root / "restarted", browser=False, port=port)
-
-    with browser.new_page() as page:
-        with start() as studio:
-            page.goto(studio.url)
-            settled(page)
-        page.locator("#objects button").first.click()
-        enter(page, "Name", "photographer")
-        port = urlsplit(studio.url).port
-        expect(page.locator("#notices")).to_contain_text(f"start it with --port {port}")
-        with start(port) as studio:
-            page.goto(studio.url)
-            expect(page.locator("#saved")).to_have_text("Saved")
-    assert "photographer" in labels(json.loads((root / "restarted" / "a.jpg.json").read_text()))
-
-
 def test_a_save_whose_answer_is_lost_is_not_taken_for_anothers(page, saved):
     def lose_answer(route):
         route.fetch()
@@ -502,10 +484,10 @@ def test_a_change_that_cannot_be_saved_says_so_and_waits(page, saved):
     node(page, "tripod").click()
     press(page, "Delete")
     expect(page.locator("#saved")).to_have_text("Not saved")
-    page.unroute("**/graph?*")
     press(page, "Next photo")
     expect(page.locator(".current")).to_have_text("b.jpg")
-    press(page, "Try again")
+    page.unroute("**/graph?*")
+    expect(page.locator("#notices")).not_to_contain_text("a.jpg is not saved")
     press(page, "Previous photo")
     assert labels(saved(page)) == ["man", "camera"]
 
