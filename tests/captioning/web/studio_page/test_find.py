@@ -12,16 +12,17 @@ def find(page, name):
     enter(page, "Look for a name", name)
     expect(page.locator("#found")).to_contain_text(name)
     expect(page.locator("#found")).not_to_contain_text("Looking")
+    assert not page.inner_text("#notices")
     return page.locator("#found button")
 
 
 def test_a_faint_place_is_not_offered(page):
-    assert find(page, "happiness").count() == 0  # whose best place scores between 2% and 5%
+    assert find(page, "piano").count() == 0  # whose best place scores between 2% and 5%
     assert "Nothing found" in page.inner_text("#found")
 
 
 def test_a_box_that_is_there_is_selected(page):
-    assert find(page, "Tripod").first.inner_text().endswith("select tripod")
+    assert find(page, "tripod").first.inner_text().endswith("select tripod")
     page.locator(".tag[data-place='0']").click()
     assert page.locator("#objects [data-selected]").all_inner_texts() == ["tripod"]
     assert (page.locator("#objects button").count(), page.inner_text("#saved")) == (3, "Draft")
