@@ -15,8 +15,9 @@ from matplotlib.path import Path as Curve
 from PIL import Image, ImageOps
 from torch_geometric.data import HeteroData
 
-from relgraph.drawing.layout import Array, Layout, arrange, place_tags
+from relgraph.drawing.layout import Array, Layout, arrange
 from relgraph.drawing.render import FAINT_INK, INK, NO_TEX, Panel, PhotoImage, Picture, picture_file
+from relgraph.drawing.tags import place_tags
 from relgraph.drawing.text import (
     Label,
     TextStyle,
