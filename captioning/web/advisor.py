@@ -19,7 +19,7 @@ from captioning.nn.kernels import Prepared
 from captioning.steering.mentions import find_mentions
 from captioning.steering.planning import Request
 from captioning.web.folders import weak_guesses
-from relgraph.drawing.figure import graph_picture
+from relgraph.drawing.figure import Look, matching_picture
 from relgraph.errors import InputError
 from relgraph.geometry import iou
 from relgraph.graph import UNKNOWN, without_features
@@ -215,16 +215,21 @@ class Advisor:
         places = self.inspection(scene.photo).find(name)
         return [{"xyxy": (box.double() * scene.scale).tolist(), "score": s} for box, s in places]
 
-    def figure(self, scene: Scene, drawn: Sequence[int], kind: str) -> bytes:
-        """Draw the photo, its graph with the ``drawn`` relations, and any caption."""
+    def figure(
+        self, scene: Scene, drawn: Sequence[int], look: Look, kind: str
+    ) -> tuple[bytes, str]:
+        """Draw the photo, its graph with the ``drawn`` relations, and any caption.
+
+        The text has the letters that no font could draw.
+        """
         said: dict[str, Any] = {"text": None, "mentions": ()}
         with suppress(InputError):  # the page has shown why
             said = self.caption(scene)
         relations = [scene.graph["relations"][number] for number in drawn]
         graph = graph_from_dict(scene.graph | {"relations": relations})
         photo, path = self.inspection(scene.photo).photo, Path(f"figure.{kind}")
-        return graph_picture(
-            graph, photo, path, top=None, caption=said["text"], mentions=said["mentions"]
+        return matching_picture(
+            graph, photo, path, look, caption=said["text"], mentions=said["mentions"]
         )
 
 

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
+import numpy as np
 from starlette.responses import HTMLResponse, Response
 
-from captioning.web import Node, as_jpeg, assemble, diagram
+from captioning.web import PIXELS, Node, as_jpeg, assemble, diagram
 from captioning.web.advisor import Advisor, Scene
 from captioning.web.folders import Folders, for_page, weak_guesses
 from relgraph.digests import short_digest
+from relgraph.drawing.figure import Look
+from relgraph.drawing.text import font_advice
 from relgraph.errors import InputError, printable
 from relgraph.files import expecting, real_path
 from relgraph.graph import MAX_ATTRIBUTES
@@ -28,6 +32,7 @@ MAX_NAME = 100  # characters
 PAGE = 48  # photos in the list at a time
 SIDES = {"full": 1600, "small": 240}
 FIGURES = {"png": "image/png", "svg": "image/svg+xml", "pdf": "application/pdf"}
+MAX_INCHES = 1000  # of a diagram
 MEND = 0.15  # the temperature of a layout that starts from the last one
 REQUEST = Path("the request")
 
@@ -155,8 +160,10 @@ class Handler:
         scene = self._scene()
         with expecting(REQUEST, "a figure"):
             drawn = _among(self.body["drawn"], scene.graph["relations"])
-        picture = self._ask(self.advisor.figure, scene, drawn, kind)
-        return Response(picture, media_type=FIGURES[kind])
+            look = _look(self.body, len(scene.graph["boxes"]))
+        picture, missing = self._ask(self.advisor.figure, scene, drawn, look, kind)
+        headers = {"Studio-Warning": quote(font_advice(missing))} if missing else {}
+        return Response(picture, headers=headers, media_type=FIGURES[kind])
 
 
 ROUTES = [
@@ -173,6 +180,17 @@ ROUTES = [
     ("POST", "/diagram", Handler.diagram),
     ("POST", "/figure", Handler.figure),
 ]
+
+
+def _look(body: Any, boxes: int) -> Look:
+    """Read each box's colour and, if the page has a diagram, its node's centre in pixels."""
+    colours = np.array(body["colours"], int).reshape(boxes).tolist()
+    if not body.get("centres"):
+        return Look(colours, None)
+    centres = np.array(body["centres"], float).reshape(boxes, 2) / PIXELS
+    if not (abs(centres) < MAX_INCHES).all():
+        raise ValueError("a node lies outside any diagram")
+    return Look(colours, centres)
 
 
 def _among(numbers: list[int], items: list[Any]) -> list[int]:

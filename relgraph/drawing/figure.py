@@ -5,7 +5,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.colors import to_rgb
@@ -15,7 +15,7 @@ from matplotlib.path import Path as Curve
 from PIL import Image, ImageOps
 from torch_geometric.data import HeteroData
 
-from relgraph.drawing.layout import Array, Layout, arrange
+from relgraph.drawing.layout import Array, Layout, arrange, retrace
 from relgraph.drawing.render import FAINT_INK, INK, NO_TEX, Panel, PhotoImage, Picture, picture_file
 from relgraph.drawing.tags import place_tags
 from relgraph.drawing.text import (
@@ -23,6 +23,7 @@ from relgraph.drawing.text import (
     TextStyle,
     directed,
     font,
+    missing_letters,
     place_caption,
     warn_of_missing_letters,
 )
@@ -51,6 +52,15 @@ GREY = "#eceef1"  # in place of a photo
 NODE = TextStyle(13, (0.12, 0.06), 0.13, weight="bold")
 TAG = TextStyle(10.5, (0.045, 0.012), 0.02, weight="bold")
 PREDICATE = TextStyle(12, (0.03, 0.01), 0.04, slant="italic")
+
+
+class Look(NamedTuple):
+    """How a graph appears elsewhere, for a picture to match. Each has a row for every box."""
+
+    colours: Sequence[int]
+    """Numbers among ``COLOURS``, which repeat."""
+    centres: Array | None
+    """Of the nodes, in inches."""
 
 
 def draw_graph(
@@ -96,6 +106,15 @@ def graph_picture(graph: HeteroData, photo: Photo | None, path: Path, **options:
     return picture_file(_draw(graph, photo, path, **options), path)
 
 
+def matching_picture(
+    graph: HeteroData, photo: Photo, path: Path, look: Look, **options: Any
+) -> tuple[bytes, str]:
+    """Return a :func:`graph_picture` of the whole graph, and the letters that it lacks."""
+    figure = _draw(graph, photo, path, top=None, look=look, **options)
+    texts = [text for panel in figure.axes for text in panel.texts]
+    return picture_file(figure, path), missing_letters(texts, path)
+
+
 def _draw(
     graph: HeteroData,
     photo: Photo | None,
@@ -105,6 +124,7 @@ def _draw(
     caption: str | None = None,
     mentions: Sequence[Mapping[str, Any]] = (),
     figure: Figure | SubFigure | None = None,
+    look: Look | None = None,
 ) -> Figure:
     if not graph["box"].xyxy.isfinite().all():  # no layout would ever fit
         require_finite(graph)
@@ -124,11 +144,15 @@ def _draw(
     frame, canvas, stacked = _share_room(pixels[0] / pixels[1], shape, bool(caption))
     frame, canvas = grow * frame, grow * canvas
 
-    diagram = _Diagram(summary, pixels, canvas)
+    numbers = summary.numbers
+    keys = [look.colours[box] for box in numbers] if look else range(len(numbers))
+    colours = [COLOURS[key % len(COLOURS)] for key in keys]
+    centres = look.centres[numbers] if look and look.centres is not None else None
+    diagram = _Diagram(summary, pixels, canvas, centres)
     if figure is None:  # pictures in a caller's figure keep their spare room, so that they line up
         canvas = diagram.layout.size
     size, corners = _join(np.array([frame, canvas]), stacked)
-    spans = [(m["span"][0], m["span"][1], _colour(summary.numbers.index(m["box"]))) for m in boxed]
+    spans = [(m["span"][0], m["span"][1], colours[numbers.index(m["box"])]) for m in boxed]
     words, height = place_caption(caption or "", spans, size[0] - 2 * MARGIN)
     whole = size + np.array([0, height + MARGIN if words else 0])
     if figure is None:
@@ -136,8 +160,8 @@ def _draw(
     cell = figure.add_gridspec(1, 1)[0]
     photo_panel = Panel(figure, cell, whole, corners[0], frame)
     graph_panel = Panel(figure, cell, whole, corners[1], canvas)
-    _draw_photo(photo_panel, image, summary, pixels)
-    diagram.draw(graph_panel)
+    _draw_photo(photo_panel, image, summary, pixels, colours)
+    diagram.draw(graph_panel, colours)
     for label, centre, colour in words:
         graph_panel.write(label, centre + size * (0.5, 1) - corners[1], colour=colour)
     photo_panel.apply_aspect()
@@ -173,7 +197,9 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
     return size + 2 * MARGIN, corners + MARGIN
 
 
-def _draw_photo(panel: Panel, image: Image.Image, summary: Summary, pixels: Array) -> None:
+def _draw_photo(
+    panel: Panel, image: Image.Image, summary: Summary, pixels: Array, colours: list[str]
+) -> None:
     density = max(pixels / panel.inches)  # pixels to the inch
     low, high = (pixels - density * panel.inches) / 2, (pixels + density * panel.inches) / 2
     image.thumbnail((2000, 2000))
@@ -187,19 +213,21 @@ def _draw_photo(panel: Panel, image: Image.Image, summary: Summary, pixels: Arra
         for i, (box, label) in enumerate(zip(boxes, labels, strict=True)):
             layer = 2 - (box[2:] - box[:2]).prod() / pixels.prod() / 2  # small boxes on top
             leader = density * tags.leaders[i]
-            for colour, alpha, halo in (("black", 0.35, 1.2), (_colour(i), 1, 0)):
+            for colour, alpha, halo in (("black", 0.35, 1.2), (colours[i], 1, 0)):
                 style = {"fill": False, "edgecolor": colour, "alpha": alpha, "zorder": layer}
                 panel.stroke(Rectangle(box[:2], *box[2:] - box[:2]), 2 + halo, **style)
                 if not np.allclose(*leader):
                     panel.stroke(PathPatch(Curve(leader)), 1.3 + halo, **style)
             centre = density * tags.places[i].reshape(2, 2).mean(0)
-            panel.write(label, centre, tags.zoom, _colour(i))
+            panel.write(label, centre, tags.zoom, colours[i])
 
 
 class _Diagram:
     """The node-link panel. All predicates from one node to another share an arrow."""
 
-    def __init__(self, summary: Summary, pixels: Array, canvas: Array) -> None:
+    def __init__(
+        self, summary: Summary, pixels: Array, canvas: Array, centres: Array | None
+    ) -> None:
         self.nodes, self.labels, self.scores = list[Label](), list[Label](), list[float]()
         if not summary.names:
             self.nodes.append(nothing := Label("no objects found", PREDICATE))
@@ -217,18 +245,19 @@ class _Diagram:
             numbers = ", ".join(filter(None, map(_score, predicates.values())))
             self.labels.append(Label("\n".join(predicates), PREDICATE, textwrap.fill(numbers, 18)))
             self.scores.append(max(t.certainty for t in predicates.values()))
-        self.layout = arrange(
-            np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / pixels,
+        hints = np.array(summary.boxes).reshape(-1, 2, 2).mean(1) / pixels
+        self.layout = (arrange if centres is None else retrace)(
+            hints if centres is None else centres,
             np.array([node.size for node in self.nodes]),
             np.array(list(pairs), dtype=int).reshape(-1, 2),
             np.array([label.size for label in self.labels]).reshape(-1, 2),
             canvas,
         )
 
-    def draw(self, panel: Panel) -> None:
+    def draw(self, panel: Panel, colours: list[str]) -> None:
         zoom, paper, shift = self.layout.zoom, "white", (panel.inches - self.layout.size) / 2
         for i, (node, centre) in enumerate(zip(self.nodes, self.layout.nodes, strict=True)):
-            panel.write(node, centre + shift, zoom, _colour(i) if node.style is NODE else paper)
+            panel.write(node, centre + shift, zoom, colours[i] if node.style is NODE else paper)
         for label, centre in zip(self.labels, self.layout.labels, strict=True):
             panel.write(label, centre + shift, zoom, paper)
         strengths = np.clip(self.scores, 0, 1) ** 0.5  # most scores are under a half
@@ -243,10 +272,6 @@ class _Diagram:
 def _score(triplet: Relation) -> str:
     """Return a guess's score as text. What a person has stated needs none."""
     return "" if triplet.stated else f"{triplet.score:.2f}"
-
-
-def _colour(number: int) -> str:
-    return COLOURS[number % len(COLOURS)]
 
 
 def _wrap(name: str) -> str:

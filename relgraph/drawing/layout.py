@@ -95,6 +95,17 @@ def arrange(
     return Layout(zoom * nodes, zoom * labels, zoom * arrows, zoom * size, zoom)
 
 
+def retrace(
+    centres: Array, node_sizes: Array, edges: Edges, label_sizes: Array, canvas: Array
+) -> Layout:
+    """Keep the nodes at ``centres``, scaled alike. The other arguments are :func:`arrange`'s."""
+    network = _Network(node_sizes, edges, label_sizes)
+    layout = network.route(network.spread(centres))[0]
+    zoom = min(MAX_ZOOM, *canvas / layout.size)
+    nodes, labels, arrows, size, _ = layout
+    return Layout(zoom * nodes, zoom * labels, zoom * arrows, zoom * size, zoom)
+
+
 def shared_area(a: Array, b: Array) -> Array:
     """Return the area that each rectangle of ``a`` shares with each of ``b``."""
     width = np.minimum(a[:, None, 2], b[:, 2]) - np.maximum(a[:, None, 0], b[:, 0])
@@ -135,12 +146,15 @@ class _Network:
         """How far each label must move, in x or in y, to clear that of an opposite edge."""
 
     def untangle(self, hints: Array, room: Array, temperature: float) -> Array:
-        """Anneal the nodes' centres, then move them apart until every label has a free place."""
+        """Anneal the nodes' centres, and spread them."""
         single = ~self.bows.any(1) | np.less(*self.edges.T)  # opposite edges count as one
         spans = (self.label_sizes + 2 * self.bows)[single]
         needed = 1.3 * (np.vstack([self.sizes, spans]) + 0.3).prod(-1).sum()
         room = np.maximum(room * max(1, math.sqrt(needed / room.prod())), 2 * self.sizes.max(0))
-        centres = anneal(hints, self.sizes, self.edges[single], spans, room, temperature)
+        return self.spread(anneal(hints, self.sizes, self.edges[single], spans, room, temperature))
+
+    def spread(self, centres: Array) -> Array:
+        """Move the nodes apart until every label has a free place."""
         for _ in range(60):
             if self.route(centres)[1]:
                 break

@@ -10,6 +10,7 @@ import logging
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from unicodedata import bidirectional, category
 
 import numpy as np
-from matplotlib.font_manager import FontProperties, findfont, get_font, get_font_names
+from matplotlib.font_manager import FontProperties, findfont, findSystemFonts, fontManager, get_font
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
@@ -32,7 +33,9 @@ _CLASSES |= {"NSM": "m", "BN": "m"}
 _OPENING = {")": "(", "]": "[", "}": "{"}
 # An embedding ends with its line. A mark that closed it would show as a gap in a PDF.
 _EMBED = {False: "\u202a", True: "\u202b"}
-FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Arial Unicode MS")  # for what DejaVu Sans lacks
+# For what DejaVu Sans lacks.
+FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Arial Unicode MS", "WenQuanYi Micro Hei")
+STOPS = ".,;:!?…\u3001\u3002\u060c"
 SPACE, LEADING = 0.07, 0.04  # inches, between a caption's words and between its lines
 
 Span = tuple[int, int, str]  # where a phrase starts and stops in the caption, and its colour
@@ -68,29 +71,51 @@ class Label:
         self.size = inner + 2 * np.array(style.padding)
 
 
-def warn_of_missing_letters(texts: Iterable[Text], path: Path | None) -> None:
-    """Warn once of letters that no font has, except for an SVG, whose viewer has its own fonts.
+def missing_letters(texts: Iterable[Text], path: Path | None) -> str:
+    """Return the letters that no font has; none for an SVG, whose viewer has its own fonts.
 
     Catching Matplotlib's warning for each letter would not be safe in a thread.
     """
     if path and path.suffix.lower() == ".svg":
-        return
+        return ""
+    letters = list[str]()
     for text in texts:
-        missing = {letter for letter in text.get_text() if category(letter) not in ("Cc", "Cf")}
+        missing = [letter for letter in text.get_text() if category(letter) not in ("Cc", "Cf")]
         face = text.get_fontproperties().copy()
         for family in face.get_family():
             if missing:
                 face.set_family(family)
                 index = get_font(findfont(face)).get_char_index
-                missing = {letter for letter in missing if not index(ord(letter))}
-        if missing:
-            log.warning("no font here has all these letters; install %s, or use SVG", FONTS[0])
-            return
+                missing = [letter for letter in missing if not index(ord(letter))]
+        letters += missing
+    return "".join(dict.fromkeys(letters))
+
+
+def warn_of_missing_letters(texts: Iterable[Text], path: Path | None) -> None:
+    if letters := missing_letters(texts, path):
+        log.warning("%s", font_advice(letters))
+
+
+def font_advice(letters: str) -> str:
+    shown = letters[:12] + "…" * (len(letters) > 12)
+    return (
+        f"no font here has the letters {shown}; use SVG or, for Chinese, Japanese and Korean, "
+        f"install {FONTS[0]} and start again"
+    )
+
+
+@cache
+def _fallbacks() -> list[str]:
+    """List the ``FONTS`` that are installed, even since Matplotlib made its lasting list."""
+    for file in set(findSystemFonts()) - {entry.fname for entry in fontManager.ttflist}:
+        with suppress(OSError, RuntimeError, ValueError):  # damaged, or made of bitmaps
+            fontManager.addfont(file)
+    return [name for name in FONTS if name in fontManager.get_font_names()]
 
 
 @cache
 def font(style: TextStyle) -> FontProperties:
-    fonts = ["DejaVu Sans", *(font for font in FONTS if font in get_font_names()), "sans-serif"]
+    fonts = ["DejaVu Sans", *_fallbacks(), "sans-serif"]
     return FontProperties(
         family=fonts,
         style=style.slant,
@@ -153,10 +178,14 @@ def place_caption(
 
 
 def _pieces(text: str, spans: Sequence[Span], width: float) -> Iterator[_Piece]:
-    """Cut at the ends of phrases, at the spaces outside them, and where the direction changes."""
+    """Cut at the ends of phrases, at the spaces outside them, and where the direction changes.
+
+    A phrase takes the stops that follow it, which its plate's edge would set apart.
+    """
     plain = CAPTION._replace(slant="normal") if has_right_to_left(text) else CAPTION
     plated = plain._replace(padding=(0.04, 0.01), rounding=0.05)
-    phrases = {place: span for span in spans for place in range(span[0], span[1])}
+    ends = [len(text) - len(text[span[1] :].lstrip(STOPS)) for span in spans]
+    phrases = {n: span for span, end in zip(spans, ends, strict=True) for n in range(span[0], end)}
     keys = [
         (phrases.get(place), level, place not in phrases and text[place].isspace())
         for place, level in enumerate(levels(text))

@@ -166,8 +166,13 @@ const graphActions = {
     view.found = null;
   },
   async figure({ kind }) {
-    const { photo } = view.sheet, graph = shownGraph(), drawn = drawnRelations(graph).map((own) => graph.relations.indexOf(own));
-    const href = URL.createObjectURL(await ask("POST", "figure", { photo, kind }, { ...scene(), drawn }));
+    const { sheet } = view, { photo } = sheet, { value: diagram } = await answers.diagram.settled();
+    if (sheet !== view.sheet) return;
+    const graph = shownGraph(), drawn = drawnRelations(graph).map((own) => graph.relations.indexOf(own));
+    const look = { colours: graph.boxes.map(({ key }) => key), centres: diagram?.nodes.map(({ place }) => place.slice(0, 2)) };
+    const response = await ask("POST", "figure", { photo, kind }, { ...scene(), drawn, ...look });
+    const href = URL.createObjectURL(await response.blob()), warning = response.headers.get("Studio-Warning");
+    if (warning) view.notice = `The ${kind.toUpperCase()} is saved, but ${decodeURIComponent(warning)}.`;
     html("a", { href, download: `${photo.split("/").at(-1)}.${kind}` }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   },

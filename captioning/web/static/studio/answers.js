@@ -24,19 +24,24 @@ function latestCorrection({ past, graph }) {
  * `question()` is what the answer depends on, and `body(question, last)` what is sent.
  */
 function asker(path, question, body = (asked) => asked) {
-  let asked = null, last = {}, busy = false;
+  let asked = null, last = {}, busy = false, request = null;
   const current = () => ({ ...(last.sheet === view.sheet && last), stale: busy || !view.sheet });
   async function refresh() {
     const { sheet } = view, now = sheet && !busy && question(), text = JSON.stringify(now);
     if (!now || (text === asked && last.sheet === sheet)) return;
     const context = { sheet, graph: shownGraph(), selection: selectionKey() };
-    const request = ask("POST", path, { photo: sheet.photo }, body(now, current()));
+    request = ask("POST", path, { photo: sheet.photo }, body(now, current()));
     [asked, busy] = [text, true];
     last = { ...context, ...(await request.then((value) => ({ value }), ({ message }) => ({ error: message }))) };
     busy = false;
     render();
   }
-  return { current, refresh };
+  /** The answer to the question as it is now. */
+  async function settled() {
+    for (refresh(); busy; refresh()) await request.catch(() => {});
+    return current();
+  }
+  return { current, refresh, settled };
 }
 
 const answers = {

@@ -29,7 +29,7 @@ const tidy = (text) => text.trim().replace(/\s+/g, " ");
 async function ask(method, path, query, body) {
   const response = await fetch(address(path, query), { method, body: body && JSON.stringify(body) })
     .catch(() => Promise.reject(new Error(STOPPED)));
-  if (response.ok) return path === "figure" ? response.blob() : response.json();
+  if (response.ok) return path === "figure" ? response : response.json();
   const { error, wrong_token } = await response.json().catch(() => ({ error: "the studio failed; its terminal says why" }));
   if (wrong_token) view.restarted = true;
   throw Object.assign(new Error(wrong_token ? RESTARTED : error), { status: response.status });
