@@ -30,6 +30,8 @@ function textWidth(text, font) {
   return ruler.measureText(text).width;
 }
 
+const tagWidth = (text) => textWidth(text, "600 12px") + 8;
+
 /** SVG text around a point. It is squeezed if it is wider than `room`. */
 function centred(text, font, x, y, room, attributes = {}) {
   const squeeze = textWidth(text, font) > room + 0.5 && { textLength: room, lengthAdjust: "spacingAndGlyphs" };
@@ -41,21 +43,22 @@ function centred(text, font, x, y, room, attributes = {}) {
  *
  * A tag has its `text`, its box's `xyxy` as shares of the photo, and its element's `attributes`.
  * It takes the place that hides least of the boxes, and no other tag. If that is away from its box,
- * a line joins them. A tag that is to be `inside`, as a cell among cells must, keeps off the outside.
+ * a line joins them. A tag that is to be `inside`, as a cell among cells must, chooses first and stays there.
  */
 function tagLayer(tags, width, height) {
   const boxes = tags.map(({ xyxy }) => xyxy.map((share, side) => share * (side % 2 ? height : width)));
   const taken = [], elements = [];
-  for (const number of [...boxes.keys()].sort((a, b) => area(boxes[a]) - area(boxes[b]))) {
+  const turn = (number) => (tags[number].inside ? 0 : area(boxes[number]));
+  for (const number of [...boxes.keys()].sort((a, b) => turn(a) - turn(b))) {
     const { text, attributes, inside } = tags[number], box = boxes[number];
-    const w = Math.min(textWidth(text, "600 12px") + 8, width);
+    const w = Math.min(tagWidth(text), width);
     const cost = (place) =>
       taken.reduce((sum, other) => sum + 1000 * overlap(place, other), 0) +
       boxes.reduce((sum, other) => sum + 600 * (overlap(place, other) / Math.max(area(other), 1)) ** 1.5, 0) +
-      (inside ? 100 * (1 - overlap(place, box) / area(place)) : 0) +
       (overlap(place.map((side, i) => side + (i < 2 ? -1 : 1)), box) < 3 ? 5 : 0) + // not even side by side
       Math.hypot(...gap(place, box));
-    const places = tagPlaces(box, w, width, height), costs = places.map((place, rank) => cost(place) + rank / 100);
+    const places = inside ? placesWithin(box, w) : tagPlaces(box, w, width, height);
+    const costs = places.map((place, rank) => cost(place) + rank / 100);
     const place = places[costs.indexOf(Math.min(...costs))];
     taken.push(place);
     const x = place[0] + w / 2, y = place[1] + TAG_HEIGHT / 2;
@@ -78,6 +81,12 @@ function tagPlaces([left, top, right, bottom], w, width, height) {
         places.push([x1, y1, x1 + w, y1 + h]);
       }
   return places;
+}
+
+/** Along the box's top and bottom. A tag that is too large for the box is centred on it. */
+function placesWithin([left, top, right, bottom], w) {
+  const starts = (low, high) => (low <= high ? [low, high] : [(low + high) / 2]);
+  return starts(top, bottom - TAG_HEIGHT).flatMap((y) => starts(left, right - w).map((x) => [x, y, x + w, y + TAG_HEIGHT]));
 }
 
 /** How far a tag is from its box's outline, across and down. */

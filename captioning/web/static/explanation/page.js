@@ -196,7 +196,7 @@ function photoPanel(scene, on, branch) {
     if (step < 0) return;
     shade(veil, regions);
     const tags = top.filter(({ level }) => level >= TAGGED).map((region) => ({
-      text: `${shortened(region.name)}: ${percent(region.weight)}`,
+      text: tagText(region, frame.clientWidth),
       inside: region.kind === "cell",
       xyxy: region.shares,
       attributes: { style: region.style, "data-region": regions.indexOf(region) },
@@ -207,6 +207,13 @@ function photoPanel(scene, on, branch) {
   if (!known) return panel("regions", branch, BRANCHES.regions[1], frame, list);
   const [title, subtitle] = BRANCHES[branch];
   return panel(branch, title, branch === "explicit" && !hasGates(scene, branch) ? "" : subtitle, frame, list);
+}
+
+/** A cell's tag says less where it would reach into the next cell. */
+function tagText({ kind, name, weight, shares }, photoWidth) {
+  const share = percent(weight), full = `${shortened(name)}: ${share}`;
+  if (kind !== "cell") return full;
+  return [full, `cell: ${share}`].find((text) => tagWidth(text) <= (shares[2] - shares[0]) * photoWidth) ?? share;
 }
 
 /** Veil each point the more, the less attention went to the regions that cover it. */
@@ -294,6 +301,7 @@ function parts(scene) {
     hasGates(scene, Object.keys(word.attention)[0]) && scene.relations.length && "gates",
     "explicit_share" in word && "balance",
     scene.draft && "draft",
+    scene.cells.length && "cells",
   ];
 }
 
