@@ -12,7 +12,7 @@ function offers() {
     const [tag, verb] = named ? [`${old} is here`, `select ${old}`]
       : twin ? [`${old} → ${shortened(name)}?`, `rename ${old}`] : [`${shortened(name)}?`, "add"];
     return {
-      xyxy, twin, isNamed: Boolean(named), tag: `${tag} ${number + 1}`, text: `${number + 1} (${percent(score)}): ${verb}`,
+      xyxy, twin, isNamed: Boolean(named), tag: `${number + 1}: ${tag}`, text: `${number + 1} (${percent(score)}): ${verb}`,
       marks: { "data-act": twin ? "takeOver" : "take", "data-place": number },
     };
   });
