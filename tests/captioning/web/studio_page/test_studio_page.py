@@ -202,7 +202,8 @@ def test_the_keyboard_alone_corrects_a_graph(page, saved, caption):
     assert len(triplets(saved(page))) == 1
 
     keys.type("fcoat\n")
-    expect(page.locator("#found button").first).to_be_focused()
+    expect(page.locator("#found button").first).to_be_focused()  # it would rename the man
+    keys.press("Tab")
     keys.press("Enter")
     assert labels(saved(page))[-1] == "coat"
     keys.press("n")
@@ -307,8 +308,7 @@ def test_a_notice_names_all_that_putting_mine_back_would_do(open_tab, saved):
     node(second, "tripod").click()
     press(second, "Delete")
     expect(second.locator("#saved")).to_have_text("Not saved")
-    second.unroute("**/graph?*")
-    press(second, "Try again")
+    second.unroute_all()
     expect(second.locator("#notices")).to_contain_text("where they clash")
     assert "clash: kite; deleting stand." in second.inner_text("#notices")
 
