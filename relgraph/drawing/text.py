@@ -180,15 +180,18 @@ def place_caption(
 def _pieces(text: str, spans: Sequence[Span], width: float) -> Iterator[_Piece]:
     """Cut at the ends of phrases, at the spaces outside them, and where the direction changes.
 
-    A phrase takes the stops that follow it, which its plate's edge would set apart.
+    A phrase takes the stops that follow it in its direction, or its plate would set them apart.
     """
     plain = CAPTION._replace(slant="normal") if has_right_to_left(text) else CAPTION
     plated = plain._replace(padding=(0.04, 0.01), rounding=0.05)
-    ends = [len(text) - len(text[span[1] :].lstrip(STOPS)) for span in spans]
-    phrases = {n: span for span, end in zip(spans, ends, strict=True) for n in range(span[0], end)}
+    phrases = {place: span for span in spans for place in range(span[0], span[1])}
+    depths = levels(text)
+    for place in range(1, len(text)):
+        if text[place] in STOPS and place - 1 in phrases and depths[place] == depths[place - 1]:
+            phrases.setdefault(place, phrases[place - 1])
     keys = [
         (phrases.get(place), level, place not in phrases and text[place].isspace())
-        for place, level in enumerate(levels(text))
+        for place, level in enumerate(depths)
     ]
     for (span, level, space), run in groupby(range(len(text)), keys.__getitem__):
         words = "".join(text[place] for place in run)

@@ -81,3 +81,5 @@ def test_a_stop_stays_with_its_phrase():
     placed, _ = text.place_caption("a man. a dog, too", [(0, 5, "red"), (7, 12, "blue")], 9)
     pieces = [(label.text, colour) for label, _, colour in placed]
     assert pieces == [("a man.", "red"), ("a dog,", "blue"), ("too", "none")]
+    placed, _ = text.place_caption(f"a {HORSE}.", [(2, 5, "red")], 9)  # which ends on the left
+    assert [colour for *_, colour in placed] == ["none", "red", "none"]
