@@ -19,7 +19,7 @@ from captioning.nn.kernels import Prepared
 from captioning.steering.mentions import find_mentions
 from captioning.steering.planning import Request
 from captioning.web.folders import weak_guesses
-from relgraph.drawing.figure import graph_picture
+from relgraph.drawing.figure import Look, matching_picture
 from relgraph.errors import InputError
 from relgraph.geometry import iou
 from relgraph.graph import UNKNOWN, without_features
@@ -38,7 +38,7 @@ from relgraph.selection import MAX_SHOWN
 
 SUGGESTED = 6  # of names, of attributes, and of places
 MIN_OVERLAP = 0.8  # of the best; of the detector's boxes this near, the surest stands for a box
-MIN_PLACE_SCORE = 0.02  # low, since a person will judge the place
+MIN_PLACE_SCORE = 0.05  # see tools/measure_find.py; low, since a person will judge the place
 CACHED_PHOTOS = 4  # whose inspection stays in memory
 MAX_STATED = 3  # boxes in a caption that no one has chosen; more strain its grammar
 
@@ -87,9 +87,9 @@ class Inspection:
             return []
         return model.likely(self.photo, box * self._pixels, self._siglip, name)[:SUGGESTED]
 
-    def find(self, name: str) -> list[tuple[Tensor, float]]:
+    def find(self, name: str, min_score: float = MIN_PLACE_SCORE) -> list[tuple[Tensor, float]]:
         """Find the places where a name may be, with their scores, the likeliest first."""
-        faint = {"names": [name], "min_score": MIN_PLACE_SCORE, "max_boxes": SUGGESTED}
+        faint = {"names": [name], "min_score": min_score, "max_boxes": SUGGESTED}
         recipe = Recipe.of(**self._finder.recipe.settings | faint)
         found = self._finder.select(self._propose(name)[0], recipe)
         return list(zip(found.xyxy / self._pixels, found.score.tolist(), strict=True))
@@ -104,6 +104,8 @@ class Scene(NamedTuple):
     relation: int | None = None
     whole: bool = False
     """Whether the caption is to say the whole graph."""
+    latest: Sequence[int] = ()
+    """The boxes of the user's latest correction."""
 
     @property
     def chosen(self) -> list[int]:
@@ -187,7 +189,7 @@ class Advisor:
     def caption(self, scene: Scene) -> dict[str, Any]:
         """Caption the selection, or else what the user has stated, so that edits show."""
         graph, whole = self._described(scene), scene.whole and self.steerable
-        chosen = scene.chosen or _stated(scene.graph)
+        chosen, why = _topic(scene)
         about = [] if whole else [box for box in chosen if graph["box"].label[box] != UNKNOWN]
         writer = self.model.writer(Request(about=about, follow=whole))
         writer.weights = self._weights  # laid out once, for all captions
@@ -195,7 +197,8 @@ class Advisor:
             writer.write([plan := writer.plan(self.model.adapt(graph))])
         best = writer.candidates(plan)[0]
         mentions = find_mentions(graph, best.caption, about)
-        return {"text": best.caption, "mentions": mentions, "about": about, "whole": whole}
+        topic = {"about": about, "why": why, "whole": whole}
+        return {"text": best.caption, "mentions": mentions} | topic
 
     def suggestions(self, scene: Scene) -> dict[str, list[str]]:
         """Suggest names and attributes for a box, or predicates for a relation or two boxes."""
@@ -212,28 +215,42 @@ class Advisor:
         places = self.inspection(scene.photo).find(name)
         return [{"xyxy": (box.double() * scene.scale).tolist(), "score": s} for box, s in places]
 
-    def figure(self, scene: Scene, drawn: Sequence[int], kind: str) -> bytes:
-        """Draw the photo, its graph with the ``drawn`` relations, and any caption."""
+    def figure(
+        self, scene: Scene, drawn: Sequence[int], look: Look, kind: str
+    ) -> tuple[bytes, str]:
+        """Draw the photo, its graph with the ``drawn`` relations, and any caption.
+
+        The text has the letters that no font could draw.
+        """
         said: dict[str, Any] = {"text": None, "mentions": ()}
         with suppress(InputError):  # the page has shown why
             said = self.caption(scene)
         relations = [scene.graph["relations"][number] for number in drawn]
         graph = graph_from_dict(scene.graph | {"relations": relations})
         photo, path = self.inspection(scene.photo).photo, Path(f"figure.{kind}")
-        return graph_picture(
-            graph, photo, path, top=None, caption=said["text"], mentions=said["mentions"]
+        return matching_picture(
+            graph, photo, path, look, caption=said["text"], mentions=said["mentions"]
         )
 
 
-def _stated(graph: Record) -> list[int]:
-    """Choose the boxes that the user has touched; of too many for a sentence, two large ones."""
-    boxes, pairs = graph["boxes"], [_ends(r) for r in graph["relations"] if r["stated"]]
+def _topic(scene: Scene) -> tuple[list[int], str]:
+    """Choose the boxes that the caption is about, and name the reason.
+
+    Of more stated boxes than a sentence can hold, the latest correction's count, or two large ones.
+    """
+    if scene.chosen:
+        return scene.chosen, "selected"
+    boxes, relations = scene.graph["boxes"], scene.graph["relations"]
+    pairs = [_ends(relation) for relation in relations if relation["stated"]]
     touched = [number for number, box in enumerate(boxes) if box["stated"]]
     if len(stated := list(dict.fromkeys(chain(touched, *pairs)))) <= MAX_STATED:
-        return stated
+        return stated, "stated"
     areas = [(x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (box["xyxy"] for box in boxes)]
-    largest = sorted(touched, key=lambda box: -areas[box])[:2]
-    return max(pairs, key=lambda ends: min(areas[end] for end in ends), default=largest)
+    if latest := [box for box in scene.latest if boxes[box]["label"] != UNKNOWN][:MAX_STATED]:
+        pairs = [ends for ends in pairs if set(latest) <= set(ends)]
+    alone = latest or sorted(touched, key=lambda box: -areas[box])[:2]
+    about = max(pairs, key=lambda ends: min(areas[end] for end in ends), default=alone)
+    return about, "latest" if latest else "largest"
 
 
 def _ends(relation: Record) -> list[int]:

@@ -4,7 +4,19 @@
 function scene() {
   const graph = shownGraph(), number = (items) => (key) => items.findIndex((item) => item.key === key);
   const relations = view.relation === null ? [] : [view.relation].map(number(graph.relations));
-  return { graph: asFile(graph), boxes: view.boxes.map(number(graph.boxes)), relations, whole: view.whole };
+  const latest = latestCorrection(view.sheet).map(number(graph.boxes));
+  return { graph: asFile(graph), boxes: view.boxes.map(number(graph.boxes)), relations, whole: view.whole, latest };
+}
+
+/** The keys of the boxes that the latest correction changed or related. Accepting and deleting correct none. */
+function latestCorrection({ past, graph }) {
+  for (let step = past.length - 1; step >= 0; step--) {
+    const after = past[step + 1] ?? graph;
+    const changed = (kind) => after[kind].filter((item) => withKey(graph[kind], item.key) && differsFrom(past[step][kind], item));
+    const keys = [...changed("boxes").map(({ key }) => key), ...changed("relations").flatMap(ends)].filter(boxOf);
+    if (keys.length) return [...new Set(keys)];
+  }
+  return [];
 }
 
 /**
@@ -12,19 +24,24 @@ function scene() {
  * `question()` is what the answer depends on, and `body(question, last)` what is sent.
  */
 function asker(path, question, body = (asked) => asked) {
-  let asked = null, last = {}, busy = false;
+  let asked = null, last = {}, busy = false, request = null;
   const current = () => ({ ...(last.sheet === view.sheet && last), stale: busy || !view.sheet });
   async function refresh() {
     const { sheet } = view, now = sheet && !busy && question(), text = JSON.stringify(now);
     if (!now || (text === asked && last.sheet === sheet)) return;
     const context = { sheet, graph: shownGraph(), selection: selectionKey() };
-    const request = ask("POST", path, { photo: sheet.photo }, body(now, current()));
+    request = ask("POST", path, { photo: sheet.photo }, body(now, current()));
     [asked, busy] = [text, true];
     last = { ...context, ...(await request.then((value) => ({ value }), ({ message }) => ({ error: message }))) };
     busy = false;
     render();
   }
-  return { current, refresh };
+  /** The answer to the question as it is now. */
+  async function settled() {
+    for (refresh(); busy; refresh()) await request.catch(() => {});
+    return current();
+  }
+  return { current, refresh, settled };
 }
 
 const answers = {

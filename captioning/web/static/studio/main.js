@@ -83,6 +83,9 @@ for (const type of ["mouseup", "dragend", "contextmenu", "blur"]) addEventListen
 addEventListener("mousemove", ({ buttons }) => buttons || release());
 
 for (const id of ["filter", "state"]) byId(id).addEventListener("input", () => act("turn", { start: 0 }));
+byId("filter").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.isComposing) act("openFirst");
+});
 addEventListener("beforeunload", (event) => {
   if (isTyping() || [...sheets.values()].some(isPending)) event.preventDefault();
 });
@@ -129,7 +132,7 @@ function patch(parent, children) {
 }
 
 const PARTS = {
-  bar, caption: captionPanel, tools: photoTools, found: foundPlaces, "graph-tools": graphTools,
+  bar, caption: captionPanel, tools: photoTools, found: underPhoto, "graph-tools": graphTools,
   editor, lists, stage: photoFrame, board: graphPicture,
 };
 let patching = false;
@@ -147,7 +150,21 @@ function render() {
   }
   patching = false;
   if (!focused.isConnected) (panel ?? stage).focus({ preventScroll: true });
+  revealSelection();
   lightUp();
+}
+
+let revealed = null;
+
+/** Scroll the lists, and not the page, to a newly selected item; and the editor to its start. */
+function revealSelection() {
+  const panel = byId("lists"), item = panel.querySelector("[data-selected]");
+  if (item === revealed) return;
+  revealed = item;
+  byId("editor").scrollTop = 0;
+  if (!item) return;
+  const own = item.getBoundingClientRect(), room = panel.getBoundingClientRect();
+  panel.scrollTop += Math.min(own.top - room.top, Math.max(0, Math.ceil(own.bottom - room.bottom)));
 }
 
 for (const [kind, words] of Object.entries(data.words))

@@ -47,7 +47,7 @@ function bar() {
     html("span", { class: "tools" },
       button("undo", "Undo", { title: "Ctrl+Z", ...unless(sheet?.past.length) }),
       button("redo", "Redo", { title: "Ctrl+Y", ...unless(sheet?.future.length) }),
-      button("accept", "Accept", { title: "Save all that is shown as true, and the photo as reviewed (A)", ...unless(sheet) }),
+      button("accept", "Accept", { title: "Save all that is shown as true, and the photo as reviewed (A)" }),
       button("help", "Help", { title: "?" })),
   ];
 }
@@ -69,16 +69,24 @@ function heldText({ from, to }) {
 function notices() {
   const notice = (text, ...buttons) => html("p", { class: "tools" }, html("span", {}, text), buttons);
   return [
+    view.restarted && notice("The studio has been restarted. Paste the new address that it printed into this tab's address bar, and agree to leave if you are asked. Unsaved changes stay in this tab, and are saved then."),
     view.failure && notice(view.failure),
     view.notice && notice(view.notice, button("dismiss", "Dismiss")),
     [...sheets.values()].map(({ photo, trouble, held }) => [
       trouble && notice(`${photo} is not saved: ${trouble}`,
-        button("retry", "Try again", { "data-photo": photo }), button("discard", "Discard my changes", { "data-photo": photo })),
+        !view.restarted && trouble !== STOPPED && button("retry", "Try again", { "data-photo": photo }),
+        button("discard", "Discard my changes", { "data-photo": photo })),
       held.length && notice(`${photo} was changed in another tab or program. Your changes are merged in, except where they clash: ${held.map(heldText).join("; ")}.`,
         button("restore", "Put mine back", { "data-photo": photo }), button("dismiss", "Keep theirs", { "data-photo": photo })),
     ]),
   ];
 }
+
+const REASONS = {
+  stated: ": what you have stated",
+  latest: ": your latest correction, as all that you have stated would not fit a sentence",
+  largest: ": among the largest, as all that you have stated would not fit a sentence",
+};
 
 function captionPanel() {
   const { value, error, graph, stale } = answers.caption.current();
@@ -88,7 +96,7 @@ function captionPanel() {
   const waiting = view.failure ? "" : "Looking at the photo…";
   return [
     html("div", { class: "tools" },
-      html("h2", {}, "Caption ", html("small", { id: "about" }, about)),
+      html("h2", {}, "Caption ", html("small", { id: "about" }, about), html("small", { id: "why" }, value?.about.length && REASONS[value.why])),
       data.steerable && button("whole", "Say the whole graph", { "aria-pressed": view.whole })),
     html("p", { id: "sentence", dir: "auto", "aria-live": "polite", "aria-busy": stale, class: value ? null : "none" },
       value ? phrases(value, graph) : error ?? waiting),
@@ -129,15 +137,9 @@ function photoTools() {
   ];
 }
 
-function foundPlaces() {
+function underPhoto() {
   if (view.mode === "draw") return html("small", {}, "Drag on the photo, or press Enter for a box to move with the arrow keys.");
-  if (!view.found) return [];
-  const { name, places } = view.found;
-  const text = !places ? `Looking for ${name}…` : places.length ? `Add ${name}:` : `No ${name} found. Try other words, or draw it.`;
-  return [
-    html("small", {}, text),
-    places?.map(({ score }, number) => button("take", `${number + 1} (${percent(score)})`, { class: "chip", "data-place": number })),
-  ];
+  return view.found && view.sheet ? foundPlaces() : [];
 }
 
 function graphTools() {
