@@ -94,6 +94,10 @@ def _is_taught(relation: Relation) -> bool:
     return relation.salience == 1
 
 
+def is_likely_taught(relation: Relation) -> bool:
+    return _is_taught(relation) and relation.score >= THRESHOLDS.min_taught_score
+
+
 def _read(graph: HeteroData, min_score: float | None) -> tuple[list[_Box], list[Relation]]:
     if min_score is not None and not 0 <= min_score <= 1:
         raise InputError(f"the lowest score must be from 0 to 1, not {min_score}")
@@ -152,7 +156,7 @@ def _choose_relations(
         if r.salience is None:
             return r.score >= THRESHOLDS.min_score
         if _is_taught(r):
-            return r.score >= THRESHOLDS.min_taught_score
+            return is_likely_taught(r)
         return r.salience * r.score >= THRESHOLDS.min_worth * (1 - r.score)
 
     def passes(r: Relation) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from captioning import Captioner
-from captioning.web.advisor import Inspection
+from captioning.web.inspection import Inspection
 from relgraph.geometry import iou
 from relgraph.io.photos import open_photo
 

@@ -90,7 +90,8 @@ def command_line() -> CommandLine:
     add("--port", type=int, metavar="N", help="on 127.0.0.1 (default: a free one)")
     add("--no-browser", dest="browser", action="store_false", help="only print the address")
     add("--model", action="append", metavar="RUN", help=MODEL_HELP)
-    add("--relation-model", metavar="RUN", help="drafts the graphs (default: the captioner's own)")
+    about = "drafts the graphs (default: what Learn has taught in --out, or the captioner's own)"
+    add("--relation-model", metavar="RUN", help=about)
 
     example = '"a dog in the snow" --photos holiday/ --sheet found.png\n'
     example += '"person riding ?" --store stores/mine'

@@ -1,15 +1,14 @@
 """What the studio asks of the models: a first graph, captions, suggestions and the figure."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
@@ -18,81 +17,22 @@ from captioning.config import Runs
 from captioning.nn.kernels import Prepared
 from captioning.steering.mentions import find_mentions
 from captioning.steering.planning import Request
-from captioning.web.folders import weak_guesses
+from captioning.web.folders import as_draft, weak_guesses
+from captioning.web.inspection import SUGGESTED, Inspection
 from relgraph.drawing.figure import Look, matching_picture
 from relgraph.errors import InputError
-from relgraph.geometry import iou
 from relgraph.graph import UNKNOWN, without_features
 from relgraph.io.graph_records import Record, graph_from_dict, graph_to_dict
 from relgraph.io.photos import open_photo
+from relgraph.language.names import ATTRIBUTES, default_names
 from relgraph.pipeline import SceneGraphGenerator
-from relgraph.recipe import Recipe
 from relgraph.regions import words
-from relgraph.regions.config import OWL_VIT, RegionConfig, is_prompted
-from relgraph.regions.detectors import clipped
-from relgraph.regions.extractor import RegionExtractor, shared_extractor
-from relgraph.regions.owl import PromptedDetector, Proposals
-from relgraph.relations.labellers import MotifsLabeller, StoredEdges
+from relgraph.regions.config import OWL_VIT
+from relgraph.relations.labellers import Labeller, MotifsLabeller, StoredEdges
 from relgraph.relations.model import RelationModel
-from relgraph.selection import MAX_SHOWN
 
-SUGGESTED = 6  # of names, of attributes, and of places
-MIN_OVERLAP = 0.8  # of the best; of the detector's boxes this near, the surest stands for a box
-MIN_PLACE_SCORE = 0.05  # see tools/measure_find.py; low, since a person will judge the place
 CACHED_PHOTOS = 4  # whose inspection stays in memory
 MAX_STATED = 3  # boxes in a caption that no one has chosen; more strain its grammar
-
-
-class Inspection:
-    """Keeps what an extractor's models saw in a photo. Boxes come and go as shares of its size."""
-
-    def __init__(self, extractor: RegionExtractor, photo: Image.Image) -> None:
-        self.extractor, self.photo = extractor, photo
-        self._pixels = torch.tensor(photo.size).tile(2)
-        [self.view] = extractor.views([photo])
-        uses_siglip = extractor.namer or extractor.attribute_model
-        self._siglip = extractor.siglip.views([photo])[0] if uses_siglip else self.view
-        self._prompted = is_prompted(extractor.recipe["detector"])
-        self._proposals = self._propose(None)[0] if self._prompted else None
-
-    @cached_property
-    def _finder(self) -> PromptedDetector:
-        """The extractor's detector if it can look for a name, and else the default one."""
-        extractor = self.extractor
-        if not self._prompted:
-            extractor = shared_extractor(RegionConfig("open").recipe(features=False))
-        return cast(PromptedDetector, extractor.detector)
-
-    @cached_property
-    def _propose(self) -> Callable[[str | None], list[Proposals]]:
-        return self._finder.view([self.photo])
-
-    def names(self, box: Tensor) -> list[str]:
-        """Suggest a box's names, the likeliest first. Only a text-prompted detector can tell."""
-        if not (found := self._proposals):
-            return []
-        xyxy = clipped(box[None] * self._pixels, self.photo.size)
-        overlap = iou(xyxy, found.xyxy)
-        far = overlap < MIN_OVERLAP * overlap.max()
-        row = found.logits.amax(-1).masked_fill(far, -torch.inf).argmax()[None]
-        logits = found.logits[row]
-        if namer := self.extractor.namer:
-            proposal = found.rows(row)._replace(xyxy=xyxy)
-            logits = namer(namer.candidates(proposal, self._siglip, self.photo.size))[0]
-        best = logits[0].argsort(descending=True)[:SUGGESTED]
-        return [self._finder.classes[label] for label in best.tolist()]
-
-    def attributes(self, box: Tensor, name: str) -> list[str]:
-        if not (model := self.extractor.attribute_model):
-            return []
-        return model.likely(self.photo, box * self._pixels, self._siglip, name)[:SUGGESTED]
-
-    def find(self, name: str, min_score: float = MIN_PLACE_SCORE) -> list[tuple[Tensor, float]]:
-        """Find the places where a name may be, with their scores, the likeliest first."""
-        faint = {"names": [name], "min_score": min_score, "max_boxes": SUGGESTED}
-        recipe = Recipe.of(**self._finder.recipe.settings | faint)
-        found = self._finder.select(self._propose(name)[0], recipe)
-        return list(zip(found.xyxy / self._pixels, found.score.tolist(), strict=True))
 
 
 class Scene(NamedTuple):
@@ -137,17 +77,31 @@ class Advisor:
     def __init__(self, model: Runs, relation_model: str | Path | None) -> None:
         self.model = Captioner.load(model)
         self.model.recipe.require_photos_fit(self.model.run.path)
-        if relation_model:  # which may have the detector look for names of its own
-            self.generator = SceneGraphGenerator(relation_model)
+        if relation_model:
+            self.draft_with(relation_model)
         else:
             labeller = self.model.labeller
             if not labeller or isinstance(labeller, StoredEdges):
                 labeller = MotifsLabeller(RelationModel.load())
             self.generator = SceneGraphGenerator.from_parts(self.model.extractor, labeller)
-        assert self.generator.labeller
-        self.labeller, self.steerable = self.generator.labeller, self.model.config.model.steering
+        self.steerable = self.model.config.model.steering
         self._weights = Prepared()
         self._inspections, self._reads_words = lru_cache(CACHED_PHOTOS)(self._inspect), False
+
+    def draft_with(self, relation_model: str | Path) -> None:
+        """Use a relation model from now on, which may have the detector look for its own names."""
+        self.generator = SceneGraphGenerator(relation_model)
+
+    @property
+    def labeller(self) -> Labeller:
+        return cast(Labeller, self.generator.labeller)
+
+    @property
+    def words(self) -> dict[str, Sequence[str]]:
+        """What the page's fields complete."""
+        taught = self.generator.extractor.recipe.taught
+        names = list(dict.fromkeys([*taught, *default_names().names]))
+        return {"names": names, "attributes": ATTRIBUTES, "predicates": self.labeller.predicates}
 
     def inspection(self, photo: Path) -> Inspection:
         """Run the large models on a photo, unless that has been done."""
@@ -169,8 +123,7 @@ class Advisor:
         """
         self.inspection(photo)  # the edits that follow need it, and the graph reuses its work
         graph = self.generator.predict(photo)
-        surest = graph["box"].score.argsort(descending=True, stable=True)[:MAX_SHOWN]
-        record = graph_to_dict(graph.subgraph({"box": surest.sort().values}))
+        record = graph_to_dict(as_draft(graph))
         weak = set(weak_guesses(record))
         relations = [row for number, row in enumerate(record["relations"]) if number not in weak]
         recipe = json.loads(without_features(graph).recipe)
@@ -205,14 +158,14 @@ class Advisor:
         if len(ends := scene.chosen) == 1:
             inspection, box = self.inspection(scene.photo), scene.graph["boxes"][ends[0]]
             place = torch.tensor(box["xyxy"]) / scene.scale
-            names = inspection.names(place)
+            names = inspection.names(place, self.generator.extractor.taught)
             return {"names": names, "attributes": inspection.attributes(place, box["label"])}
         if len(ends) == 2 and isinstance(self.labeller, MotifsLabeller):
             return {"predicates": self.labeller.likely(self._described(scene), *ends)[:SUGGESTED]}
         return {}
 
     def find(self, scene: Scene, name: str) -> list[dict[str, Any]]:
-        places = self.inspection(scene.photo).find(name)
+        places = self.inspection(scene.photo).find(name, taught=self.generator.extractor.taught)
         return [{"xyxy": (box.double() * scene.scale).tolist(), "score": s} for box, s in places]
 
     def figure(

@@ -3,15 +3,20 @@
 import itertools
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch_geometric.data import HeteroData
+
 from relgraph.digests import short_digest
 from relgraph.errors import InputError
 from relgraph.files import atomic, expecting, link_target, read_json, real_path
-from relgraph.io.fingerprint import fingerprint, require_match, same_photo
+from relgraph.graph import box_names, take_snapshot, without_features
+from relgraph.io.export import to_json
+from relgraph.io.fingerprint import fingerprint, origin_of, require_match, same_photo
 from relgraph.io.graph_files import checked_graph
 from relgraph.io.graph_records import (
     VERSION,
@@ -21,12 +26,21 @@ from relgraph.io.graph_records import (
     with_edits,
     with_stated,
 )
-from relgraph.io.outputs import is_picture, output_path
+from relgraph.io.outputs import is_picture, output_path, write_output
 from relgraph.io.photos import size_on_disk, walk_photos
-from relgraph.selection import MAX_SHOWN, choose_relations
+from relgraph.recipe import Recipe
+from relgraph.selection import (
+    MAX_SHOWN,
+    THRESHOLDS,
+    all_relations,
+    choose_relations,
+    is_likely_taught,
+)
 
 # The page carries a row's other keys as one text, since JavaScript would round a long number.
 USER_KEYS = "user_keys"
+
+TAUGHT_RUN = ".taught"  # in the graphs' folder; hidden, so that it is never read as graphs
 
 Stamp = tuple[int, int, int]  # changes when a file does
 
@@ -97,6 +111,27 @@ class Folders:
             "previous": self._ids[number - 1] if number else None,
             "next": next(self.ids(number + 1), None),
         }
+
+    def put_next(self, photos: Sequence[str]) -> None:
+        """Order the photos anew: those that are reviewed, then these, then the rest."""
+        reviewed = [photo for photo in self.ids() if self.state(photo) == "Reviewed"]
+        with self._listing:
+            self._ids = list(dict.fromkeys([*reviewed, *photos, *self._ids]))
+            self._places = {key: (n, self._places[key][1]) for n, key in enumerate(self._ids)}
+
+    @property
+    def taught_run(self) -> Path:
+        return _inside(self.out / TAUGHT_RUN, self.out)
+
+    def redraft(self, photo: str, graph: HeteroData) -> None:
+        """Replace the photo's file, if ``relgraph graph`` wrote it and no one has edited it."""
+        with self._saving:
+            if (path := self.graph_file(photo)).exists() and self.state(photo) == "Draft":
+                graph = without_features(as_draft(graph))
+                graph.image_id = photo
+                write_output(
+                    path, to_json(graph), "graph", origin=origin_of(graph, self.photo_file(photo))
+                )
 
     def photo_file(self, photo: str) -> Path:
         return _inside(self._place(photo)[1], self.photos)
@@ -234,11 +269,23 @@ def _unpacked(row: Record) -> Record:
     return usual | {key: value for key, value in others.items() if key not in usual}
 
 
+def as_draft(graph: HeteroData) -> HeteroData:
+    """Keep as many of the surest boxes as the studio shows, and of taught ones only the likely."""
+    score, taught = graph["box"].score, Recipe(graph.recipe).taught
+    weak = torch.tensor([name in taught for name in box_names(graph)], dtype=torch.bool)
+    weak &= score < THRESHOLDS.min_taught_score
+    surest = score.argsort(descending=True, stable=True)
+    kept = graph.subgraph({"box": surest[~weak[surest]][:MAX_SHOWN].sort().values})
+    return take_snapshot(kept)
+
+
 def weak_guesses(graph: Record) -> list[int]:
     """Find the guessed relations that a picture, or else the review, has left out."""
     drawn = set()
     if not graph["reviewed"]:
-        drawn = {relation[:3] for relation in choose_relations(graph_from_dict(graph))}
+        whole = graph_from_dict(graph)
+        taught = filter(is_likely_taught, all_relations(whole))  # however many there are
+        drawn = {relation[:3] for relation in (*choose_relations(whole), *taught)}
     return [
         number
         for number, r in enumerate(graph["relations"])

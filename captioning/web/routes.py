@@ -15,6 +15,7 @@ from starlette.responses import HTMLResponse, Response
 from captioning.web import PIXELS, Node, as_jpeg, assemble, diagram
 from captioning.web.advisor import Advisor, Scene
 from captioning.web.folders import Folders, for_page, weak_guesses
+from captioning.web.learning import Learning
 from relgraph.digests import short_digest
 from relgraph.drawing.figure import Look
 from relgraph.drawing.text import font_advice
@@ -22,12 +23,22 @@ from relgraph.errors import InputError, printable
 from relgraph.files import expecting, real_path
 from relgraph.graph import MAX_ATTRIBUTES
 from relgraph.io.fingerprint import checked_fingerprint
-from relgraph.language.names import ATTRIBUTES, default_names
 from relgraph.selection import MAX_SHOWN
 
 T = TypeVar("T")
 
-SCRIPTS = ("sheet", "merge", "saving", "photo", "panels", "find", "answers", "actions", "main")
+SCRIPTS = (
+    "sheet",
+    "merge",
+    "saving",
+    "photo",
+    "panels",
+    "find",
+    "learning",
+    "answers",
+    "actions",
+    "main",
+)
 MAX_NAME = 100  # characters
 PAGE = 48  # photos in the list at a time
 SIDES = {"full": 1600, "small": 240}
@@ -44,6 +55,7 @@ class Handler:
     folders: Folders
     advisor: Advisor
     worker: Executor
+    learning: Learning
     query: Mapping[str, str]
     body: Any  # its JSON
 
@@ -55,12 +67,12 @@ class Handler:
         return self.worker.submit(job, *arguments).result()
 
     def page(self) -> Response:
-        words = {"names": default_names().names, "attributes": ATTRIBUTES}
         limits = {"boxes": MAX_SHOWN, "attributes": MAX_ATTRIBUTES, "letters": MAX_NAME}
         folders = [ascii(real_path(path)) for path in (self.folders.photos, self.folders.out)]
         data = {
             "folders": short_digest(folders),  # names the tab's storage
-            "words": words | {"predicates": self.advisor.labeller.predicates},
+            "words": self.advisor.words,
+            "round": self.learning.status["round"],
             "limits": limits,
             "steerable": self.advisor.steerable,
         }
@@ -120,6 +132,13 @@ class Handler:
             head |= json.loads(origin.get("head", "{}"))
         return {"version": self.folders.save(photo, graph, version, seen, head)}
 
+    def learn(self) -> object:
+        self.learning.start()
+        return self.learning.status
+
+    def learning_status(self) -> object:
+        return self.learning.status
+
     def _scene(self) -> Scene:
         photo, body = self.folders.photo_file(self.photo_id), self.body
         with expecting(REQUEST, "a graph with a selection"):
@@ -174,6 +193,8 @@ ROUTES = [
     ("GET", "/photo", Handler.photo),
     ("GET", "/graph", Handler.graph),
     ("PUT", "/graph", Handler.save),
+    ("GET", "/learning", Handler.learning_status),
+    ("POST", "/learning", Handler.learn),
     ("POST", "/caption", Handler.caption),
     ("POST", "/suggestions", Handler.suggestions),
     ("POST", "/find", Handler.find),

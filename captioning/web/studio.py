@@ -25,6 +25,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from captioning.web.advisor import Advisor
 from captioning.web.folders import Folders, Outdated, Refused
+from captioning.web.learning import Learning
 from captioning.web.routes import REQUEST, ROUTES, Handler
 from relgraph.errors import InputError, explained
 from relgraph.files import as_path, expecting
@@ -58,8 +59,9 @@ class Studio:
         token = secrets.token_urlsafe(24)
         self.url = f"http://{LOOPBACK}:{_listener.getsockname()[1]}/?token={token}"
         self._worker, self._cleanup = _worker, ExitStack()
+        self._learning = Learning(_folders, _advisor, _worker)
         config = uvicorn.Config(
-            _application(_folders, _advisor, self._worker, token),
+            _application(partial(Handler, _folders, _advisor, _worker, self._learning), token),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -93,6 +95,7 @@ class Studio:
         self._cleanup.close()
         self._server.should_exit = True
         self.wait()
+        self._learning.stop()
         self._worker.shutdown(cancel_futures=True)
 
     def __enter__(self) -> Self:
@@ -117,14 +120,16 @@ def open_studio(
         photos: A folder of photos, or one photo.
         out: The folder for each photo's graph file. Files that are there are opened.
         model: The captioner, as for :meth:`Captioner.load`.
-        relation_model: A run made by ``relgraph train``, to draft graphs and suggest predicates;
-            by default, the captioner's own.
+        relation_model: A run of ``relgraph teach`` or ``train``, to draft graphs and suggest
+            predicates; by default, what the studio has learnt in ``out``, or the captioner's own.
         port: The port on 127.0.0.1; by default, any free one.
         browser: Open the page in the default browser.
     """
     if not 0 <= port < 2**16:
         raise InputError(f"port must be from 0 to 65535, not {port}")
     folders, worker = Folders(as_path(photos), as_path(out)), ThreadPoolExecutor(1, "studio")
+    if not relation_model and (folders.taught_run / "weights.safetensors").exists():
+        relation_model = folders.taught_run
     # Where the models will run: OpenMP is far slower once a second thread has started its own team.
     advisor = worker.submit(Advisor, model, relation_model).result()
     folders.out.mkdir(parents=True, exist_ok=True)
@@ -140,14 +145,14 @@ def open_studio(
     return studio
 
 
-def _application(folders: Folders, advisor: Advisor, worker: Executor, token: str) -> ASGIApp:
-    """Build the application. The models run in ``worker``, so saving never waits for them."""
+def _application(make_handler: Callable[..., Handler], token: str) -> ASGIApp:
+    """Build the application. The models run in a worker, so saving never waits for them."""
 
     async def endpoint(answer: Callable[[Handler], object], request: Request) -> Response:
         try:
             with expecting(REQUEST, "JSON"):
                 body = json.loads(await request.body() or "{}")
-            handler = Handler(folders, advisor, worker, request.query_params, body)
+            handler = make_handler(request.query_params, body)
             result = await run_in_threadpool(answer, handler)
         except Exception as error:
             if (message := explained(error)) is None:

@@ -21,7 +21,7 @@ from relgraph.selection import THRESHOLDS
 
 DETECTOR = {key: PRESETS["open"][key] for key in ("detector", "size", "square")}
 PATCHES = 16  # a side, at that size; each proposes a box
-LIMITS = {"min_score": 0.1, "max_boxes": PATCHES**2}
+LIMITS = {"min_score": 0.05, "max_boxes": PATCHES**2}
 EMBEDDING, SHAPE, SIGLIP_CHANNELS = 512, 15, 768  # the parts of a box's features
 SHAPE_SCALE = 0.1  # beside the others, which are unit vectors
 LOGIT_OFFSET = 6  # brings the detector's logits near 0

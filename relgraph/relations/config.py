@@ -112,6 +112,8 @@ class RelationConfig:
     """Seeds the weights, the order of images and dropout."""
     data: list[RelationSet] = field(default_factory=list)
     """The data sets, which train together; `--relations` gives them too."""
+    init: str | None = None
+    """A run to start from, or `starter`. It gives the network's size and kind."""
     photos: str | None = None
     """A folder that holds the images' photos. With it, MOTIFS also reads visual features."""
     exclude: str | None = None

@@ -30,7 +30,9 @@ def export(
 
 def shared_relation_model(model: RelationModel) -> SharedModel:
     """Describe a relation model for an export: its own, or a captioner's."""
-    config = replace(model.config, data=[], photos=None, exclude=None, runtime=RuntimeConfig())
+    config = replace(
+        model.config, data=[], init=None, photos=None, exclude=None, runtime=RuntimeConfig()
+    )
     config.model = replace(config.model, backbone=model.backbone or type(config.model).backbone)
     pretrained = [model.backbone, OWL_VIT if model.network.word_channels else None]
     usage = "relgraph graph PHOTO --model MODEL"

@@ -64,6 +64,16 @@ class OpenRelationModel(RelationModel):
         return self.network.predicate_vectors, self.network.log_prior
 
     @torch.no_grad()
+    def output_layers(self) -> dict[str, Tensor]:
+        """Return the weights with which a plain :class:`Motifs` ranks predicates as this does."""
+        vectors, log_prior = self._asked or self._own_predicates()
+        fit, related = self.network.keys(vectors).chunk(2, -1)[0], self.network.related
+        weight = torch.cat([fit[:, 1:], -related.weight])
+        bias = torch.cat([fit[:, 0] + log_prior, -related.bias])
+        pair, names = weight.tensor_split([self.config.model.width], -1)
+        return {"head.3.weight": pair, "head.3.bias": bias, "pair_bias.weight": names}
+
+    @torch.no_grad()
     def encoded(self, graph: Data) -> Iterator[Pairs]:
         """Encode the graph's pairs, a part of them at a time."""
         scores = graph.score if "score" in graph else torch.ones(len(graph.label))

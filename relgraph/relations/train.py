@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 
+from relgraph.devices import CPU
 from relgraph.digests import content_hash, short_digest
 from relgraph.distributed import main_first
 from relgraph.errors import InputError
@@ -34,10 +35,12 @@ from relgraph.relations.annotations import (
 )
 from relgraph.relations.config import RelationConfig, RelationSet, RelationStageConfig
 from relgraph.relations.data import BoxFeatures, LabelMap, choose_names, load_batch
+from relgraph.relations.export import relation_terms
 from relgraph.relations.frequencies import Frequencies
+from relgraph.relations.initialise import like_its_init, take_weights
 from relgraph.relations.metrics import PredicateRecall
 from relgraph.relations.model import RelationModel, word_vectors
-from relgraph.runs.folder import Run, record_seen
+from relgraph.runs.folder import Run, record_seen, seen_digests
 from relgraph.runs.migrate import began_without_rules, inflecting_as_begun
 from relgraph.runs.settings import find_config, load_config
 from relgraph.runs.terms import joined_terms
@@ -81,6 +84,8 @@ def train_relations(
     chosen.data = [RelationSet(str(real_path(source.relations))) for source in chosen.data]
     chosen.photos = str(real_path(chosen.photos)) if chosen.photos else None
     chosen.exclude = str(real_path(chosen.exclude)) if chosen.exclude else None
+    if chosen.init:
+        chosen = like_its_init(chosen, settings, as_path(out))
     chosen.model.backbone = located(chosen.model.backbone)
     chosen.model.heads = HEADS.settled([chosen.model.head], chosen.model.heads)
     _train(chosen, as_path(out), skip_corrupt)
@@ -152,10 +157,13 @@ def _train(config: RelationConfig, out: Path, skip_corrupt: bool) -> None:
     with Run.begin(out, config) as run:
         rules = {} if data.older else {"rules": begun.get("rules", RULES)}
         run.record("data", rules | {"fingerprint": data.digest})
+        init = RelationModel.load(config.init, CPU) if config.init and not run.has_trained else None
         digests = (image_digests(image, photos) for image, _ in data.examples)
-        record_seen(run, chain.from_iterable(digests), len(val_graphs))
+        seen_before = (seen_digests(init.run) if init else None) or ()
+        record_seen(run, chain(seen_before, chain.from_iterable(digests)), len(val_graphs))
         if not run.has_trained:
-            run.record("terms", {"terms": joined_terms(*map(file_terms, data.paths))})
+            terms = relation_terms(init) if init else []
+            run.record("terms", {"terms": joined_terms(terms, *map(file_terms, data.paths))})
         labels: dict[str, Any] = {"classes": names.classes, "predicates": names.predicates}
         labels["counts"] = frequencies.rows
         if words is not None:
@@ -179,6 +187,8 @@ def _train(config: RelationConfig, out: Path, skip_corrupt: bool) -> None:
             model.network.frequency_bias.weight.data.copy_(PRIOR_SHARE * frequencies.log_ratio())
         if model.backbone:
             _standardise(model.network, graphs)
+        if init:
+            take_weights(model, init)
         stage = Stage(
             name="xe",
             config=config.xe,

@@ -60,6 +60,8 @@ def teach(
     """
     sources = as_paths(labels)
     marked = read_labels(sources, as_paths(photos))
+    if marked.is_open_ended and not everyday:
+        log.warning("many of the names are everyday ones; to find others like them, add --everyday")
     return teach_from(marked, sources, as_path(out), everyday, overwrite, precision, progress)
 
 

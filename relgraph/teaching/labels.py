@@ -14,12 +14,14 @@ from relgraph.errors import InputError, quoted_list
 from relgraph.io.outputs import without_pictures
 from relgraph.io.photos import find_photos, full_size, open_named
 from relgraph.language.english import plain_name
+from relgraph.language.names import listed_number
 from relgraph.regions.box_files import NOT_OBJECTS, PhotoBoxes
 from relgraph.regions.own_boxes import OwnBoxes
 
 log = logging.getLogger(__name__)
 
 MIN_PHOTOS, MAX_PHOTOS = 2, 1000
+MAX_UNSEEN_SHARE = 0.1
 MAX_WORDS = 200  # of names, and of predicates
 
 
@@ -44,6 +46,17 @@ class Labels:
     predicates: list[str]
     relates: bool
     """Whether the files can hold relations, so that a complete photo without any has none."""
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether further photos are likely to have everyday things that these lack.
+
+        By Good and Turing's estimate, they are if many boxes have a name that one photo alone has.
+        """
+        counts = torch.stack([p.label.bincount(minlength=len(self.names)) for p in self.photos])
+        listed = torch.tensor([listed_number(plain_name(n)) is not None for n in self.names])
+        once = listed & (counts.count_nonzero(0) == 1)
+        return bool(counts[:, once].sum() > MAX_UNSEEN_SHARE * counts.sum())
 
 
 def read_labels(paths: Sequence[Path], folders: Sequence[Path]) -> Labels:

@@ -15,6 +15,7 @@ from relgraph.teaching.metrics import hits
 from relgraph.teaching.regression import Table, fit_regressions, minimise
 
 USUAL_TRUST = torch.tensor([0.2, 0.5])  # in the detector's logits for a name, and for its like
+MIN_BEST_IOU = 0.2  # a true box that no proposal overlaps this much cannot be learnt
 MIN_CORRECTED_IOU = 0.3  # boxes learn to move to a true one that they overlap this much
 CORRECTION_PENALTY = 1.0
 MAX_ROWS = 12_000  # beyond these, the boxes that overlap no true one are sampled
@@ -39,9 +40,19 @@ def learn_objects(examples: Sequence[Example], queries: Tensor) -> TaughtObjects
     return objects
 
 
+def _matches(example: Example) -> Tensor:
+    """Return the IoU of proposals and true boxes, raised so that each of these has a match.
+
+    A small thing's best proposal is often too large, until it is corrected.
+    """
+    overlap = iou(example.proposals.xyxy[:, None], example.xyxy)
+    best = (overlap >= overlap.amax(0)) & (overlap >= MIN_BEST_IOU)
+    return overlap.clamp(min=MATCH_IOU).where(best, overlap)
+
+
 def _overlaps(example: Example, names: int) -> Tensor:
     """Return each proposal's greatest IoU with a true box of each name."""
-    overlap = iou(example.proposals.xyxy[:, None], example.xyxy)
+    overlap = _matches(example)
     label = example.label.expand_as(overlap)
     return overlap.new_zeros(len(overlap), names).scatter_reduce(1, label, overlap, "amax")
 
@@ -70,8 +81,8 @@ def _corrections(examples: Sequence[Example], names: int) -> Tensor:
     """Fit each name's ridge regression, from boxes' features to how they must move."""
     parts = []
     for example in (example for example in examples if len(example.label)):
-        overlap, nearest = iou(example.proposals.xyxy[:, None], example.xyxy).max(-1)
-        near = overlap > (MIN_CORRECTED_IOU if example.complete else MATCH_IOU)
+        overlap, nearest = _matches(example).max(-1)
+        near = overlap >= (MIN_CORRECTED_IOU if example.complete else MATCH_IOU)
         deltas = box_deltas(example.proposals.xyxy[near], example.xyxy[nearest[near]])
         x = example.x[near, : EMBEDDING + SHAPE].float()
         parts.append((x, deltas, overlap[near], example.label[nearest[near]]))

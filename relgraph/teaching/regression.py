@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RANK = 384  # the principal components of the features that are used
-PENALTIES = (0.03, 0.3, 3.0)
-MIN_GAIN = 2.0  # in held-out loss, for each step to a weaker penalty
+PENALTIES = (0.02, 0.2, 2.0)
+MIN_GAIN = 1.0  # in held-out loss, for each step to a weaker penalty
 FOLDS = 3
 TRUST_PENALTY = 5.0
 STEPS = 40

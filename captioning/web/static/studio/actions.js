@@ -74,6 +74,12 @@ const pageActions = {
     if (view.sheet) accept();
     else view.notice = NOT_ACCEPTED;
   },
+  learn: startLearning,
+  closeResult: () => (resultShown = false),
+  openDoubtful() {
+    resultShown = false;
+    return openPhoto(() => learning.first);
+  },
   retry: ({ photo }) => save(sheets.get(photo)),
   discard({ photo }) {
     sheets.delete(photo);

@@ -167,8 +167,7 @@ function revealSelection() {
   panel.scrollTop += Math.min(own.top - room.top, Math.max(0, Math.ceil(own.bottom - room.bottom)));
 }
 
-for (const [kind, words] of Object.entries(data.words))
-  document.body.append(html("datalist", { id: kind }, words.map((value) => html("option", { value }))));
+offerWords(data.words);
 new ResizeObserver(() => requestAnimationFrame(render)).observe(stage);
 setInterval(poll, POLL);
 for (const type of ["focus", "visibilitychange"]) addEventListener(type, poll);

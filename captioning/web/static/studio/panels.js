@@ -41,6 +41,7 @@ function bar() {
       button("browse", place.photo, { class: "current", title: "All photos (G)" }),
       button("next", "→", { "aria-label": "Next photo", title: "Next photo (N)", ...unless(place.next) }),
       html("small", { id: "position" }, (place.number + 1).toLocaleString("en"), total && ` of ${total.toLocaleString("en")}`)),
+    learnControls(),
     html("small", { id: "merged", role: "status" }, sheet?.merged && "Updated from another tab or program"),
     html("span", { id: "saved", role: "status", "data-state": state }, state),
     html("span", { id: "review", "data-done": sheet?.graph.reviewed }, sheet && (sheet.graph.reviewed ? "Reviewed" : "To review")),
@@ -70,6 +71,7 @@ function notices() {
   const notice = (text, ...buttons) => html("p", { class: "tools" }, html("span", {}, text), buttons);
   return [
     view.restarted && notice("The studio has been restarted. Paste the new address that it printed into this tab's address bar, and agree to leave if you are asked. Unsaved changes stay in this tab, and are saved then."),
+    learnedNotice(),
     view.failure && notice(view.failure),
     view.notice && notice(view.notice, button("dismiss", "Dismiss")),
     [...sheets.values()].map(({ photo, trouble, held }) => [

@@ -30,9 +30,13 @@ async function loadSheet(photo) {
 }
 
 /** One save at a time, each on top of the last one's version. Back at the draft, a file that no one else wrote to goes. */
-async function save(sheet) {
+function save(sheet) {
   sheet.unsaved = true;
-  if (sheet.saving) return;
+  if (!sheet.saving) sheet.saved = putAll(sheet);
+  return sheet.saved;
+}
+
+async function putAll(sheet) {
   Object.assign(sheet, { saving: true, trouble: null });
   try {
     while (sheet.unsaved) await put(sheet);
@@ -104,6 +108,7 @@ async function poll() {
   try {
     await saveOnceAnswered();
     await follow();
+    await followLearning();
   } finally {
     polling = false;
   }
@@ -133,7 +138,7 @@ async function follow() {
 
 /** Keep what is not in a file yet in the tab's own storage, which outlasts a reload. */
 function remember() {
-  const pending = [...sheets.values()].filter(isPending).map((sheet) => ({ ...sheet, past: [], future: [], saving: false }));
+  const pending = [...sheets.values()].filter(isPending).map((sheet) => ({ ...sheet, past: [], future: [], saving: false, saved: null }));
   try {
     if (pending.length) sessionStorage.setItem(STORAGE, JSON.stringify(pending));
     else sessionStorage.removeItem(STORAGE);
