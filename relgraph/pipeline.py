@@ -281,7 +281,8 @@ def extractor_for(
     recipe = model.regions(model.detector_settings(config).recipe(features=features))
     if boxes:
         return RegionExtractor(recipe, boxes=boxes, precision=precision, device=model.device)
-    return shared_extractor(recipe, precision, model.device, model.taught)
+    taught = None if recipe.detector == OWN_BOXES else model.taught
+    return shared_extractor(recipe, precision, model.device, taught)
 
 
 def graph_from_photo(

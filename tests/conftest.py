@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import captioning.cli
 import relgraph.cli
@@ -242,6 +242,35 @@ def write_photos():
             pixels[..., number % 3] += 160
             Image.fromarray(pixels.astype("uint8")).save(folder / f"{number:02d}.png")
         return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def write_parts():
+    def write(folder, seeds):
+        """Draw a made-up subject, and return each photo's graph as a person would write it.
+
+        Each photo has two blue rings and two red bars. One ring is just above a bar, and "crowns"
+        it; the other is just below its bar.
+        """
+        folder.mkdir(parents=True, exist_ok=True)
+        graphs = []
+        for seed in seeds:
+            rng, boxes = random.Random(seed), []
+            pixels = np.random.default_rng(seed).integers(170, 200, size=(512, 512, 3))
+            pen = ImageDraw.Draw(photo := Image.fromarray(pixels.astype("uint8")))
+            for left, step in zip(rng.sample([20, 280], 2), (-95, 65), strict=True):
+                x, y = left + rng.randint(0, 60), rng.randint(130, 330)
+                ring, bar = [x + 30, y + step, x + 120, y + step + 90], [x, y, x + 150, y + 60]
+                pen.ellipse(ring, outline=(20, 40, 200), width=18)
+                pen.rectangle(bar, fill=(200, 30, 30))
+                boxes += [{"label": "O-Ring", "xyxy": ring}, {"label": "dax", "xyxy": bar}]
+            photo.save(folder / (name := f"{seed:02d}.png"))
+            relations = [{"subject": 0, "predicate": "crowns", "object": 1}]
+            size = {"width": 512, "height": 512}
+            graphs.append({"image_id": name, **size, "boxes": boxes, "relations": relations})
+        return graphs
 
     return write
 

@@ -4,7 +4,6 @@ A command imports its code when it runs, so that ``--help`` imports no PyTorch. 
 not given is not passed on, and so has the default of the function that does the work.
 """
 
-import re
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from glob import escape, glob
@@ -36,7 +35,6 @@ from relgraph.relations.config import RelationConfig
 MODEL_HELP = "a run of `relgraph teach` or `train`, or its hub name (default: the starter model)"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt record and go on without it"}
 PREDICATES_FLAG = {"metavar": "A,B,C|FILE", "help": "relate the boxes by these words only"}
-WORDS: Options = {"action": "extend", "type": lambda words: re.split("[,;]", words)}
 STORE_FLAG = {"required": True, "metavar": "STORE", "help": "created, or brought up to date"}
 
 
@@ -165,8 +163,13 @@ def _add_output(add: AddFlag, formats: str, top: str) -> None:
 def _add_regions(add: AddFlag) -> None:
     about = "look for these names only; deck=skateboard looks for the second, and says the first"
     add("--names", metavar="A,B,C|FILE", help=about)
-    add("--rename", **WORDS, metavar="OLD=NEW", help="call what is found by another name")
-    add("--without", **WORDS, metavar="A,B,C", help="leave out what is found with these names")
+    add("--rename", action="append", metavar="OLD=NEW", help="call what is found by another name")
+    add(
+        "--without",
+        action="append",
+        metavar="A,B,C",
+        help="leave out what is found with these names",
+    )
     add("--boxes", **SEVERAL, metavar="PATH", help="your own boxes: box, graph or relation files")
     add("--precision", **PRECISION_FLAG)
 
@@ -214,8 +217,13 @@ def _matching_flags() -> SettingFlags:
 
 def _region_config(given: Options) -> RegionConfig:
     names = names_to_look_for(given["names"]) if "names" in given else None
-    others: Options = {key: given.get(key) for key in ("rename", "without", "boxes")}
-    return RegionConfig.parse(given.get("regions"), names=names, **others)
+    mends, boxes = _mends(given), given.get("boxes")
+    return RegionConfig.parse(given.get("regions"), names=names, boxes=boxes, **mends)
+
+
+def _mends(given: Options) -> Options:
+    """Join the lists of a ``--rename`` or ``--without`` that is repeated."""
+    return {key: ",".join(given[key]) for key in ("rename", "without") if key in given}
 
 
 def _check(command: str, given: Options) -> None:
@@ -237,7 +245,7 @@ def _graph(as_json: bool = False, **options: Any) -> None:
 
     records: list[object] = []
     show = (lambda graph, *_: records.append(graph_record(graph))) if as_json else _print_triplets
-    broken = make_graphs(show, **options)
+    broken = make_graphs(show, **options | _mends(options))
     if as_json:
         print_json(records)
     report_broken(broken)
@@ -260,7 +268,7 @@ def _extract(names: str | None = None, **options: Any) -> None:
     from relgraph.extraction import extract_share
 
     wanted = None if names is None else names_to_look_for(names)
-    report_broken(extract_share(names=wanted, **options))
+    report_broken(extract_share(names=wanted, **options | _mends(options)))
 
 
 def _label(predicates: str | None = None, **options: Any) -> None:

@@ -25,6 +25,7 @@ LIMITS = {"min_score": 0.05, "max_boxes": PATCHES**2}
 EMBEDDING, SHAPE, SIGLIP_CHANNELS = 512, 15, 768  # the parts of a box's features
 SHAPE_SCALE = 0.1  # beside the others, which are unit vectors
 LOGIT_OFFSET = 6  # brings the detector's logits near 0
+STRANGENESS_COST = 30  # in logits, for each unit of cosine distance beyond a name's reach
 VOTE_IOU = 0.5  # a box that is kept moves to the mean of those that overlap it this much
 
 
@@ -56,7 +57,8 @@ class TaughtObjects(nn.Module):
     """For each name, a logistic regression that scores boxes, and a linear one that corrects them.
 
     Beside a box's features, the first reads the detector's logits for two ``queries``: the name
-    itself, and the everyday names that its examples look like.
+    itself, and the everyday names that its examples look like. A regression knows nothing of what
+    is unlike all its photos, so a box beyond a name's ``reach`` from its ``centre`` is marked down.
     """
 
     def __init__(self, names: int) -> None:
@@ -65,6 +67,8 @@ class TaughtObjects(nn.Module):
         self.trust = nn.Buffer(torch.zeros(names, 2))
         self.weight = nn.Buffer(torch.zeros(names, EMBEDDING + SHAPE + SIGLIP_CHANNELS))
         self.bias = nn.Buffer(torch.zeros(names))
+        self.centre = nn.Buffer(torch.zeros_like(self.weight))
+        self.reach = nn.Buffer(torch.ones(names))
         self.correction = nn.Buffer(torch.zeros(names, EMBEDDING + SHAPE + 1, 4))
         self.calibration = nn.Buffer(torch.tensor([[1.0], [0.0]]).repeat(1, names))
 
@@ -76,6 +80,8 @@ class TaughtObjects(nn.Module):
     def forward(self, boxes: Proposals, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each name's logits ``[k, names]`` and corrected boxes ``[k, names, 4]``."""
         logits = F.linear(x, self.weight, self.bias) + (self.cues(boxes) * self.trust).sum(-1)
+        strangeness = (1 - F.normalize(x) @ self.centre.T - self.reach).relu()
+        logits = logits - STRANGENESS_COST * strangeness
         deltas = F.pad(x[:, : EMBEDDING + SHAPE], (0, 1), value=1) @ self.correction
         xyxy = moved(boxes.xyxy[:, None], deltas.transpose(0, 1).clamp(-1, 1))
         return logits * self.calibration[0] + self.calibration[1], xyxy

@@ -19,6 +19,7 @@ MIN_BEST_IOU = 0.2  # a true box that no proposal overlaps this much cannot be l
 MIN_CORRECTED_IOU = 0.3  # boxes learn to move to a true one that they overlap this much
 CORRECTION_PENALTY = 1.0
 MAX_ROWS = 12_000  # beyond these, the boxes that overlap no true one are sampled
+REACH_MARGIN, LONE_REACH = 0.15, 0.6  # in cosine distance
 CALIBRATION_PENALTY = 3.0
 
 
@@ -37,6 +38,7 @@ def learn_objects(examples: Sequence[Example], queries: Tensor) -> TaughtObjects
     fitted = fit_regressions(Table(*map(torch.cat, zip(*tables, strict=True))), USUAL_TRUST)
     objects.load_state_dict(fitted._asdict(), strict=False)
     objects.correction.copy_(_corrections(examples, len(queries)))
+    _set_reach(objects, examples)
     return objects
 
 
@@ -75,6 +77,17 @@ def _rows(example: Example, number: int, objects: TaughtObjects, share: float) -
         chance[rows, None].reciprocal().expand(-1, overlap.size(1)),
         torch.full_like(rows, number),
     )
+
+
+def _set_reach(objects: TaughtObjects, examples: Sequence[Example]) -> None:
+    """Let each name reach past its farthest example; the further, the fewer photos have it."""
+    x = F.normalize(torch.cat([e.x[_matches(e).argmax(0)] for e in examples]).float())
+    label = torch.cat([example.label for example in examples])
+    for name in label.unique():
+        own, photos = x[label == name], sum(name in example.label for example in examples)
+        objects.centre[name] = F.normalize(own.mean(0), dim=0)
+        farthest = 1 - (own @ objects.centre[name]).min()
+        objects.reach[name] = farthest + REACH_MARGIN + LONE_REACH / photos
 
 
 def _corrections(examples: Sequence[Example], names: int) -> Tensor:
