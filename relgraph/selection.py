@@ -94,7 +94,7 @@ def _is_taught(relation: Relation) -> bool:
     return relation.salience == 1
 
 
-def is_likely_taught(relation: Relation) -> bool:
+def _is_likely_taught(relation: Relation) -> bool:
     return _is_taught(relation) and relation.score >= THRESHOLDS.min_taught_score
 
 
@@ -144,6 +144,12 @@ def choose_relations(
     return _choose_relations(*_read(graph, min_score), is_vetted(graph), top, min_score)
 
 
+def drafted_relations(graph: HeteroData) -> list[Relation]:
+    """Return what a person is asked to review: those chosen, and all likely taught ones."""
+    taught = filter(_is_likely_taught, all_relations(graph))
+    return list(dict.fromkeys([*choose_relations(graph), *taught]))
+
+
 def _choose_relations(
     boxes: list[_Box], every: list[Relation], vetted: bool, top: int | None, min_score: float | None
 ) -> list[Relation]:
@@ -156,7 +162,7 @@ def _choose_relations(
         if r.salience is None:
             return r.score >= THRESHOLDS.min_score
         if _is_taught(r):
-            return is_likely_taught(r)
+            return _is_likely_taught(r)
         return r.salience * r.score >= THRESHOLDS.min_worth * (1 - r.score)
 
     def passes(r: Relation) -> bool:

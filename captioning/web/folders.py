@@ -29,13 +29,7 @@ from relgraph.io.graph_records import (
 from relgraph.io.outputs import is_picture, output_path, write_output
 from relgraph.io.photos import size_on_disk, walk_photos
 from relgraph.recipe import Recipe
-from relgraph.selection import (
-    MAX_SHOWN,
-    THRESHOLDS,
-    all_relations,
-    choose_relations,
-    is_likely_taught,
-)
+from relgraph.selection import MAX_SHOWN, THRESHOLDS, drafted_relations
 
 # The page carries a row's other keys as one text, since JavaScript would round a long number.
 USER_KEYS = "user_keys"
@@ -283,9 +277,7 @@ def weak_guesses(graph: Record) -> list[int]:
     """Find the guessed relations that a picture, or else the review, has left out."""
     drawn = set()
     if not graph["reviewed"]:
-        whole = graph_from_dict(graph)
-        taught = filter(is_likely_taught, all_relations(whole))  # however many there are
-        drawn = {relation[:3] for relation in (*choose_relations(whole), *taught)}
+        drawn = {relation[:3] for relation in drafted_relations(graph_from_dict(graph))}
     return [
         number
         for number, r in enumerate(graph["relations"])

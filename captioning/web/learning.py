@@ -77,7 +77,7 @@ class Learning:
         everyday = labels.is_open_ended
         report = teach_from(labels, sources, run, everyday, overwrite=True, progress=self._step)
         self.worker.submit(self.advisor.draft_with, run).result()
-        learnt = {"report": report, "everyday": everyday, "words": self.advisor.words}
+        learnt = {"report": report, "words": self.advisor.words}
         self.status = self.status | learnt | {"round": self.status["round"] + 1}
 
     def _draft_the_rest(self) -> str | None:

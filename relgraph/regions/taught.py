@@ -24,7 +24,7 @@ PATCHES = 16  # a side, at that size; each proposes a box
 LIMITS = {"min_score": 0.05, "max_boxes": PATCHES**2}
 EMBEDDING, SHAPE, SIGLIP_CHANNELS = 512, 15, 768  # the parts of a box's features
 SHAPE_SCALE = 0.1  # beside the others, which are unit vectors
-LOGIT_OFFSET = 6  # brings the detector's logits near 0
+LOGIT_OFFSET = 1.5  # the detector's scores are lower than the chance that it is right
 STRANGENESS_COST = 30  # in logits, for each unit of cosine distance beyond a name's reach
 VOTE_IOU = 0.5  # a box that is kept moves to the mean of those that overlap it this much
 
@@ -118,7 +118,8 @@ class TaughtDetector:
     likeness: dict[str, str]
     """Each taught name, and the default name that its examples look most like."""
     everyday: bool
-    wanted: Sequence[str] = ()
+    wanted: Sequence[str]
+    """The names that it looks for. Any other is left to the namer, which finds it as well."""
 
     def for_recipe(self, recipe: Recipe) -> Self:
         """Return a copy that looks for those of its names which the recipe asks for."""
@@ -130,7 +131,7 @@ class TaughtDetector:
                 )
         asked = zip(recipe.names or (), recipe.prompts or (), strict=True)
         unprompted = {name for name, prompt in asked if name == prompt}
-        wanted = [n for n in self.likeness if not recipe.names or plain_name(n) in unprompted]
+        wanted = [n for n in self.wanted if not recipe.names or plain_name(n) in unprompted]
         return replace(self, wanted=wanted)
 
     def classes(self, others: Sequence[str]) -> tuple[str, ...]:
@@ -159,10 +160,10 @@ class TaughtDetector:
             learnt = torch.tensor([name in taught for name in recipe.names])
             logits = boxes.logits.masked_fill(learnt, -torch.inf)
             others = PromptedDetector.select(boxes._replace(logits=logits), recipe)
-        return found if others is None else _joined(found, others)
+        return found if others is None else joined(found, others)
 
 
-def _joined(taught: Detections, others: Detections) -> Detections:
+def joined(taught: Detections, others: Detections) -> Detections:
     """Where a box of each kind covers one thing, keep the taught one if it is likely or surer."""
     overlap = iou(taught.xyxy[:, None], others.xyxy)
     same_name = taught.label[:, None] == others.label

@@ -21,6 +21,7 @@ from relgraph.runs.folder import Run
 from relgraph.selection import THRESHOLDS
 
 CUES = 4
+NEVER = -50.0  # the bias of a predicate that has not been learnt, or is left to the starter
 GEOMETRY_SCALE = 0.15  # beside the state, which is a unit vector
 UNTAUGHT_MERIT = -10.0  # added to the log merit of a predicate that a pair may not have
 
@@ -38,7 +39,7 @@ class TaughtPredicates(nn.Module):
         self.vectors = nn.Buffer(torch.zeros(predicates, network.keys.in_features))
         self.trust = nn.Buffer(torch.zeros(predicates, CUES))
         self.weight = nn.Buffer(torch.zeros(predicates, features))
-        self.bias = nn.Buffer(torch.zeros(predicates))
+        self.bias = nn.Buffer(torch.full((predicates,), NEVER))
 
     def forward(self, x: Tensor, cues: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias) + (cues * self.trust).sum(-1)
@@ -60,10 +61,11 @@ class TaughtModel(OpenRelationModel):
             super().__init__(run, config, labels)
             record = self.labels["taught"]
             likeness, predicates = dict(record["names"]), record["predicates"]
+            wanted = [name for name in likeness if name not in record["left_to_namer"]]
             self._relates, self._base_threshold = record["relates"], float(record["threshold"])
             self._taught_columns = [self.label_map.predicates[plain_name(p)] for p in predicates]
         self.taught = TaughtDetector(
-            TaughtObjects(len(likeness)), likeness, config.predict.any_object
+            TaughtObjects(len(likeness)), likeness, config.predict.any_object, wanted
         )
         self.taught_predicates = TaughtPredicates(len(predicates), len(likeness), self.network)
         self._taught_classes = torch.tensor(list(map(self.label_map.class_number, likeness)))

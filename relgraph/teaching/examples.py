@@ -18,8 +18,9 @@ from relgraph.language.names import default_names
 from relgraph.regions.backbone import View
 from relgraph.regions.box_corrector import CORRECTOR_WEIGHTS
 from relgraph.regions.config import OWL_VIT, RegionConfig
+from relgraph.regions.detectors import Detections
 from relgraph.regions.extractor import model_versions, shared_extractor
-from relgraph.regions.naming import Candidates
+from relgraph.regions.naming import Candidates, Namer
 from relgraph.regions.owl import PromptedDetector, Proposals
 from relgraph.regions.taught import box_features
 from relgraph.regions.words import name_vectors
@@ -39,6 +40,8 @@ class Example:
     x: Tensor
     """Their :func:`box_features`."""
     view: View
+    named: Detections
+    """The everyday things that the namer finds."""
     xyxy: Tensor
     label: Tensor
     belief: Tensor
@@ -60,6 +63,7 @@ class Viewer:
         _ = self.extractor.siglip, self.extractor.detector  # they have versions once downloaded
         versions = model_versions(self.extractor.recipe), content_hash(CORRECTOR_WEIGHTS)
         self._models, self._used = [*versions, precision], set[Path]()
+        self._namer = cast(Namer, self.extractor.namer)
         self._queries = F.normalize(name_vectors(OWL_VIT, default_names().names))
 
     def example(self, photo: LabelledPhoto) -> Example:
@@ -77,7 +81,11 @@ class Viewer:
         xyxy = photo.shares * torch.tensor(size).tile(2)
         x, belief = box_features(proposals, view, size), self._belief(proposals, view, size, xyxy)
         marks = photo.triplets, photo.guessed_pairs, photo.complete
-        return Example(size, proposals, x.half(), view, xyxy, photo.label, belief, *marks)
+        listed = proposals._replace(logits=proposals.logits_for(self._queries))
+        named = self._namer.choose(
+            self._namer.candidates(listed, view, size), self.extractor.recipe
+        )
+        return Example(size, proposals, x.half(), view, named, xyxy, photo.label, belief, *marks)
 
     def _seen(self, path: Path) -> dict[str, Tensor]:
         file = self.folder / f"{short_digest([content_hash(path), self._models])}.safetensors"
@@ -103,10 +111,7 @@ class Viewer:
         wh = torch.tensor(size, dtype=torch.float32)
         x = view(torch.cat([F.pad(wh, (2, 0))[None], xyxy]))
         parts = logits[rows], boxes.embedding[rows], x[1:], x[:1].expand_as(x[1:])
-        assert self.extractor.namer, "the default settings have one"
-        return self.extractor.namer(Candidates(xyxy, position_code(xyxy, wh), *parts))[0].softmax(
-            -1
-        )
+        return self._namer(Candidates(xyxy, position_code(xyxy, wh), *parts))[0].softmax(-1)
 
     def forget_others(self) -> None:
         """Delete what was kept of photos that are no longer taught from."""

@@ -89,6 +89,7 @@ def teach_from(
         learner = Learner(labels, everyday, lambda: tell("learning", next(steps), Learner.steps))
         model, drafts = learner.learn(examples)
         report = make_report(labels, examples, learner.untaught(examples), drafts)
+        report["everyday"] = everyday
         model.config.data = data
         _save(model, labels, sources, out, report)
         viewer.forget_others()

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from itertools import cycle
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,22 +11,23 @@ from torch import Tensor
 
 from relgraph.devices import CPU
 from relgraph.errors import InputError
-from relgraph.graph import EDGE
 from relgraph.language.english import plain_name
 from relgraph.language.names import default_names
+from relgraph.numbering import numbered
 from relgraph.recipe import OWL_VIT, Recipe
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.detectors import Detections
 from relgraph.regions.owl import PromptedDetector
-from relgraph.regions.taught import LIMITS, TaughtObjects
+from relgraph.regions.taught import LIMITS, TaughtObjects, joined
 from relgraph.regions.words import name_vectors
 from relgraph.relations.labellers import MotifsLabeller
 from relgraph.relations.model import RelationModel
 from relgraph.relations.open_model import OpenRelationModel
-from relgraph.relations.taught_model import TaughtModel
-from relgraph.selection import THRESHOLDS
+from relgraph.relations.taught_model import NEVER, TaughtModel
+from relgraph.selection import drafted_relations
 from relgraph.teaching.examples import Example
 from relgraph.teaching.labels import Labels
+from relgraph.teaching.metrics import Draft, ap_by_name, count_triplets
 from relgraph.teaching.objects import calibration, learn_objects, likeness
 from relgraph.teaching.relations import extended, learn_predicates, scene_graph
 
@@ -33,15 +35,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 FOLDS = 3
+MIN_PHOTOS_TO_REPLACE, MIN_GAIN = 3, 0.1  # for a taught word to replace a starter's
 CALIBRATED_FROM = 0.02  # the lowest score of the held-out boxes that calibration is fitted to
-
-
-class Draft(NamedTuple):
-    """What a model finds in a photo."""
-
-    boxes: Detections
-    triplets: Tensor | None
-    """The likely ones, as rows of subject, predicate and object; ``None`` if that is unknown."""
 
 
 class Learner:
@@ -54,6 +49,10 @@ class Learner:
         self.base = cast(OpenRelationModel, RelationModel.load(device=CPU))
         self.recipe = RegionConfig(**LIMITS).recipe()  # type: ignore[arg-type]
         self._named = F.normalize(name_vectors(OWL_VIT, list(map(plain_name, labels.names))))
+        self._numbers, classes = numbered(
+            default_names().names, list(map(plain_name, labels.names))
+        )
+        self._classes = [*labels.names, *classes[len(labels.names) :]]
         self._listed = F.normalize(name_vectors(OWL_VIT, default_names().names))
 
     def learn(self, examples: Sequence[Example]) -> tuple[TaughtModel, list[Draft]]:
@@ -76,37 +75,92 @@ class Learner:
         for objects in (*detectors, final := self._objects(examples)):
             objects.calibration.copy_(fitted)
         found = held_out(self.recipe)
+        left = self._left_to_namer(complete, found) if self.everyday else []
+        shipped = [self._as_shipped(*photo, left) for photo in zip(examples, found, strict=True)]
 
-        labellers = [
-            MotifsLabeller(
-                self._model(_without(examples, fold, folds), _without(found, fold, folds))
-            )
+        models = [
+            self._model(_without(examples, fold, folds), _without(shipped, fold, folds), left)
             for fold in range(folds if self.labels.predicates else 0)
         ]
-        drafts = [
-            self._draft(example, boxes, labellers[number % folds] if labellers else None)
-            for number, (example, boxes) in enumerate(zip(examples, found, strict=True))
-        ]
-        model = self._model(examples, found)
+        model = self._model(examples, shipped, left)
         model.taught.objects.load_state_dict(final.state_dict())
-        return model, drafts
+        if models and self.everyday:
+            untaught = extended(self.base, self.labels, self._likeness(examples), True, left)
+            drafts = (self._drafts(complete, shipped, some) for some in ([untaught], models))
+            starters = self._left_to_starter(complete, *drafts)
+            for each in (*models, model):
+                each.taught_predicates.bias[starters] = NEVER
+        return model, self._drafts(examples, shipped, models)
+
+    def _left_to_namer(self, examples: Sequence[Example], found: Sequence[Detections]) -> list[str]:
+        """List the default names that teaching does not clearly find better than the namer does.
+
+        A few examples teach less than the namer's thousands, unless the user means something else.
+        """
+        names, truth = self.labels.names, [(e.xyxy, e.label) for e in examples]
+        ours = ap_by_name(found[: len(truth)], truth, len(names))
+        theirs = ap_by_name(list(map(self._named_boxes, examples)), truth, len(names))
+        photos = _photos_with([example.label for example in examples], len(names))
+        return [
+            name
+            for name, a, b, count in zip(names, ours, theirs, photos, strict=True)
+            if plain_name(name) in default_names().names
+            and (count < MIN_PHOTOS_TO_REPLACE or (a or 0) < (b or 0) + MIN_GAIN)
+        ]
+
+    def _left_to_starter(
+        self, examples: Sequence[Example], theirs: Sequence[Draft], ours: Sequence[Draft]
+    ) -> Tensor:
+        """Tell the same of the predicates that the starter has, by their F1."""
+        words = self.labels.predicates
+        before, after = (count_triplets(examples, d, len(words)).f1 for d in (theirs, ours))
+        photos = _photos_with([example.triplets[:, 1] for example in examples], len(words))
+        known = torch.tensor([plain_name(word) in self.base.names.predicates for word in words])
+        return known & ((photos < MIN_PHOTOS_TO_REPLACE) | (after < before + MIN_GAIN))
+
+    def _named_boxes(self, example: Example) -> Detections:
+        return example.named._replace(label=self._numbers[example.named.label])
+
+    def _as_shipped(self, example: Example, taught: Detections, left: Sequence[str]) -> Detections:
+        if not self.everyday:
+            return taught
+        wanted = torch.tensor([name not in left for name in self.labels.names])
+        return joined(taught.rows(wanted[taught.label]), self._named_boxes(example))
+
+    def _likeness(self, examples: Sequence[Example]) -> Tensor:
+        return likeness(examples, len(self.labels.names))
 
     def _objects(self, examples: Sequence[Example]) -> TaughtObjects:
-        alike = F.normalize(likeness(examples, len(self.labels.names)) @ self._listed)
+        alike = F.normalize(self._likeness(examples) @ self._listed)
+        alike = alike.where(alike.any(-1, keepdim=True), self._named)  # a name without examples
         objects = learn_objects(examples, torch.stack([self._named, alike], 1))
         self.step()
         return objects
 
-    def _model(self, examples: Sequence[Example], found: Sequence[Detections]) -> TaughtModel:
-        alike = likeness(examples, len(self.labels.names))
-        model = extended(self.base, self.labels, alike, self.everyday)
+    def _model(
+        self, examples: Sequence[Example], found: Sequence[Detections], left: Sequence[str]
+    ) -> TaughtModel:
+        model = extended(self.base, self.labels, self._likeness(examples), self.everyday, left)
         if self.labels.predicates:
-            learn_predicates(model, examples, found, self.labels, self.recipe)
+            learn_predicates(model, examples, found, self._classes, self.recipe)
         self.step()
         return model
 
+    def _drafts(
+        self,
+        examples: Sequence[Example],
+        found: Sequence[Detections],
+        models: Sequence[TaughtModel],
+    ) -> list[Draft]:
+        """Relate each photo's boxes by the model of its fold."""
+        labellers = cycle(list(map(MotifsLabeller, models)) or [None])
+        return list(map(self._draft, examples, found, labellers))
+
     def untaught(self, examples: Sequence[Example]) -> list[Draft]:
-        """Return what ``--names`` and ``--predicates`` find by the user's words."""
+        """Return the default graphs or, without everyday things, what the user's words find."""
+        if self.everyday:
+            default = MotifsLabeller(self.base)
+            return [self._draft(e, self._named_boxes(e), default) for e in examples]
         recipe = RegionConfig(names=self.labels.names, max_boxes=self.recipe["max_boxes"]).recipe()
         try:
             asked = self.labels.predicates
@@ -125,14 +179,20 @@ class Learner:
     def _draft(self, example: Example, boxes: Detections, labeller: MotifsLabeller | None) -> Draft:
         if not labeller:
             return Draft(boxes, None)
-        graph = labeller(scene_graph(example, boxes, self.labels.names, self.recipe))
-        edges, words = graph[EDGE], list(map(plain_name, self.labels.predicates))
-        said = map(plain_name, graph.names.predicates)
-        predicate = torch.tensor([words.index(w) if w in words else -1 for w in said])[
-            edges.predicate
+        graph = labeller(scene_graph(example, boxes, self._classes, self.recipe))
+        words = {plain_name(word): number for number, word in enumerate(self.labels.predicates)}
+        taught = (boxes.label < len(self.labels.names)).tolist()
+        rows = [
+            (subject, words[plain_name(predicate)], obj)
+            for subject, predicate, obj, *_ in drafted_relations(graph)
+            if plain_name(predicate) in words and taught[subject] and taught[obj]
         ]
-        rows = torch.stack([edges.edge_index[0], predicate, edges.edge_index[1]], -1)
-        return Draft(boxes, rows[(predicate >= 0) & (edges.score >= THRESHOLDS.min_taught_score)])
+        return Draft(boxes, torch.tensor(rows, dtype=torch.long).view(-1, 3))
+
+
+def _photos_with(numbers: Sequence[Tensor], words: int) -> Tensor:
+    """Count for each word the photos that have its number."""
+    return torch.cat([of_photo.unique() for of_photo in numbers]).bincount(minlength=words)
 
 
 def _without(items: Sequence[T], fold: int, folds: int) -> list[T]:

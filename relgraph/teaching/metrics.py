@@ -1,6 +1,7 @@
 """How well boxes and triplets are found from the photo alone."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,28 @@ from torch import Tensor
 from relgraph.geometry import iou
 from relgraph.regions.detectors import Detections
 from relgraph.relations.data import MATCH_IOU
+from relgraph.teaching.examples import Example
+
+
+class Draft(NamedTuple):
+    """What a model finds in a photo."""
+
+    boxes: Detections
+    triplets: Tensor | None
+    """Those that are shown, as rows of subject, predicate and object; ``None`` if unknown."""
+
+
+class TripletCounts(NamedTuple):
+    """Each has a count for each predicate."""
+
+    true: Tensor
+    recalled: Tensor
+    said: Tensor
+    right: Tensor
+
+    @property
+    def f1(self) -> Tensor:
+        return ((self.recalled + self.right) / (self.true + self.said)).nan_to_num()
 
 
 def overlaps(found: Detections, xyxy: Tensor, label: Tensor) -> Tensor:
@@ -54,3 +77,16 @@ def matching_triplets(
     same = overlaps(found, xyxy, label) >= MATCH_IOU
     subjects, objects = (same[triplets[:, end]][:, true_triplets[:, end]] for end in (0, 2))
     return subjects & objects & (triplets[:, 1, None] == true_triplets[:, 1])
+
+
+def count_triplets(
+    examples: Sequence[Example], drafts: Sequence[Draft], predicates: int
+) -> TripletCounts:
+    """Count the true and the drafted triplets, in the photos whose drafts have them."""
+    counts = torch.zeros(4, predicates)
+    for e, (boxes, triplets) in zip(examples, drafts, strict=True):
+        if triplets is not None:
+            match = matching_triplets(boxes, triplets, e.xyxy, e.label, e.triplets)
+            kinds = e.triplets, e.triplets[match.any(0)], triplets, triplets[match.any(1)]
+            counts += torch.stack([rows[:, 1].bincount(minlength=predicates) for rows in kinds])
+    return TripletCounts(*counts)

@@ -14,7 +14,7 @@ from relgraph.teaching.examples import Example
 from relgraph.teaching.metrics import hits
 from relgraph.teaching.regression import Table, fit_regressions, minimise
 
-USUAL_TRUST = torch.tensor([0.2, 0.5])  # in the detector's logits for a name, and for its like
+USUAL_TRUST = torch.tensor([0.2, 0.7])  # in the detector's logits for a name, and for its like
 MIN_BEST_IOU = 0.2  # a true box that no proposal overlaps this much cannot be learnt
 MIN_CORRECTED_IOU = 0.3  # boxes learn to move to a true one that they overlap this much
 CORRECTION_PENALTY = 1.0

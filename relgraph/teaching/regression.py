@@ -11,7 +11,7 @@ RANK = 384  # the principal components of the features that are used
 PENALTIES = (0.02, 0.2, 2.0)
 MIN_GAIN = 1.0  # in held-out loss, for each step to a weaker penalty
 FOLDS = 3
-TRUST_PENALTY = 5.0
+TRUST_PENALTY, BIAS_PENALTY = 5.0, 0.3
 STEPS = 40
 COLUMNS_AT_ONCE = 8
 
@@ -58,18 +58,18 @@ def minimise(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int = 
 
 
 def fit_regressions(table: Table, usual_trust: Tensor) -> Regression:
-    """Fit each column of the table. Without evidence, its cues get the ``usual_trust``.
+    """Fit each column of the table. Without evidence, its logit is its cues by the ``usual_trust``.
 
     A familiar thing is best left to its cues, and a strange one needs free weights. So each column
     gets the penalty that does best on photos that are held out; or, if it has examples in only one
-    fold, the middle one.
+    fold, the strongest.
     """
     mean = table.x.mean(0)
     centred = table.x - mean
     basis = torch.linalg.eigh(centred.T @ centred)[1][:, -RANK:]
     z, penalties = centred @ basis, torch.tensor(PENALTIES)
     in_fold = F.one_hot(table.photo % FOLDS, FOLDS).float()
-    chosen = torch.full((table.target.size(1),), PENALTIES[len(PENALTIES) // 2])
+    chosen = torch.full((table.target.size(1),), PENALTIES[-1])
 
     def part(columns: Tensor) -> Table:
         cues, target, weight = (values[:, columns] for values in table[1:4])
@@ -110,24 +110,23 @@ def _solve(table: Table, rows: Tensor, penalty: Tensor, usual_trust: Tensor) -> 
     Each parameter is scaled by a guess at the loss's curvature, which L-BFGS is slow to learn.
     """
     examples = rows.T @ (table.weight * table.target) + 1  # [V, C]
-    share = examples / (rows.T @ table.weight + 2)
     scales = [
         (examples[..., None] * table.x.square().mean(0) + penalty[..., None]).rsqrt(),
         (4 * examples[..., None] + TRUST_PENALTY).rsqrt(),
-        examples.rsqrt(),
+        (examples + BIAS_PENALTY).rsqrt(),
     ]
     free = [torch.zeros(*penalty.shape, *x.shape[-1:]) for x in (table.x, table.cues)]
     free.append(torch.zeros_like(penalty))
 
     def fit() -> Regression:
         weight, trust, bias = map(torch.mul, free, scales)
-        return Regression(weight, trust + usual_trust, bias + share.logit())
+        return Regression(weight, trust + usual_trust, bias)
 
     def loss() -> Tensor:
         now = fit()
         prior = (penalty * now.weight.square().sum(-1)).sum()
         prior = prior + TRUST_PENALTY * (now.trust - usual_trust).square().sum()
-        prior = prior + 0.01 * (now.bias - share.logit()).square().sum()  # if all rows agree
+        prior = prior + BIAS_PENALTY * now.bias.square().sum()
         return (_losses(table, now) * rows[..., None]).sum() + prior / 2
 
     minimise(loss, free)

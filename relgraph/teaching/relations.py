@@ -44,7 +44,11 @@ def scene_graph(
 
 
 def extended(
-    base: OpenRelationModel, labels: Labels, likeness: Tensor, everyday: bool
+    base: OpenRelationModel,
+    labels: Labels,
+    likeness: Tensor,
+    everyday: bool,
+    left_to_namer: Sequence[str],
 ) -> TaughtModel:
     """Return the base model with the user's names, and as yet untaught predicates.
 
@@ -60,6 +64,7 @@ def extended(
     ]
     record = {
         "names": dict(zip(labels.names, (listed[n] for n in likeness.argmax(-1)), strict=True)),
+        "left_to_namer": list(left_to_namer),
         "predicates": labels.predicates,
         "relates": labels.relates,
         "base_predicates": len(old.predicates),
@@ -78,7 +83,7 @@ def extended(
     embedding = torch.cat([F.pad(known, (0, 0, 0, len(classes))), unknown])
     for name, shares in zip(labels.names, likeness, strict=True):
         likeliest = [listed[n] for n in shares.topk(USUAL_SENSE_RANK).indices]
-        if plain_name(name) not in likeliest:
+        if plain_name(name) not in likeliest and name not in left_to_namer:
             number = model.label_map.class_number(name)
             words[number] = F.normalize(shares @ state["words"][rows], dim=0)
             embedding[number] = shares @ known[rows]
@@ -91,7 +96,7 @@ def learn_predicates(
     model: TaughtModel,
     examples: Sequence[Example],
     found: Sequence[Detections],
-    labels: Labels,
+    classes: Sequence[str],
     recipe: Recipe,
 ) -> None:
     """Fit the model's taught predicates, on the true boxes and on those that were ``found``.
@@ -99,15 +104,16 @@ def learn_predicates(
     The second are from a detector that had not learnt from these photos. They teach how far its
     boxes can be trusted, so that a triplet's score is the chance that all of it is right.
     """
-    images = []
+    images, predicates = [], model.labels["taught"]["predicates"]
     for number, (example, detected) in enumerate(zip(examples, found, strict=True)):
         true = Detections(example.xyxy, example.label, torch.ones(len(example.label)))
         for boxes in (boxes for boxes in (true, detected) if len(boxes.label) > 1):
-            image = model.inputs(scene_graph(example, boxes, labels.names, recipe))
-            images.append(_with_targets(image, boxes, example, len(labels.predicates)))
+            image = model.inputs(scene_graph(example, boxes, classes, recipe))
+            images.append(
+                _with_targets(image, boxes, example, len(model.taught.likeness), len(predicates))
+            )
             image.photo = torch.full((image.num_edges,), number)
     if not (images := [image for image in images if image.num_edges]):
-        model.taught_predicates.bias.fill_(-10)  # these photos have nothing to learn from
         return
     _sample_unrelated(images)
     encoded = [(image, pairs) for image in images for pairs in model.encoded(image)]
@@ -118,7 +124,7 @@ def learn_predicates(
     evidence = [model.evidence(pairs)[0][:, : len(network.log_prior)] for _, pairs in encoded]
     shares = torch.cat([part[..., EVIDENCE.index("share")].exp() for part in evidence])
     taught.vectors.copy_(F.normalize((target.T @ shares) ** 2 @ network.predicate_vectors))
-    for place, word in enumerate(map(plain_name, labels.predicates)):
+    for place, word in enumerate(map(plain_name, predicates)):
         for known in map(model.label_map.predicates.get, (in_ing_form(word), word)):
             if known is not None and known < len(network.predicate_vectors):
                 taught.vectors[place] = network.predicate_vectors[known]
@@ -128,10 +134,13 @@ def learn_predicates(
     taught.load_state_dict(fit_regressions(table, USUAL_TRUST)._asdict(), strict=False)
 
 
-def _with_targets(image: Data, boxes: Detections, example: Example, predicates: int) -> Data:
+def _with_targets(
+    image: Data, boxes: Detections, example: Example, names: int, predicates: int
+) -> Data:
     """Give an image the pairs that survive pruning, and of which it is known how they are related.
 
-    In a photo that is not complete, that is known only of the pairs that are marked.
+    In a photo that is not complete, that is known only of the pairs that are marked. Boxes
+    whose label is not among the first ``names`` are everyday things, and serve only as context.
     """
     same = (overlaps(boxes, example.xyxy, example.label) >= MATCH_IOU).float()
     subject, obj = pairs = prune_edges(boxes.xyxy)
@@ -142,6 +151,7 @@ def _with_targets(image: Data, boxes: Detections, example: Example, predicates: 
     marked = F.one_hot(example.triplets[:, 1], predicates).float()
     target = (are(example.triplets[:, 0], example.triplets[:, 2]) @ marked).clamp(max=1)
     unrelated = ~are(*example.guessed_pairs.T).any(-1) & example.complete
+    unrelated &= (boxes.label[pairs] < names).all(0)
     known = target.any(-1) | unrelated
     image.edge_index, image.target = pairs[:, known], target[known]
     return image

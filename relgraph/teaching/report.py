@@ -8,13 +8,11 @@ import torch
 
 from relgraph.teaching.examples import Example
 from relgraph.teaching.labels import Labels
-from relgraph.teaching.learner import Draft
-from relgraph.teaching.metrics import ap_by_name, matching_triplets
+from relgraph.teaching.metrics import Draft, ap_by_name, count_triplets
 
 Report = dict[str, Any]
 WHEN = ("before", "after")
-FEW_PHOTOS = 5  # a word in fewer needs more examples, whatever its score
-LOW_SCORE = 0.5  # and so does one with a lower AP or recall
+LOW_SCORE = 0.5  # a word with a lower AP or recall needs more examples
 
 
 def make_report(labels: Labels, examples: Sequence[Example], *drafts: Sequence[Draft]) -> Report:
@@ -34,11 +32,8 @@ def make_report(labels: Labels, examples: Sequence[Example], *drafts: Sequence[D
         known = [ap for ap in aps if ap is not None]
         for key, score in {"mean_ap": fmean(known) if known else None, **overall}.items():
             report.setdefault(key, {})[when] = score
-    needy = [
-        word
-        for word, row in (*names.items(), *predicates.items())
-        if row["photos"] < FEW_PHOTOS or (row["after"] or 0) < LOW_SCORE
-    ]
+    rows = (*names.items(), *predicates.items())
+    needy = [word for word, row in rows if (row["after"] or 0) < LOW_SCORE]
     return report | {"names": names, "predicates": predicates, "need_examples": needy}
 
 
@@ -52,18 +47,13 @@ def _triplet_scores(
     truth: Sequence[Example], drafts: Sequence[Draft], predicates: int
 ) -> tuple[list[float | None], dict[str, float | None]]:
     """Return each predicate's recall, and the recall and precision of all triplets."""
-    matches = [
-        matching_triplets(draft.boxes, draft.triplets, e.xyxy, e.label, e.triplets)
-        for e, draft in zip(truth, drafts, strict=True)
-        if draft.triplets is not None
-    ]
-    if not matches:
-        return [None] * predicates, {"recall": None, "precision": None}
-    recalled, right = (torch.cat([match.any(axis) for match in matches]) for axis in (0, 1))
-    predicate = torch.cat([example.triplets[:, 1] for example in truth])
-    recalls = [_share(recalled[predicate == number]) for number in range(predicates)]
-    return recalls, {"recall": _share(recalled), "precision": _share(right)}
+    true, recalled, said, right = count_triplets(truth, drafts, predicates)
+    overall = {
+        "recall": _share(recalled.sum(), true.sum()),
+        "precision": _share(right.sum(), said.sum()),
+    }
+    return list(map(_share, recalled, true)), overall
 
 
-def _share(flags: torch.Tensor) -> float | None:
-    return float(flags.double().mean()) if len(flags) else None
+def _share(part: torch.Tensor, whole: torch.Tensor) -> float | None:
+    return float(part) / float(whole) if whole else None

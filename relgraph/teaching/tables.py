@@ -6,10 +6,13 @@ from typing import Any
 
 from relgraph.errors import printable
 
-METHOD = (
-    "From the photo alone, on {scored_photos} photos, each by a model that had not learnt from it. "
-    "Before is what --names and --predicates find by these words. In percent."
-)
+
+def _method(report: Mapping[str, Any]) -> str:
+    before = "the default graph" if report["everyday"] else "what --names and --predicates find"
+    return (
+        f"From the photo alone, on {report['scored_photos']} photos, each by a model that had not "
+        f"learnt from it.\nBefore is {before}. Scores are in percent."
+    )
 
 
 def _rows(report: Mapping[str, Any]) -> Iterator[list[list[str]]]:
@@ -40,7 +43,7 @@ def _advice(report: Mapping[str, Any], quote: Callable[[str], str] = str) -> lis
 
 
 def as_text(report: Mapping[str, Any]) -> str:
-    parts = [METHOD.format_map(report).replace(". ", ".\n", 1)]
+    parts = [_method(report)]
     for table in _rows(report):
         width = max(len(word) for word, *_ in table)
         lines = (word.ljust(width) + "".join(f"{c:>10}" for c in cells) for word, *cells in table)
@@ -49,7 +52,7 @@ def as_text(report: Mapping[str, Any]) -> str:
 
 
 def as_markdown(report: Mapping[str, Any]) -> str:
-    parts = [METHOD.format_map(report)]
+    parts = [_method(report)]
     for head, *rows in _rows(report):
         table = [head, ["---", *["--:"] * 4], *([_escaped(word), *cells] for word, *cells in rows)]
         parts.append("\n".join(f"| {' | '.join(cells)} |" for cells in table))

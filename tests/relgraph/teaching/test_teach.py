@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 import relgraph
 from captioning.caption_job import DEMO_PHOTO
@@ -209,3 +210,23 @@ def test_it_serves_in_eval_and_in_training(root, run, tmp_path, cli):
     flags = ["--relations", root / "graphs", "--out", tmp_path / "run", "--xe.epochs", 1]
     cli("relgraph", "train", "--config", "motifs", "--init", run, *flags)
     assert run_terms(STARTER)[0] in run_terms(tmp_path / "run")
+
+
+def test_accepted_everyday_drafts_leave_the_starters_in_charge(tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    demo, graphs = Image.open(DEMO_PHOTO), []
+    for margin in range(0, 40, 10):
+        demo.crop((margin, 0, 512, 512 - margin)).save(photo := photos / f"{margin}.png")
+        graph = graph_to_dict(whole := relgraph.graph_from_photo(photo))
+        shown = [(*t.boxes, t.predicate) for t in relgraph.triplets(whole)]
+        relations = [{"subject": s, "predicate": p, "object": o} for s, o, p in shown]
+        boxes = [{"label": box["label"], "xyxy": box["xyxy"]} for box in graph["boxes"]]
+        graphs.append(graph | {"boxes": boxes, "relations": relations, "reviewed": True})
+    labels = write_graphs(tmp_path / "graphs", graphs)
+    report = relgraph.teach(labels, photos, tmp_path / "run", everyday=True)
+    assert report["mean_ap"] == report["recall"] == {"before": 1, "after": 1}
+    ours, starters = (
+        relgraph.graph_from_photo(DEMO_PHOTO, model=model) for model in (tmp_path / "run", None)
+    )
+    assert graph_to_dict(ours)["boxes"] == graph_to_dict(starters)["boxes"]
+    assert [t[:3] for t in relgraph.triplets(ours)] == [t[:3] for t in relgraph.triplets(starters)]

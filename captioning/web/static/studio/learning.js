@@ -47,7 +47,7 @@ function learnControls() {
 }
 
 function learnedNotice() {
-  const { report, everyday, error, doing, first } = learning;
+  const { report, error, doing, first } = learning;
   if (!resultShown || !(report || error)) return null;
   const close = button("closeResult", "Dismiss");
   if (error) return html("p", { class: "tools" }, html("span", {}, `Learning stopped: ${error}`), close);
@@ -55,7 +55,7 @@ function learnedNotice() {
   const needy = report.need_examples, shown = needy.slice(0, 8).join(", ") + (needy.length > 8 ? ` and ${needy.length - 8} more` : "");
   const text = [
     `Learnt from ${report.photos} photos.`,
-    everyday ? "Drafts keep everyday things." : "Drafts have your names only.",
+    report.everyday ? "Drafts keep everyday things." : "Drafts have your names only.",
     `On held-out photos, the boxes' AP was ${change(report.mean_ap)}`
       + (report.recall.after === null ? "." : `; the triplets' recall was ${change(report.recall)}.`),
     needy.length ? `Mark more of: ${shown}.` : "",
