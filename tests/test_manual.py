@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 PAGES += sorted(ROOT.glob("*/starter*/README.md"))
 # In this order, since a job may use what an earlier one made.
 JOBS = ["graphs", "captions", "find-photos", "store-features", "use-the-layers", "correct-graphs"]
-JOBS += ["train-relations", "train-a-captioner", "share-a-model", "steer"]
+JOBS += ["teach", "train-relations", "train-a-captioner", "share-a-model", "steer"]
 TESTED_ELSEWHERE = ["extending", "layers", "coco"]
 STEP = re.compile(
     r"```python\n(?P<python>.*?)```"
@@ -157,7 +157,7 @@ def correct_the_graphs(studio):
     """What a person does in the studio."""
     for photo in Path("photos").iterdir():
         graph = relgraph.graph_from_photo(photo)
-        graph[relgraph.EDGE].stated[:] = True
+        graph[relgraph.EDGE].stated[:] = graph["box"].stated[:] = graph.reviewed = True
         relgraph.save_graph(graph, f"graphs/{photo.name}.json")
 
 
@@ -219,6 +219,7 @@ def test_the_examples_run(follow):
 
     assert "man wearing suit" in printed["graphs"]
     assert "first.jpg" in printed["find-photos"]
+    assert "AP at IoU 0.5" in printed["teach"] and Path("shared/taught/README.md").exists()
     assert "riding" in printed["train-relations"]
     assert "CIDEr-D" in printed["train-a-captioner"]
     assert "black coat" in printed["steer"] and "telescope" in printed["steer"]

@@ -278,7 +278,7 @@ def _label(predicates: str | None = None, **options: Any) -> None:
 
 
 def _teach(as_json: bool = False, **options: Any) -> None:
-    from relgraph.teaching.tables import as_text
+    from relgraph.relations.taught_report import as_text
 
     report = relgraph.teach(**options)
     if as_json:

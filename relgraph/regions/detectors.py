@@ -101,6 +101,12 @@ def suppress_duplicates(found: Detections, recipe: Recipe, duplicates: Tensor) -
     return found.rows(torch.tensor(kept, dtype=torch.long))
 
 
+def shared_area(xyxy: Tensor) -> Tensor:
+    """Return for each pair of boxes the share of the smaller that lies in the other."""
+    area = sides(xyxy).prod(-1)
+    return intersection(xyxy[:, None], xyxy) / area[:, None].minimum(area)
+
+
 def same_object(found: Detections, animate: Tensor) -> Tensor:
     """Whether box ``j`` would be a second box for the object of ``i``, if they had one name.
 
@@ -110,7 +116,7 @@ def same_object(found: Detections, animate: Tensor) -> Tensor:
     xyxy, _, score = found
     area = sides(xyxy).prod(-1)
     smaller, larger = area[:, None].minimum(area), area[:, None].maximum(area)
-    shared = intersection(xyxy[:, None], xyxy) / smaller
+    shared = shared_area(xyxy)
     within = (shared > CONTAINED_SHARE) & ~(animate & (smaller < FOREGROUND_AREA_RATIO * larger))
     beside = shared > torch.where(animate, WEAK_ANIMATE_SHARE, WEAK_BOX_SHARE)
     weak = beside & (score < WEAK_SCORE_RATIO * score[:, None])

@@ -15,7 +15,7 @@ from relgraph.numbering import numbered
 from relgraph.recipe import Recipe
 from relgraph.regions.backbone import View
 from relgraph.regions.config import PRESETS
-from relgraph.regions.detectors import DUPLICATE_IOU, Detections, suppress_duplicates
+from relgraph.regions.detectors import DUPLICATE_IOU, Detections, shared_area, suppress_duplicates
 from relgraph.regions.owl import PromptedDetector, Proposals
 from relgraph.selection import THRESHOLDS
 
@@ -25,7 +25,7 @@ LIMITS = {"min_score": 0.05, "max_boxes": PATCHES**2}
 EMBEDDING, SHAPE, SIGLIP_CHANNELS = 512, 15, 768  # the parts of a box's features
 SHAPE_SCALE = 0.1  # beside the others, which are unit vectors
 LOGIT_OFFSET = 1.5  # the detector's scores are lower than the chance that it is right
-STRANGENESS_COST = 30  # in logits, for each unit of cosine distance beyond a name's reach
+STRANGENESS_COST = 100  # in logits, for each unit of cosine distance beyond a name's reach
 VOTE_IOU = 0.5  # a box that is kept moves to the mean of those that overlap it this much
 
 
@@ -68,6 +68,8 @@ class TaughtObjects(nn.Module):
         self.weight = nn.Buffer(torch.zeros(names, EMBEDDING + SHAPE + SIGLIP_CHANNELS))
         self.bias = nn.Buffer(torch.zeros(names))
         self.centre = nn.Buffer(torch.zeros_like(self.weight))
+        self.max_shared = nn.Buffer(torch.ones(names))
+        """Two boxes of a name that share more of the smaller one are one thing."""
         self.reach = nn.Buffer(torch.ones(names))
         self.correction = nn.Buffer(torch.zeros(names, EMBEDDING + SHAPE + 1, 4))
         self.calibration = nn.Buffer(torch.tensor([[1.0], [0.0]]).repeat(1, names))
@@ -107,7 +109,8 @@ class TaughtObjects(nn.Module):
         )
         votes = F.normalize((same_name & (overlap > VOTE_IOU)) * found.score, p=1)
         found = found._replace(xyxy=votes @ found.xyxy)
-        return suppress_duplicates(found, recipe, same_name & (overlap > DUPLICATE_IOU))
+        nested = shared_area(found.xyxy) > self.max_shared[found.label]
+        return suppress_duplicates(found, recipe, same_name & (nested | (overlap > DUPLICATE_IOU)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from relgraph.files import Paths, expecting
 from relgraph.io.graph_files import file_terms
 from relgraph.regions.config import OWL_VIT
 from relgraph.relations.model import RelationModel
+from relgraph.relations.taught_report import as_markdown
 from relgraph.runs.export import SharedModel, export_model
 from relgraph.runs.migrate import RELATION_TERMS
 from relgraph.runs.terms import OBJECT_MODELS, joined_terms, run_terms
-from relgraph.teaching.tables import as_markdown
 from relgraph.training.stage import RuntimeConfig
 
 

@@ -62,13 +62,19 @@ class TaughtModel(OpenRelationModel):
             record = self.labels["taught"]
             likeness, predicates = dict(record["names"]), record["predicates"]
             wanted = [name for name in likeness if name not in record["left_to_namer"]]
-            self._relates, self._base_threshold = record["relates"], float(record["threshold"])
+            self._relates, self._base_threshold = (
+                bool(record["relates"]),
+                float(record["threshold"]),
+            )
             self._taught_columns = [self.label_map.predicates[plain_name(p)] for p in predicates]
         self.taught = TaughtDetector(
             TaughtObjects(len(likeness)), likeness, config.predict.any_object, wanted
         )
         self.taught_predicates = TaughtPredicates(len(predicates), len(likeness), self.network)
-        self._taught_classes = torch.tensor(list(map(self.label_map.class_number, likeness)))
+        self._taught_classes, self._own_classes = (
+            torch.tensor(list(map(self.label_map.class_number, names)), dtype=torch.long)
+            for names in (likeness, wanted)
+        )
 
     def _network(self, supplied: dict[str, Any]) -> OpenMotifs:
         return super()._network(supplied | {"predicates": self.labels["taught"]["base_predicates"]})
@@ -111,25 +117,34 @@ class TaughtModel(OpenRelationModel):
     def judge(self, graph: Data, pairs: Pairs) -> Verdicts:
         """Let a taught predicate win where it is likely, or where the starter would keep none."""
         merit, score, salience = super().judge(graph, pairs)
-        x, cues, both_taught = self.pair_inputs(graph, pairs)
         asked = torch.tensor(self._columns) if self._asked else torch.arange(len(self.predicates))
-        is_taught = (
-            asked[:, None] == torch.tensor(self._taught_columns)
-        ).float()  # [asked, taught]
-        chance = self.taught_predicates(x, cues).sigmoid() @ is_taught.T * both_taught[:, None]
+        is_taught = asked[:, None] == torch.tensor(self._taught_columns)  # [asked, taught]
+        x, cues, both_taught = self.pair_inputs(graph, pairs)
+        chance = (
+            self.taught_predicates(x, cues).sigmoid() * both_taught[:, None]
+        ) @ is_taught.T.float()
 
-        closed = both_taught & (self._relates and not self.taught.everyday)
-        barred = closed[:, None] & (is_taught.any(-1) | (self._asked is None))
-        barred |= asked >= len(self.network.log_prior)
+        barred = self._barred(graph, pairs, asked, is_taught)
         score = score.masked_fill(barred | (score < self._base_threshold), 0)
-        likely = (chance >= THRESHOLDS.min_taught_score).any(-1, keepdim=True)
-        is_kept = ((score > 0) & (salience >= self.config.predict.min_salience)).any(
-            -1, keepdim=True
-        )
-        wins = (likely | ~is_kept) & (chance >= self.config.predict.threshold).any(-1, keepdim=True)
-        merit = merit + UNTAUGHT_MERIT * (barred | wins)
+        settings, best = self.config.predict, chance.amax(-1, keepdim=True)
+        is_kept = ((score > 0) & (salience >= settings.min_salience)).any(-1, keepdim=True)
+        wins = (best >= settings.threshold) & ((best >= THRESHOLDS.min_taught_score) | ~is_kept)
+        overruled = barred | wins
         return Verdicts(
-            chance.log().where((wins | barred) & (chance > 0), merit),
+            chance.log().where(overruled & (chance > 0), merit + UNTAUGHT_MERIT * overruled),
             chance.where(wins, score),
             salience.masked_fill(wins, 1),  # the user marks all that are true
         )
+
+    def _barred(self, graph: Data, pairs: Pairs, asked: Tensor, is_taught: Tensor) -> Tensor:
+        """Tell which of the starter's verdicts do not count: ``[E, asked]``.
+
+        Among their own things, the user has marked every relation that they want. That leaves the
+        starter only the predicates that are left to it, and any others that are asked for.
+        """
+        own = torch.isin(graph.label.cpu(), self._own_classes)[pairs.edge_index.cpu()].all(0)
+        left = (is_taught & (self.taught_predicates.bias == NEVER)).any(-1)
+        if self._asked:
+            left |= ~is_taught.any(-1)
+        is_new = asked >= len(self.network.log_prior)
+        return is_new | (own[:, None] & ~left & self._relates)

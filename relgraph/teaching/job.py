@@ -11,13 +11,12 @@ import torch
 from filelock import FileLock, Timeout
 
 from relgraph.devices import PhotoPrecision
-from relgraph.digests import content_hash
 from relgraph.errors import InputError
 from relgraph.files import Paths, as_path, as_paths, real_path, write_json
 from relgraph.io.graph_files import file_terms
 from relgraph.relations.config import RelationConfig, RelationSet
 from relgraph.relations.taught_model import TaughtModel
-from relgraph.runs.folder import VERSION, Run, photo_digest, seen_digests
+from relgraph.runs.folder import VERSION, Run, seen_digests
 from relgraph.runs.settings import as_dict, load_config
 from relgraph.runs.tensors import save_tensors
 from relgraph.runs.terms import OBJECT_MODELS, joined_terms, run_terms
@@ -131,7 +130,7 @@ def _save(
     run.save_config(as_dict(model.config))
     run.write("labels", model.labels)
     run.write("scores", report)
-    digests = {photo_digest(content_hash(photo.path)) for photo in labels.photos}
+    digests = {digest for photo in labels.photos for digest in photo.digests}
     digests |= seen_digests(base) or set()
     run.write("seen", {"validation_images": report["scored_photos"], "digests": sorted(digests)})
     terms = run_terms(base.path), run_terms(OBJECT_MODELS), *map(file_terms, sources)

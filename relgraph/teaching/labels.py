@@ -11,12 +11,15 @@ from torch import Tensor
 
 from relgraph.digests import content_hash
 from relgraph.errors import InputError, quoted_list
+from relgraph.io.annotations import AnnotatedImage, four_numbers
 from relgraph.io.outputs import without_pictures
 from relgraph.io.photos import find_photos, full_size, open_named
 from relgraph.language.english import plain_name
 from relgraph.language.names import listed_number
 from relgraph.regions.box_files import NOT_OBJECTS, PhotoBoxes
 from relgraph.regions.own_boxes import OwnBoxes
+from relgraph.relations.annotations import image_digests
+from relgraph.runs.folder import photo_digest
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +30,12 @@ MAX_WORDS = 200  # of names, and of predicates
 
 @dataclass(eq=False)
 class LabelledPhoto:
-    """What a person has stated of a photo. The last three fields are those of an ``Example``."""
+    """What a person has stated of a photo. The fields from ``label`` on are an ``Example``'s."""
 
     image_id: str
     path: Path
+    digests: set[str]
+    """What scoring knows it by."""
     shares: Tensor
     """The boxes, as shares of the photo."""
     label: Tensor
@@ -127,9 +132,12 @@ def _photo(
     }
     guessed = [(kept[s], kept[o]) for s, o in entry.guessed_pairs if s in kept and o in kept]
     unread = any(kind not in NOT_OBJECTS for kind, _ in entry.left_out)  # such as a crowd
+    listed = AnnotatedImage(entry.image_id or image_id, list(map(four_numbers, entry.boxes)))
+    listed.file_name, listed.fingerprint = image_id, entry.fingerprint
     return LabelledPhoto(
         image_id,
         path,
+        image_digests(listed, None) | {photo_digest(content_hash(path))},
         xyxy[list(kept)] / torch.tensor(full_size(photo)).tile(2),
         torch.tensor(label, dtype=torch.long),
         torch.tensor(sorted(triplets), dtype=torch.long).view(-1, 3),

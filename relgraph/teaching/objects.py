@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relgraph.geometry import iou
-from relgraph.regions.detectors import Detections
+from relgraph.regions.detectors import Detections, shared_area
 from relgraph.regions.taught import EMBEDDING, SHAPE, TaughtObjects, box_deltas
 from relgraph.relations.data import MATCH_IOU
 from relgraph.teaching.examples import Example
@@ -19,7 +19,8 @@ MIN_BEST_IOU = 0.2  # a true box that no proposal overlaps this much cannot be l
 MIN_CORRECTED_IOU = 0.3  # boxes learn to move to a true one that they overlap this much
 CORRECTION_PENALTY = 1.0
 MAX_ROWS = 12_000  # beyond these, the boxes that overlap no true one are sampled
-REACH_MARGIN, LONE_REACH = 0.15, 0.6  # in cosine distance
+REACH_MARGIN, LONE_REACH = 0.1, 0.6  # in cosine distance
+SHARED_QUANTILE, SHARED_MARGIN = 0.8, 0.3
 CALIBRATION_PENALTY = 3.0
 
 
@@ -39,6 +40,7 @@ def learn_objects(examples: Sequence[Example], queries: Tensor) -> TaughtObjects
     objects.load_state_dict(fitted._asdict(), strict=False)
     objects.correction.copy_(_corrections(examples, len(queries)))
     _set_reach(objects, examples)
+    _set_max_shared(objects, examples)
     return objects
 
 
@@ -88,6 +90,17 @@ def _set_reach(objects: TaughtObjects, examples: Sequence[Example]) -> None:
         objects.centre[name] = F.normalize(own.mean(0), dim=0)
         farthest = 1 - (own @ objects.centre[name]).min()
         objects.reach[name] = farthest + REACH_MARGIN + LONE_REACH / photos
+
+
+def _set_max_shared(objects: TaughtObjects, examples: Sequence[Example]) -> None:
+    """Let a name's boxes overlap a little more than most of its true ones do."""
+    shares = []
+    for e in examples:
+        others = (e.label[:, None] == e.label).fill_diagonal_(False)
+        shares.append(F.pad(shared_area(e.xyxy) * others, (0, 1)).amax(-1))
+    share, label = torch.cat(shares), torch.cat([example.label for example in examples])
+    for name in label.unique():
+        objects.max_shared[name] = share[label == name].quantile(SHARED_QUANTILE) + SHARED_MARGIN
 
 
 def _corrections(examples: Sequence[Example], names: int) -> Tensor:

@@ -54,6 +54,8 @@ class PhotoBoxes:
     guessed_pairs: list[tuple[int, int]] = field(default_factory=list)
     reviewed: bool | None = None
     """Whether a person has been through all of it; ``None`` for a file of boxes alone."""
+    image_id: str = ""
+    """Its id in a graph or relation file."""
     is_graph: bool = False
     fingerprint: str = ""
     """What its photo looks like, where a graph file records that."""

@@ -51,6 +51,7 @@ def read_with_relations(path: Path, classes: Classes, to_learn: bool) -> Iterato
 def _of_graph(file: Path, record: dict[str, Any], classes: Classes) -> PhotoBoxes:
     size = record["width"], record["height"]
     entry, numbers = PhotoBoxes(file, size, str(record["image_id"]), is_graph=True), {}
+    entry.image_id = entry.stated_name
     for number, box in enumerate(record["boxes"]):
         if box["label"].strip() in ("", "unknown"):
             entry.left_out.append(("boxes without a name", f"box {number}"))
@@ -71,7 +72,7 @@ def _of_graph(file: Path, record: dict[str, Any], classes: Classes) -> PhotoBoxe
 
 def _of_image(file: Path, image: AnnotatedImage, classes: Classes) -> PhotoBoxes:
     entry = PhotoBoxes(file, image.size, image.file_name or image.image_id, reviewed=True)
-    numbers = {}
+    entry.image_id, numbers = image.image_id, {}
     for number, (xyxy, name) in enumerate(zip(image.boxes, image.labels, strict=True)):
         place = len(entry.boxes)
         entry.add(f"box {number} of image {image.image_id}", xyxy, classes.number(name))

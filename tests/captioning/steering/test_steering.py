@@ -166,7 +166,7 @@ def test_a_phrase_has_the_colour_of_its_box(captioner, tmp_path):
     figure = draw_graph(graph, caption=caption, mentions=captioner.mentions(graph, caption))
     texts = [text for half in figure.axes for text in half.texts]
     colours = {text.get_text(): text.get_bbox_patch().get_facecolor() for text in texts}
-    assert colours["A robot"] == colours["robot"] != colours["drum"] == colours["a drum"]
+    assert colours["A robot"] == colours["robot"] != colours["drum"] == colours["a drum,"]
     assert colours["kicks"][3] == 0
     with pytest.raises(InputError, match="names box 2"):
         draw_graph(graph, caption="a", mentions=[{"box": 2, "span": [0, 1]}])

@@ -52,7 +52,8 @@ def test_a_triplets_score_does_not_depend_on_the_other_words():
 def test_a_usual_word_that_is_doubtful_gives_way_to_a_rare_one_that_is_likely(monkeypatch):
     merit, chances = torch.tensor([[0.0, -3.0]] * 2), torch.tensor([[0.45, 0.9], [0.45, 0.1]])
     model = RelationModel.load()
-    monkeypatch.setattr(model, "_calibrated", lambda _: [(merit, chances[..., None].tile(2))])
+    monkeypatch.setattr(model, "encoded", lambda _: [None])
+    monkeypatch.setattr(model, "judge", lambda *_: (merit, chances, chances))
     assert model.predict(None).predicate.tolist() == [1, 0]
 
 

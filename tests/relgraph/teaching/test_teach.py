@@ -15,12 +15,12 @@ from relgraph.geometry import iou
 from relgraph.graph import box_names
 from relgraph.io.graph_records import graph_to_dict
 from relgraph.relations.model import STARTER
+from relgraph.relations.taught_report import as_markdown
 from relgraph.runs.terms import run_terms
 from relgraph.selection import summarise
 from relgraph.teaching.examples import Viewer
 from relgraph.teaching.labels import read_labels
 from relgraph.teaching.objects import learn_objects
-from relgraph.teaching.tables import as_markdown
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -206,7 +206,7 @@ def test_it_serves_in_eval_and_in_training(root, run, tmp_path, cli):
     assert result["sgdet"]["as_shipped"]["motifs"]["R@20"] == 1
     assert result["predicate_detection"]["motifs"]["recall"] == 1
     with pytest.raises(InputError, match="trained on all of its images"):
-        relgraph.evaluate(root / "graphs", model=run, photos=root / "photos")
+        relgraph.evaluate(root / "graphs", model=run)
     flags = ["--relations", root / "graphs", "--out", tmp_path / "run", "--xe.epochs", 1]
     cli("relgraph", "train", "--config", "motifs", "--init", run, *flags)
     assert run_terms(STARTER)[0] in run_terms(tmp_path / "run")
