@@ -7,7 +7,7 @@ which it does not. So a model can read a user's boxes, an edited graph, and an o
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self
@@ -162,8 +162,9 @@ class Recipe:
         found = self.settings.get(TAUGHT)
         return found if isinstance(found, list) else []
 
-    def with_taught(self, names: Sequence[str]) -> Self:
-        return self.of(**self.settings | {TAUGHT: list(names)})
+    def with_taught(self, names: Iterable[str]) -> Self:
+        called = [self.renamed.get(name.lower(), name) for name in names]
+        return self.of(**self.settings | {TAUGHT: called})
 
     @property
     def namer(self) -> str | None:

@@ -144,6 +144,24 @@ def choose_relations(
     return _choose_relations(*_read(graph, min_score), is_vetted(graph), top, min_score)
 
 
+def weak_taught(graph: HeteroData) -> tuple[set[int], set[tuple[int, int]]]:
+    """Find the taught boxes, and the pairs with a taught relation, that are probably not there.
+
+    A graph keeps them for those who want recall. No draft has them, and no caption follows them.
+    """
+    if not Recipe(graph.recipe).taught:
+        return set(), set()
+    boxes, relations = _read(graph, None)
+    taught = [r for r in relations if _is_taught(r) and not r.stated]
+    firm = (r for r in relations if r.stated or _is_likely_taught(r))
+    needed, least = (
+        {end for r in firm for end in (r.subject, r.object)},
+        THRESHOLDS.min_taught_score,
+    )
+    weak = {number for number, box in enumerate(boxes) if box.taught and box.certainty < least}
+    return weak - needed, {(r.subject, r.object) for r in taught if r.score < least}
+
+
 def drafted_relations(graph: HeteroData) -> list[Relation]:
     """Return what a person is asked to review: those chosen, and all likely taught ones."""
     taught = filter(_is_likely_taught, all_relations(graph))

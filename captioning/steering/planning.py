@@ -23,6 +23,7 @@ from relgraph.selection import (
     choose_relations,
     is_vetted,
     summarise,
+    weak_taught,
 )
 
 Phrases = str | Sequence[str]  # one string has commas between them
@@ -80,16 +81,21 @@ def plan(graph: HeteroData, request: Request, max_words: int) -> list[Outline]:
 
 
 def whole_outline(graph: HeteroData) -> Outline:
-    """Outline a graph, with what is stated as certain, and no guessed relations after a review."""
+    """Outline a graph, with what is stated as certain, and no guessed relations after a review.
+
+    A taught box that is probably not there has no name.
+    """
     whole = Outline.of_graph(graph := with_edits_marked(graph))
     edges, vetted = graph[EDGE], is_vetted(graph)
     forward = edges.stated[edges.direction == Direction.FORWARD]
-    objects = zip(whole.objects, graph["box"].stated.tolist(), strict=True)
+    weak_boxes, weak_pairs = weak_taught(graph)
+    named = (o._replace(name=()) if o.box in weak_boxes else o for o in whole.objects)
+    objects = zip(named, graph["box"].stated.tolist(), strict=True)
     relations = zip(whole.relations, forward.tolist(), strict=True)
     kept = (
         (r._replace(predicate=inflected(r.predicate)), stated)
         for r, stated in relations
-        if stated or not vetted
+        if stated or not (vetted or (r.subject, r.object) in weak_pairs)
     )
     return Outline(
         tuple(o._replace(score=1.0, stated=True) if stated else o for o, stated in objects),

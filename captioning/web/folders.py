@@ -14,7 +14,7 @@ from torch_geometric.data import HeteroData
 from relgraph.digests import short_digest
 from relgraph.errors import InputError
 from relgraph.files import atomic, expecting, link_target, read_json, real_path
-from relgraph.graph import box_names, take_snapshot, without_features
+from relgraph.graph import take_snapshot, without_features
 from relgraph.io.export import to_json
 from relgraph.io.fingerprint import fingerprint, origin_of, require_match, same_photo
 from relgraph.io.graph_files import checked_graph
@@ -28,8 +28,7 @@ from relgraph.io.graph_records import (
 )
 from relgraph.io.outputs import is_picture, output_path, write_output
 from relgraph.io.photos import size_on_disk, walk_photos
-from relgraph.recipe import Recipe
-from relgraph.selection import MAX_SHOWN, THRESHOLDS, drafted_relations
+from relgraph.selection import MAX_SHOWN, drafted_relations, weak_taught
 
 # The page carries a row's other keys as one text, since JavaScript would round a long number.
 USER_KEYS = "user_keys"
@@ -222,21 +221,28 @@ class Folders:
 
 
 def for_page(path: Path, content: Any) -> Record:
-    """Turn a file's content into the page's graph, whose values have their usual types."""
+    """Turn a file's content into the page's graph, whose values have their usual types.
+
+    It lacks the taught boxes that are probably not there, or Accept would state them.
+    """
     if isinstance(content, list):
         raise InputError(f"{path}: holds a list; the studio edits files of one graph")
-    clean = graph_to_dict(checked_graph(path, content))
-    if (count := len(clean["boxes"])) > MAX_SHOWN:
+    clean, (weak, _) = graph_to_dict(graph := checked_graph(path, content)), weak_taught(graph)
+    weak = {box for box in weak if box not in graph.baseline.keys.boxes}  # the user's own keys
+    kept = [box for box in range(len(clean["boxes"])) if box not in weak]
+    if (count := len(kept)) > MAX_SHOWN:
         raise InputError(f"{path}: has {count} boxes; the studio's limit is {MAX_SHOWN}")
     content, boxes, relations = with_stated(content), [], []
-    for row, box in zip(content["boxes"], clean["boxes"], strict=True):
+    for row, box in ((content["boxes"][number], clean["boxes"][number]) for number in kept):
         usual = {"label": box["label"].strip() or "unknown", "xyxy": list(map(float, row["xyxy"]))}
         if "attributes" in box:
             usual["attributes"] = box["attributes"]
         boxes.append(_packed(row, usual))
     for row in content["relations"]:
         a, b = (int(float(row[end])) for end in ("subject", "object"))
-        usual = {"subject": a, "predicate": row["predicate"], "object": b}
+        if a in weak or b in weak:
+            continue
+        usual = {"subject": kept.index(a), "predicate": row["predicate"], "object": kept.index(b)}
         if row.get("salience") is not None:
             usual["salience"] = float(row["salience"])
         relations.append(_packed(row, usual))
@@ -265,12 +271,10 @@ def _unpacked(row: Record) -> Record:
 
 def as_draft(graph: HeteroData) -> HeteroData:
     """Keep as many of the surest boxes as the studio shows, and of taught ones only the likely."""
-    score, taught = graph["box"].score, Recipe(graph.recipe).taught
-    weak = torch.tensor([name in taught for name in box_names(graph)], dtype=torch.bool)
-    weak &= score < THRESHOLDS.min_taught_score
-    surest = score.argsort(descending=True, stable=True)
-    kept = graph.subgraph({"box": surest[~weak[surest]][:MAX_SHOWN].sort().values})
-    return take_snapshot(kept)
+    weak, _ = weak_taught(graph)
+    surest = graph["box"].score.argsort(descending=True, stable=True).tolist()
+    kept = sorted([box for box in surest if box not in weak][:MAX_SHOWN])
+    return take_snapshot(graph.subgraph({"box": torch.tensor(kept, dtype=torch.long)}))
 
 
 def weak_guesses(graph: Record) -> list[int]:

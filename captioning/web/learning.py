@@ -18,7 +18,7 @@ from relgraph.teaching.labels import MIN_PHOTOS, read_labels
 
 log = logging.getLogger(__name__)
 
-MAX_DRAFTED = 500  # of the photos that are left to review; the others wait until they are opened
+MAX_DRAFTED = 500  # photos; any others wait until they are opened
 DOUBTS = 3  # a photo's doubt is the mean of so many, so that a crowded one does not always lead
 
 
@@ -81,17 +81,17 @@ class Learning:
         self.status = self.status | learnt | {"round": self.status["round"] + 1}
 
     def _draft_the_rest(self) -> str | None:
-        """Draft the photos that are left to review, and put the most doubtful first. Return it."""
+        """Draft the photos that no one has touched, and put the most doubtful first. Return it."""
         state, doubts = self.folders.state, dict[str, float]()
-        left = (photo for photo in self.folders.ids() if state(photo) in ("Draft", "Edited"))
+        left = (photo for photo in self.folders.ids() if state(photo) == "Draft")
         for number, photo in enumerate(photos := list(islice(left, MAX_DRAFTED))):
             self._step("drafting photos", number, len(photos))
-            with suppress(InputError):  # the page says why when the photo is opened
+            with suppress(InputError):  # it is broken, or its file is the user's
                 file = self.folders.photo_file(photo)
                 graph = self.worker.submit(self.advisor.generator.predict, file).result()
-                doubts[photo] = doubt(graph)
                 self.folders.redraft(photo, graph)
-        ranked = sorted((p for p in doubts if state(p) != "Reviewed"), key=lambda p: -doubts[p])
+                doubts[photo] = doubt(graph)
+        ranked = sorted((p for p in doubts if state(p) == "Draft"), key=lambda p: -doubts[p])
         self.folders.put_next(ranked)
         return next(iter(ranked), None)
 

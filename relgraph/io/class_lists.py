@@ -162,7 +162,7 @@ def _by_number(names: object) -> dict[str, str]:
 # Lists that users save or type
 
 
-def names_to_look_for(given: str) -> list[str]:
+def names_to_look_for(given: str) -> list[str] | dict[str, str]:
     """Read ``--names``: a file, or names with commas between them."""
     path = Path(given)
     if not _names_a_file(given):
@@ -170,7 +170,9 @@ def names_to_look_for(given: str) -> list[str]:
     if path.suffix.lower() in STRUCTURED:
         if not (names := read_class_list(path).names):
             raise InputError(f"{path}: has no `names`. {_KNOWN_FILES}")
-        return [name for name in names.values() if name != "__background__"]
+        listed = [name for name in names.values() if name != "__background__"]
+        # A data set's `pH=7` is a name, and has no prompt.
+        return dict(zip(listed, listed, strict=True)) if "=" in "".join(listed) else listed
     rows = [r for r in typed_rows(path, "class names").values() if not r[0].startswith(REMARKS)]
     if markup := next((row[0] for row in rows if _MARKUP.match(row[0])), None):
         raise InputError(
@@ -183,7 +185,7 @@ def predicates_to_use(given: str) -> list[str]:
     """Read ``--predicates`` as ``--names`` is read. Of a data set's file, take the predicates."""
     path, suffix = Path(given), Path(given).suffix.lower()
     if not (_names_a_file(given) and suffix in STRUCTURED):
-        words = names_to_look_for(given)
+        words = list(names_to_look_for(given))
         if words and _names_a_file(given) and words[0].strip().lower() in PREDICATE_HEADINGS:
             raise InputError(f"{path}: {words[0]!r} looks like a heading; remove it")
         return words

@@ -1,6 +1,8 @@
 """Saving a scene graph as a file, and finding and reading graph files."""
 
+import logging
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,8 @@ from relgraph.recipe import Recipe
 from relgraph.runs.migrate import upgraded_graph_record
 from relgraph.runs.terms import joined_terms, region_terms
 from relgraph.snapshot import UserKeys
+
+log = logging.getLogger(__name__)
 
 HEAD_BYTES = 1024  # within these, a file that we wrote has its id and begins its boxes
 _BOXES = re.compile(rb'"boxes"\s*:\s*\[\s*[{\]]')
@@ -154,6 +158,15 @@ def json_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     return [file for name, file in walk_files(path) if name.endswith(".json") and file.is_file()]
+
+
+def graph_files_in(path: Path) -> Iterator[Path]:
+    """Yield a file alone, or a folder's graph files, with a warning for any other JSON there."""
+    for file in json_files(path):
+        if file == path or is_graph_file(file):
+            yield file
+        else:
+            log.warning("%s: left out, since it is no graph file", file)
 
 
 def is_graph_file(path: Path) -> bool:

@@ -72,7 +72,7 @@ class RegionExtractor:
         self.boxes, self.precision, self.device = boxes, precision, device or default_device()
         self.taught = taught.for_recipe(recipe) if taught else None
         if self.taught:
-            self.recipe = self.recipe.with_taught(self.taught.wanted)
+            self.recipe = self.recipe.with_taught(self.taught.wanted.values())
 
     def _load(self, model: str, detects: bool) -> Any:
         """Load a detector, or else a backbone, and record its revision."""
@@ -201,12 +201,16 @@ class RegionExtractor:
                 )
             if model := self.attribute_model:
                 xyxy = graph["box"].xyxy / _shrinkage(photo)
-                meanings = self.recipe.meanings | (self.taught.likeness if self.taught else {})
-                names = [meanings.get(name, name) for name in box_names(graph)]
+                names = list(map(self._everyday_name, box_names(graph)))
                 words = model.describe(photo, xyxy, siglip[number](xyxy), names)
                 set_attributes(graph, words, ATTRIBUTES)
             graphs.append(graph)
         return graphs
+
+    def _everyday_name(self, name: str) -> str:
+        """Return the word by which the attribute model best knows what a box's name means."""
+        name = self.recipe.meanings.get(name, name)
+        return self.taught.everyday_name(name) if self.taught else name
 
     def _detect(self, photos: Sequence[Image.Image], siglip: Sequence[View]) -> list[Detections]:
         """Return each photo's boxes, in its full size."""

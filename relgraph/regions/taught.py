@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from relgraph.errors import InputError
 from relgraph.geometry import MAX_BOXES, centres, grid_cells, iou, sides
 from relgraph.language.english import plain_name
+from relgraph.language.names import kind_of
 from relgraph.numbering import numbered
 from relgraph.recipe import Recipe
 from relgraph.regions.backbone import View
@@ -118,11 +119,11 @@ class TaughtDetector:
     """Finds the taught names, beside ``everyday`` things or any others that the user asks for."""
 
     objects: TaughtObjects
-    likeness: dict[str, str]
-    """Each taught name, and the default name that its examples look most like."""
+    likeness: dict[str, list[str]]
+    """Each taught name, and the default names that its examples look like, the likeliest first."""
     everyday: bool
-    wanted: Sequence[str]
-    """The names that it looks for. Any other is left to the namer, which finds it as well."""
+    wanted: dict[str, str]
+    """What it looks for, and what it calls each. Other names are left to the namer."""
 
     def for_recipe(self, recipe: Recipe) -> Self:
         """Return a copy that looks for those of its names which the recipe asks for."""
@@ -132,14 +133,24 @@ class TaughtDetector:
                     f"this model was taught with regions.{key} {value}, and cannot find its names "
                     f"with {recipe[key]}; leave that setting or preset out"
                 )
-        asked = zip(recipe.names or (), recipe.prompts or (), strict=True)
-        unprompted = {name for name, prompt in asked if name == prompt}
-        wanted = [n for n in self.wanted if not recipe.names or plain_name(n) in unprompted]
+        if not (recipe.names and recipe.prompts):
+            return self
+        taught = {plain_name(name): name for name in self.wanted}
+        asked = zip(recipe.names, recipe.prompts, strict=True)
+        wanted = {taught[p]: taught[p] if name == p else name for name, p in asked if p in taught}
         return replace(self, wanted=wanted)
+
+    def everyday_name(self, name: str) -> str:
+        """Return what a name that it looks for looks most like. Any other stays as it is."""
+        alike = (self.likeness[own] for own in self.wanted if plain_name(own) == plain_name(name))
+        return next(alike, [name])[0]
 
     def classes(self, others: Sequence[str]) -> tuple[str, ...]:
         """Return the names that its boxes are numbered by, after the detector's ``others``."""
-        return numbered(list(self.likeness), others)[1]
+        return self._numbered(others)[1]
+
+    def _numbered(self, others: Sequence[str]) -> tuple[Tensor, tuple[str, ...]]:
+        return numbered([self.wanted.get(name, name) for name in self.likeness], others)
 
     def __call__(
         self,
@@ -157,21 +168,40 @@ class TaughtDetector:
             limits = Recipe.of(**recipe.settings | LIMITS | {"min_score": least})
         wanted = torch.tensor([name in self.wanted for name in self.likeness])
         found = self.objects.detect(boxes, box_features(boxes, view, size), size, limits, wanted)
-        found = found._replace(label=numbered(list(self.likeness), classes)[0][found.label])
-        if recipe.names:
+        if recipe.prompts:
             taught = set(map(plain_name, self.wanted))
-            learnt = torch.tensor([name in taught for name in recipe.names])
+            learnt = torch.tensor([prompt in taught for prompt in recipe.prompts])
             logits = boxes.logits.masked_fill(learnt, -torch.inf)
             others = PromptedDetector.select(boxes._replace(logits=logits), recipe)
-        return found if others is None else joined(found, others)
+        numbers, _ = self._numbered(classes)
+        if others is None:
+            return found._replace(label=numbers[found.label])
+        names = [(recipe.prompts or classes)[label] for label in others.label.tolist()]
+        alike = looks_like(list(self.likeness.values()), names)[found.label]
+        return joined(found._replace(label=numbers[found.label]), others, alike)
 
 
-def joined(taught: Detections, others: Detections) -> Detections:
-    """Where a box of each kind covers one thing, keep the taught one if it is likely or surer."""
+def looks_like(likeness: Sequence[Sequence[str]], names: Sequence[str]) -> Tensor:
+    """Tell for each taught name whether its examples look like each of these. People are alike."""
+
+    def kind(name: str) -> str:
+        return "person" if kind_of(name) == "people" else name
+
+    kinds = [set(map(kind, alike)) for alike in likeness]
+    table = [[kind(name) in alike for name in names] for alike in kinds]
+    return torch.tensor(table, dtype=torch.bool).view(len(likeness), len(names))
+
+
+def joined(taught: Detections, others: Detections, alike: Tensor) -> Detections:
+    """Where a box of each kind covers one thing, keep the surer.
+
+    A taught box need only be likely if it is ``alike``: the user's word for the other's name.
+    """
     overlap = iou(taught.xyxy[:, None], others.xyxy)
     same_name = taught.label[:, None] == others.label
     rivals = overlap > torch.where(same_name, DUPLICATE_IOU, PRESETS["open"]["max_overlap"])
-    wins = taught.score[:, None] >= others.score.clamp(max=THRESHOLDS.min_taught_score)
+    to_beat = others.score.clamp(max=THRESHOLDS.min_taught_score).where(alike, others.score)
+    wins = taught.score[:, None] >= to_beat
     kept = (wins | ~rivals).all(1)
     parts = taught.rows(kept), others.rows(~rivals[kept].any(0))
     found = Detections(*map(torch.cat, zip(*parts, strict=True)))

@@ -61,7 +61,7 @@ class TaughtModel(OpenRelationModel):
             super().__init__(run, config, labels)
             record = self.labels["taught"]
             likeness, predicates = dict(record["names"]), record["predicates"]
-            wanted = [name for name in likeness if name not in record["left_to_namer"]]
+            wanted = {name: name for name in likeness if name not in record["left_to_namer"]}
             self._relates, self._base_threshold = (
                 bool(record["relates"]),
                 float(record["threshold"]),

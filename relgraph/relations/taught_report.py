@@ -10,8 +10,8 @@ from relgraph.errors import printable
 def _method(report: Mapping[str, Any]) -> str:
     before = "the default graph" if report["everyday"] else "what --names and --predicates find"
     return (
-        f"From the photo alone, on {report['scored_photos']} photos, each by a model that had not "
-        f"learnt from it.\nBefore is {before}. Scores are in percent."
+        f"From the photo alone, on {report['scored_photos']} photos, by cross-validation."
+        f"\nBefore is {before}. Scores are in percent."
     )
 
 
@@ -45,8 +45,7 @@ def _advice(report: Mapping[str, Any], quote: Callable[[str], str] = str) -> lis
 def as_text(report: Mapping[str, Any]) -> str:
     parts = [_method(report)]
     for table in _rows(report):
-        width = max(len(word) for word, *_ in table)
-        lines = (word.ljust(width) + "".join(f"{c:>10}" for c in cells) for word, *cells in table)
+        lines = ("".join(f"{cell:>9}" for cell in cells) + f"   {word}" for word, *cells in table)
         parts.append("\n".join(lines))
     return "\n\n".join([*parts, *_advice(report)])
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from relgraph.digests import content_hash
 from relgraph.errors import InputError, quoted_list
 from relgraph.io.annotations import AnnotatedImage, four_numbers
+from relgraph.io.fingerprint import Identity, find_copies, fingerprint
 from relgraph.io.outputs import without_pictures
 from relgraph.io.photos import find_photos, full_size, open_named
 from relgraph.language.english import plain_name
@@ -34,6 +35,7 @@ class LabelledPhoto:
 
     image_id: str
     path: Path
+    identity: Identity
     digests: set[str]
     """What scoring knows it by."""
     shares: Tensor
@@ -70,7 +72,7 @@ def read_labels(paths: Sequence[Path], folders: Sequence[Path]) -> Labels:
     boxes, where = OwnBoxes(paths, files, to_learn=True), ", ".join(map(str, paths))
     entries = {key: e for key, e in boxes.found.items() if e.fault or _stated(e) or _is_empty(e)}
     if unmarked := [key for key in files if key not in entries]:
-        message = "leaving out %d photos in which no person has marked a box, such as %s"
+        message = "leaving out the photos in which no person has marked a box: %d, such as %s"
         log.info(message, len(unmarked), unmarked[0])
     if len(entries) > MAX_PHOTOS:
         raise InputError(
@@ -89,10 +91,12 @@ def read_labels(paths: Sequence[Path], folders: Sequence[Path]) -> Labels:
         raise InputError(
             f"{where}: teaching needs {MIN_PHOTOS} photos in which everything is marked, and there "
             f"{'is' if complete == 1 else 'are'} {complete if names else 0}. In the studio, press "
-            'Accept; in a graph file, set "reviewed": true. A box with a score is a model\'s guess'
+            'Accept; in a graph file, set "reviewed": true, and "stated": true in every box. In '
+            "other files, a box with a score is a model's guess"
         )
     if partial := len(photos) - complete:
-        log.info("%d photos are partly reviewed, so only what is stated in them counts", partial)
+        log.info("photos that are partly reviewed, where only what is stated counts: %d", partial)
+    _warn_of_shared_pairs(photos)
     relates = any(entry.reviewed is not None for entry in entries.values())
     return Labels(photos, list(names.values()), list(predicates.values()), relates)
 
@@ -137,7 +141,8 @@ def _photo(
     return LabelledPhoto(
         image_id,
         path,
-        image_digests(listed, None) | {photo_digest(content_hash(path))},
+        identity := Identity(content_hash(path), fingerprint(photo)),
+        image_digests(listed, None) | {photo_digest(identity.digest)},
         xyxy[list(kept)] / torch.tensor(full_size(photo)).tile(2),
         torch.tensor(label, dtype=torch.long),
         torch.tensor(sorted(triplets), dtype=torch.long).view(-1, 3),
@@ -147,13 +152,24 @@ def _photo(
 
 
 def _without_copies(photos: Sequence[LabelledPhoto]) -> list[LabelledPhoto]:
-    """Keep one of each photo, or its copy would be scored as held out.
+    """Keep the best marked copy of each photo, or another would be scored as held out.
 
     They are ordered by their content, so that no file's name or order sways what is learnt.
     """
-    by_content: dict[str, LabelledPhoto] = {}
-    for photo in sorted(photos, key=lambda photo: (not photo.complete, -len(photo.label))):
-        by_content.setdefault(content_hash(photo.path), photo)
-    if copies := [photo.image_id for photo in photos if photo not in by_content.values()]:
+    kept: dict[Identity, LabelledPhoto] = {}
+    for photo in sorted(photos, key=lambda p: (not p.complete, -len(p.label), p.identity)):
+        if not find_copies([photo.identity], list(kept)):
+            kept[photo.identity] = photo
+    if copies := [photo.image_id for photo in photos if photo not in kept.values()]:
         log.warning("leaving out copies of other photos: %s", quoted_list(copies))
-    return [by_content[key] for key in sorted(by_content)]
+    return [kept[identity] for identity in sorted(kept)]
+
+
+def _warn_of_shared_pairs(photos: Sequence[LabelledPhoto]) -> None:
+    ends = (photo.triplets[:, ::2].tolist() for photo in photos)
+    if extra := sum(len(pairs) - len(set(map(tuple, pairs))) for pairs in ends):
+        log.warning(
+            "a graph gives two boxes one predicate, so recall cannot reach 100%%: triplets whose "
+            "boxes have another too: %d",
+            extra,
+        )

@@ -18,7 +18,7 @@ from relgraph.recipe import OWL_VIT, Recipe
 from relgraph.regions.config import RegionConfig
 from relgraph.regions.detectors import Detections
 from relgraph.regions.owl import PromptedDetector
-from relgraph.regions.taught import LIMITS, TaughtObjects, joined
+from relgraph.regions.taught import LIMITS, TaughtObjects, joined, looks_like
 from relgraph.regions.words import name_vectors
 from relgraph.relations.labellers import MotifsLabeller
 from relgraph.relations.model import RelationModel
@@ -29,7 +29,7 @@ from relgraph.teaching.examples import Example
 from relgraph.teaching.labels import Labels
 from relgraph.teaching.metrics import Draft, ap_by_name, count_triplets
 from relgraph.teaching.objects import calibration, learn_objects, likeness
-from relgraph.teaching.relations import extended, learn_predicates, scene_graph
+from relgraph.teaching.relations import extended, learn_predicates, likeliest_names, scene_graph
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Learner:
             objects.calibration.copy_(fitted)
         found = held_out(self.recipe)
         left = self._left_to_namer(complete, found) if self.everyday else []
-        shipped = [self._as_shipped(*photo, left) for photo in zip(examples, found, strict=True)]
+        shipped = self._beside_everyday(examples, found, left) if self.everyday else found
 
         models = [
             self._model(_without(examples, fold, folds), _without(shipped, fold, folds), left)
@@ -121,11 +121,17 @@ class Learner:
     def _named_boxes(self, example: Example) -> Detections:
         return example.named._replace(label=self._numbers[example.named.label])
 
-    def _as_shipped(self, example: Example, taught: Detections, left: Sequence[str]) -> Detections:
-        if not self.everyday:
-            return taught
+    def _beside_everyday(
+        self, examples: Sequence[Example], found: Sequence[Detections], left: Sequence[str]
+    ) -> list[Detections]:
+        """Join each photo's taught boxes with the namer's, as :class:`TaughtDetector` does."""
         wanted = torch.tensor([name not in left for name in self.labels.names])
-        return joined(taught.rows(wanted[taught.label]), self._named_boxes(example))
+        alike = looks_like(likeliest_names(self._likeness(examples)), default_names().names)
+        found = [taught.rows(wanted[taught.label]) for taught in found]
+        return [
+            joined(taught, self._named_boxes(e), alike[taught.label][:, e.named.label])
+            for e, taught in zip(examples, found, strict=True)
+        ]
 
     def _likeness(self, examples: Sequence[Example]) -> Tensor:
         return likeness(examples, len(self.labels.names))

@@ -28,6 +28,7 @@ from relgraph.teaching.regression import Table, fit_regressions
 THRESHOLD = 0.1  # the lowest score of a taught relation in a graph
 USUAL_TRUST = torch.tensor([0.3, 0.3, 0.3, 1.0])  # in the cues of ``TaughtPredicates``
 USUAL_SENSE_RANK = 10  # a listed name has its usual sense if its boxes get it among so many
+MIN_LIKENESS = 0.02
 MAX_UNRELATED = 20_000  # of pairs; beyond these, they are sampled
 
 
@@ -41,6 +42,13 @@ def scene_graph(
     return make_graph(
         "", *parts, score=boxes.score, cells=cells, features=x, recipe=recipe.settings
     )
+
+
+def likeliest_names(likeness: Tensor) -> list[list[str]]:
+    """List the default names that each row of likeness has a fair share of, and at least one."""
+    listed, (shares, numbers) = default_names().names, likeness.topk(USUAL_SENSE_RANK)
+    counts = (shares >= MIN_LIKENESS).sum(-1).clamp(min=1)
+    return [[listed[n] for n in row[:count]] for row, count in zip(numbers, counts, strict=True)]
 
 
 def extended(
@@ -63,7 +71,7 @@ def extended(
         [s, o, p + len(predicates) * (p == unrelated), n] for s, o, p, n in base.labels["counts"]
     ]
     record = {
-        "names": dict(zip(labels.names, (listed[n] for n in likeness.argmax(-1)), strict=True)),
+        "names": dict(zip(labels.names, likeliest_names(likeness), strict=True)),
         "left_to_namer": list(left_to_namer),
         "predicates": labels.predicates,
         "relates": labels.relates,

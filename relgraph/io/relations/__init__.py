@@ -3,7 +3,6 @@
 To add a format, write a ``Reader`` in one of this folder's files, and give it a line in ``SIGNS``.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,23 +10,18 @@ from typing import Any
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.annotations import SHARES, AnnotatedImage, UnitCheck, four_numbers
-from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
+from relgraph.io.graph_files import graph_files_in, is_graph_file, json_files, read_graphs
 from relgraph.io.graph_records import graph_to_dict
 from relgraph.io.reading import Faults, events, section
 from relgraph.io.relations import json_formats, visual_genome
 from relgraph.io.relations.entities import find_entry, is_entities, read_entities, split_list
 from relgraph.language.english import plain_name
 
-log = logging.getLogger(__name__)
-
 
 def read_graph_files(path: Path, _split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
     """Read a graph file, or all those in a folder. A model's guesses are marked as such."""
     homes = dict[str, Path]()
-    for file in json_files(path):
-        if file != path and not is_graph_file(file):
-            log.warning("%s: left out, since it is no graph file", file)
-            continue
+    for file in graph_files_in(path):
         try:
             graphs = read_graphs(file)
         except InputError as error:

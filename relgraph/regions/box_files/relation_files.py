@@ -6,7 +6,7 @@ from typing import Any
 
 from relgraph.errors import InputError
 from relgraph.io.annotations import AnnotatedImage
-from relgraph.io.graph_files import is_graph_file, json_files, read_graphs
+from relgraph.io.graph_files import graph_files_in, read_graphs
 from relgraph.io.graph_records import graph_to_dict
 from relgraph.io.reading import section
 from relgraph.io.relations import has_val, iter_relations, relation_format
@@ -36,7 +36,7 @@ def read_with_relations(path: Path, classes: Classes, to_learn: bool) -> Iterato
     """Yield each image's boxes and relations; ``to_learn`` from, none of a test split."""
     kind, file = relation_format(path)
     if kind == "graph" and file == path:
-        for each in (f for f in json_files(path) if f == path or is_graph_file(f)):
+        for each in graph_files_in(path):
             for graph in read_graphs(each):
                 entry = _of_graph(each, graph_to_dict(graph), classes)
                 entry.reviewed = is_vetted(graph) or (graph.reviewed and not entry.boxes)

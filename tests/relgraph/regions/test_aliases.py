@@ -5,6 +5,7 @@ import relgraph
 from captioning.caption_job import DEMO_PHOTO
 from relgraph import EDGE, InputError, graph_from_photo
 from relgraph.graph import attribute_words, box_names
+from relgraph.io.class_lists import names_to_look_for
 from relgraph.regions.config import RegionConfig
 
 
@@ -26,6 +27,11 @@ def test_names_without_prompts_have_the_recipe_that_stores_have_recorded():
     assert recipe.names == ["a=b", "=1+1"]
     assert recipe.settings.keys().isdisjoint({"prompts", "rename", "without"})
     assert RegionConfig.from_recipe(recipe).recipe() == recipe
+
+
+def test_a_data_sets_names_are_not_split(tmp_path):
+    (file := tmp_path / "data.yaml").write_text("names: [pH=7, acid]")
+    assert RegionConfig.parse(None, names=names_to_look_for(str(file))).names == ["ph=7", "acid"]
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_name_in_one_photo_scores_nothing_when_that_is_held_out(root, run, tmp
     assert (out / "weights.safetensors").read_bytes() == (run / "weights.safetensors").read_bytes()
     printed = cli("relgraph", "teach", *flags, "--overwrite").out
     assert "These need more examples: wug." in printed
-    assert ["wug", "1", "1", "0", "0"] in [line.split() for line in printed.splitlines()]
+    assert ["1", "1", "0", "0", "wug"] in [line.split() for line in printed.splitlines()]
 
 
 def test_a_second_round_looks_only_at_new_photos_and_forgets_removed_ones(
@@ -177,6 +177,9 @@ def test_names_and_predicates_choose_among_the_taught_and_add_others(root, run):
     graph = relgraph.graph_from_photo(photo, model=run, predicates=["eating", "crowns"])
     assert relgraph.triplets(graph)[0][:3] == ("O-Ring", "crowns", "dax")
     graph = relgraph.graph_from_photo(photo, model=run, rename={"dax": "bar"})
+    assert relgraph.triplets(graph)[0][:3] == ("O-Ring", "crowns", "bar")
+    assert len(summarise(graph, 0).names) == 4
+    graph = relgraph.graph_from_photo(photo, model=run, names=["o-ring", "bar=dax"])
     assert relgraph.triplets(graph)[0][:3] == ("O-Ring", "crowns", "bar")
     with pytest.raises(InputError, match=r"taught with regions\.size 512"):
         SceneGraphGenerator(run, preset="fast")

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 import relgraph
 from relgraph import InputError
@@ -135,7 +136,18 @@ def test_a_test_split_is_not_learnt_from(graphs, tmp_path):
 
 def test_a_copy_of_a_photo_counts_once(graphs, read, tmp_path):
     shutil.copy(tmp_path / "photos" / "00.png", tmp_path / "photos" / "copy.png")
-    assert len(read([*graphs, graphs[0] | {"image_id": "copy.png"}]).photos) == 4
+    Image.open(tmp_path / "photos" / "01.png").save(tmp_path / "photos" / "saved.jpg", quality=90)
+    copies = [graphs[0] | {"image_id": "copy.png"}, graphs[1] | {"image_id": "saved.jpg"}]
+    assert len(read(graphs + copies).photos) == 4
+
+
+def test_a_cut_file_and_a_pair_with_two_predicates_are_named(graphs, read, tmp_path, caplog):
+    graphs[0]["relations"].append({"subject": 0, "predicate": "above", "object": 1})
+    read(graphs)
+    (tmp_path / "graphs" / "03.png.json").write_text('{"image_id": "03.png", "wid')
+    read(graphs[:3])
+    assert "03.png.json: left out, since it is no graph file" in caplog.text
+    assert "boxes have another too: 1" in caplog.text
 
 
 def test_another_photos_graph_is_refused(graphs, read, tmp_path):

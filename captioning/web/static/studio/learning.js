@@ -15,7 +15,7 @@ async function startLearning() {
 /** Ask how the learning goes, also if another tab began it. */
 async function followLearning() {
   const before = learning;
-  learning = await ask("GET", "learning").catch(() => before);
+  learning = await ask("GET", "learning").catch(({ message }) => (before.doing ? { ...before, doing: null, error: message } : before));
   if (learning.doing) resultShown = true;
   if (learning.round !== draftedIn && !clicking && !drag && !isTyping()) takeNewDrafts();
   if (!same(learning, before)) render();

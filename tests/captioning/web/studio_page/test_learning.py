@@ -79,8 +79,8 @@ def test_correct_learn_and_find_better_drafts(hub, browser, write_parts, tmp_pat
 
         press(page, "Open the most doubtful photo")
         generator = relgraph.SceneGraphGenerator(out / ".taught")
-        left = ["01.png", "07.png", "08.png", "09.png"]
-        for name in sorted(left, key=lambda name: -doubt(generator(photos / name))):
+        left = ["01.png", "07.png", "08.png"]
+        for name in [*sorted(left, key=lambda name: -doubt(generator(photos / name))), "09.png"]:
             expect(page.locator(".current")).to_have_text(name)
             assert is_right(shown(page), truth[name]) == (name != "09.png")
             press(page, "Next photo")
