@@ -58,12 +58,14 @@ def assert_same_but_for_names(graph, other, changes):
     assert torch.equal(graph[EDGE].score, other[EDGE].score)
 
 
+@pytest.mark.hub
 def test_a_prompt_finds_and_relates_what_its_word_would(hub):
     ours = graph_from_photo(DEMO_PHOTO, names={"deck": "man", "wug": "camera"})
     plain = graph_from_photo(DEMO_PHOTO, names=["man", "camera"])
     assert_same_but_for_names(ours, plain, {"man": "deck", "camera": "wug"})
 
 
+@pytest.mark.hub
 def test_rename_and_without_change_nothing_else(hub, cli, tmp_path):
     plain = graph_from_photo(DEMO_PHOTO)
     renamed = graph_from_photo(DEMO_PHOTO, rename={"camera": "telescope", "man": "deck"})

@@ -36,8 +36,7 @@ def test_every_likely_thing_is_shown_and_every_likely_relation_drafted():
 
 def test_a_caption_follows_nothing_weak():
     outlines = plan(graph_from_dict(taught_graph(valves=2)), Request(follow=True), 40)
-    assert {obj.box for outline in outlines for obj in outline.objects} == {1, 2, 3}
-    assert sum(len(outline.relations) for outline in outlines) == 1
+    assert [outline.words() for outline in outlines] == [["pump", "valve", "feeds"]]
 
 
 def test_the_studio_leaves_out_weak_boxes_and_undo_brings_the_file_back(tmp_path, write_photos):

@@ -16,13 +16,14 @@ from relgraph.graph import box_names
 from relgraph.io.graph_records import graph_to_dict
 from relgraph.relations.model import STARTER
 from relgraph.relations.taught_report import as_markdown
+from relgraph.runs.tensors import load_tensors
 from relgraph.runs.terms import run_terms
 from relgraph.selection import summarise
 from relgraph.teaching.examples import Viewer
 from relgraph.teaching.labels import read_labels
 from relgraph.teaching.objects import learn_objects
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("hub")]
 
 
 def write_graphs(folder, graphs):
@@ -195,6 +196,28 @@ def test_the_export_gives_the_same_graph_with_a_card_and_no_path(root, run, gene
     assert run_terms(STARTER)[0] in card
     assert not (out / "stores").exists()
     assert not any(str(root).encode() in file.read_bytes() for file in out.iterdir())
+
+
+def test_what_a_taught_run_stores_is_as_released(run):
+    """It is too large for a fixture. A change here needs a migration."""
+    record = json.loads((run / "labels.json").read_text())["taught"]
+    assert " ".join(record) == "names left_to_namer predicates relates base_predicates threshold"
+    weights = load_tensors(run / "weights.safetensors")
+    assert {key: list(x.shape) for key, x in weights.items() if not key.startswith("network.")} == {
+        "objects.queries": [2, 2, 512],
+        "objects.trust": [2, 2],
+        "objects.weight": [2, 1295],
+        "objects.bias": [2],
+        "objects.centre": [2, 1295],
+        "objects.reach": [2],
+        "objects.max_shared": [2],
+        "objects.correction": [2, 528, 4],
+        "objects.calibration": [2, 2],
+        "predicates.vectors": [1, 768],
+        "predicates.trust": [1, 4],
+        "predicates.weight": [1, 279],
+        "predicates.bias": [1],
+    }
 
 
 def test_a_name_stays_text_in_the_card(report):

@@ -44,6 +44,8 @@ def is_right(graph, truth):
     return found and triplets(graph) == triplets(truth)
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_correct_learn_and_find_better_drafts(hub, browser, write_parts, tmp_path):
     photos, out = tmp_path / "photos", tmp_path / "out"
     truth = {graph["image_id"]: graph for graph in write_parts(photos, range(10))}
