@@ -58,7 +58,7 @@ def evaluate(
 
     Args:
         relations: A relation file, or a folder, whose test split is scored.
-        model: A run made by ``relgraph train``; by default, the starter model.
+        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
         photos: A folder, for SGDet and for a model that was trained on photos.
         sgdet: With ``False``, the detector is not run on them.
         exclude: A file that lists images to leave out.

@@ -89,7 +89,7 @@ class SceneGraphGenerator:
     ...     print(graph)
 
     Args:
-        model: A run made by ``relgraph train``; by default, the starter model.
+        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
         names: Look for these names only. ``{"deck": "skateboard"}`` looks for the second word, and
             calls it by the first.
         rename: Call what is found by other names: ``{"picture": "poster"}``.
@@ -338,7 +338,7 @@ def graph_from_boxes(
         xyxy: Boxes in pixels, ``[k, 4]``.
         labels: Each box's class name.
         size: The image's width and height.
-        model: A run made by ``relgraph train``; by default, the starter model.
+        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
         photo: Gives the boxes and grid cells features, and so lets the model see them.
             It may be a resized copy.
         predicates: Relate the boxes by these words only.
@@ -366,7 +366,7 @@ class LabelEdges(BaseTransform):
     Features that the graph lacks are computed from ``graph.photo``, if it has one.
 
     Args:
-        model: A run made by ``relgraph train``; by default, the starter model.
+        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
         predicates: Relate the boxes by these words only.
     """
 

@@ -72,8 +72,11 @@ class Learning:
         self.status = self.status | outcome | {"doing": None}
 
     def _learn(self) -> None:
-        sources, run = [self.folders.out], self.folders.taught_run
-        labels = read_labels(sources, [self.folders.photos])
+        folders = self.folders
+        marked = [p for p in folders.ids() if folders.state(p) in ("Reviewed", "Edited")]
+        photos = {photo: folders.photo_file(photo) for photo in marked}
+        labels = read_labels(list(map(folders.graph_file, marked)), photos)
+        sources, run = [folders.out], folders.taught_run
         everyday = labels.is_open_ended
         report = teach_from(labels, sources, run, everyday, overwrite=True, progress=self._step)
         self.worker.submit(self.advisor.draft_with, run).result()

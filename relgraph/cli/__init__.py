@@ -47,7 +47,7 @@ def command_line() -> CommandLine:
     _add_photo_commands(line)
     _add_store_commands(line)
     _add_relation_commands(line)
-    line.add_export("a run made by `relgraph train`")
+    line.add_export("a run of `relgraph teach` or `train`")
     line.allow_plugins("graph", "label", "train", "eval", "export")
     line.allow_device("graph", "extract", "import", "label", "teach", "train", "eval")
     return line
@@ -106,7 +106,7 @@ def _add_store_commands(line: CommandLine) -> None:
     add(
         "--model",
         metavar="RUN|spatial",
-        help="a run made by `relgraph train`, or `spatial` for edges from geometry alone "
+        help="a run of `relgraph teach` or `train`, or `spatial` for edges from geometry alone "
         "(default: the starter model)",
     )
     add("--predicates", **PREDICATES_FLAG)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from relgraph.devices import PhotoPrecision
 from relgraph.errors import InputError
-from relgraph.files import Paths, as_path, as_paths, real_path, write_json
+from relgraph.files import Paths, as_path, as_paths, read_json, real_path, write_json
 from relgraph.io.graph_files import file_terms
 from relgraph.relations.config import RelationConfig, RelationSet
 from relgraph.relations.taught_model import TaughtModel
@@ -95,10 +95,21 @@ def teach_from(
     return report
 
 
+def _is_taught(out: Path) -> bool:
+    """Whether a folder is a taught run, even a half-written one, and not the export of one."""
+    if not (out / "run.json").is_file():
+        return False
+    labels = out / "labels.json"
+    has_card = (out / "README.md").exists()
+    return (out / SEEN).is_dir() or (
+        labels.is_file() and "taught" in read_json(labels) and not has_card
+    )
+
+
 @contextmanager
 def _claimed(out: Path, data: list[RelationSet], overwrite: bool) -> Iterator[None]:
     """Make ``out`` a taught run, unless it holds anything else, and keep other writers out."""
-    if (out / SEEN).is_dir() and (out / "run.json").is_file():
+    if _is_taught(out):
         run = Run(out, "relations")
         earlier = load_config(RelationConfig, run.config).data if run.weights.exists() else data
         if not (overwrite or any(source in data for source in earlier)):

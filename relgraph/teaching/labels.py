@@ -66,10 +66,11 @@ class Labels:
         return bool(counts[:, once].sum() > MAX_UNSEEN_SHARE * counts.sum())
 
 
-def read_labels(paths: Sequence[Path], folders: Sequence[Path]) -> Labels:
-    """Read the labels of the photos in ``folders``. A model's guesses are left out."""
-    files = without_pictures(find_photos(folders))
-    boxes, where = OwnBoxes(paths, files, to_learn=True), ", ".join(map(str, paths))
+def read_labels(paths: Sequence[Path], among: Sequence[Path] | Mapping[str, Path]) -> Labels:
+    """Read the labels of some folders' photos, or of photos by id. Guesses are left out."""
+    files = among if isinstance(among, Mapping) else without_pictures(find_photos(among))
+    boxes = OwnBoxes(paths, files, to_learn=True)
+    where = f"{paths[0]} and others" if paths[1:] else paths[0]
     entries = {key: e for key, e in boxes.found.items() if e.fault or _stated(e) or _is_empty(e)}
     if unmarked := [key for key in files if key not in entries]:
         message = "leaving out the photos in which no person has marked a box: %d, such as %s"

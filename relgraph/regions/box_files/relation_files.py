@@ -6,12 +6,22 @@ from typing import Any
 
 from relgraph.errors import InputError
 from relgraph.io.annotations import AnnotatedImage
-from relgraph.io.graph_files import graph_files_in, read_graphs
+from relgraph.io.graph_files import graph_files_in, is_graph_file, read_graphs
 from relgraph.io.graph_records import graph_to_dict
 from relgraph.io.reading import section
 from relgraph.io.relations import has_val, iter_relations, relation_format
 from relgraph.regions.box_files import Classes, PhotoBoxes
 from relgraph.selection import is_vetted
+
+
+def _format(path: Path) -> tuple[str, Path]:
+    """Tell the format as the readers of relations do. They do not know a graph without boxes."""
+    try:
+        return relation_format(path)
+    except InputError:
+        if path.is_file() and is_graph_file(path):
+            return "graph", path
+        raise
 
 
 def is_graph_or_relations(path: Path, with_relations: bool) -> bool:
@@ -23,7 +33,7 @@ def is_graph_or_relations(path: Path, with_relations: bool) -> bool:
     if not (path.is_dir() or path.suffix.lower() in (".json", ".h5", ".hdf5")):
         return False
     try:
-        kind, file = relation_format(path)
+        kind, file = _format(path)
     except InputError:  # the readers of boxes will say what it is
         return False
     if kind != "COCO-style":
@@ -34,7 +44,7 @@ def is_graph_or_relations(path: Path, with_relations: bool) -> bool:
 
 def read_with_relations(path: Path, classes: Classes, to_learn: bool) -> Iterator[PhotoBoxes]:
     """Yield each image's boxes and relations; ``to_learn`` from, none of a test split."""
-    kind, file = relation_format(path)
+    kind, file = _format(path)
     if kind == "graph" and file == path:
         for each in graph_files_in(path):
             for graph in read_graphs(each):

@@ -128,8 +128,9 @@ def test_a_round_that_is_stopped_leaves_the_earlier_model(root, run, tmp_path):
         assert (out / name).read_bytes() == (run / name).read_bytes()
 
 
-def test_no_other_run_or_folder_is_replaced(root, relation_run):
-    for out in relation_run, root / "photos":
+def test_no_other_run_or_folder_is_replaced(root, run, relation_run, tmp_path):
+    relgraph.export(run, tmp_path / "shared")
+    for out in relation_run, root / "photos", tmp_path / "shared":
         with pytest.raises(InputError, match="exists and is not a taught run"):
             relgraph.teach(root / "graphs", root / "photos", out, overwrite=True)
 

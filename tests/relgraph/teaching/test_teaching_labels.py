@@ -113,6 +113,8 @@ def test_only_a_reviewed_graph_says_that_a_photo_is_empty(graphs, read, tmp_path
 
     graphs[0] |= {"boxes": [], "relations": [], "reviewed": True}
     assert by_id(read(graphs))["00.png"].complete
+    files = sorted((tmp_path / "graphs").iterdir())
+    assert by_id(read_labels(files, [tmp_path / "photos"]))["00.png"].complete
 
 
 def test_a_crowd_leaves_a_photo_partly_marked(graphs, tmp_path):

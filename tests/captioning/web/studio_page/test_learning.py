@@ -50,6 +50,10 @@ def test_correct_learn_and_find_better_drafts(hub, browser, write_parts, tmp_pat
     photos, out = tmp_path / "photos", tmp_path / "out"
     truth = {graph["image_id"]: graph for graph in write_parts(photos, range(10))}
     (photos / "10.png").write_text("no photo")
+    [outside] = write_parts(tmp_path / "elsewhere", [11])  # which the studio may not read
+    (photos / "11.png").symlink_to(tmp_path / "elsewhere" / "11.png")
+    out.mkdir()
+    (out / "11.png.json").write_text(json.dumps(outside))
     flags = [photos / "08.png", photos / "09.png", "--format", "json", "--out", out]
     assert relgraph.cli.main(["graph", *map(str, flags)]) == 0
     edited = json.loads((out / "09.png.json").read_text()) | {"note": "mine"}
