@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from relgraph.geometry import iou
 from relgraph.recipe import Recipe
 from relgraph.regions.config import RegionConfig, is_prompted
 from relgraph.regions.detectors import clipped
@@ -17,7 +16,6 @@ from relgraph.regions.owl import PromptedDetector, Proposals
 from relgraph.regions.taught import DETECTOR, TaughtDetector, box_features
 
 SUGGESTED = 6  # of names, of attributes, and of places
-MIN_OVERLAP = 0.8  # of the best; of the detector's boxes this near, the surest stands for a box
 MIN_PLACE_SCORE = 0.05  # see tools/measure_find.py; low, since a person will judge the place
 
 
@@ -49,18 +47,15 @@ class Inspection:
         if not (found := self._proposals):
             return []
         xyxy = clipped(box[None] * self._pixels, self.photo.size)
-        overlap = iou(xyxy, found.xyxy)
-        far = overlap < MIN_OVERLAP * overlap.max()
-        row = found.logits.amax(-1).masked_fill(far, -torch.inf).argmax()[None]
-        logits = found.logits[row]
+        proposal = found.moved_to(xyxy)
+        logits = proposal.logits
         if namer := self.extractor.namer:
-            proposal = found.rows(row)._replace(xyxy=xyxy)
             logits = namer(namer.candidates(proposal, self._siglip, self.photo.size))[0]
         best = logits[0].argsort(descending=True)[:SUGGESTED]
         names = [self._finder.classes[label] for label in best.tolist()]
         if taught and self._suits_taught:
             logits, _ = taught.objects(found, self._taught_features)
-            best = logits[~far].amax(0).argsort(descending=True)[: SUGGESTED // 2]
+            best = logits[found.near(xyxy)[0]].amax(0).argsort(descending=True)[: SUGGESTED // 2]
             names = [list(taught.likeness)[label] for label in best.tolist()] + names
         return list(dict.fromkeys(names))[:SUGGESTED]
 

@@ -101,7 +101,7 @@ def suppress_duplicates(found: Detections, recipe: Recipe, duplicates: Tensor) -
     return found.rows(torch.tensor(kept, dtype=torch.long))
 
 
-def shared_area(xyxy: Tensor) -> Tensor:
+def share_of_smaller(xyxy: Tensor) -> Tensor:
     """Return for each pair of boxes the share of the smaller that lies in the other."""
     area = sides(xyxy).prod(-1)
     return intersection(xyxy[:, None], xyxy) / area[:, None].minimum(area)
@@ -116,7 +116,7 @@ def same_object(found: Detections, animate: Tensor) -> Tensor:
     xyxy, _, score = found
     area = sides(xyxy).prod(-1)
     smaller, larger = area[:, None].minimum(area), area[:, None].maximum(area)
-    shared = shared_area(xyxy)
+    shared = share_of_smaller(xyxy)
     within = (shared > CONTAINED_SHARE) & ~(animate & (smaller < FOREGROUND_AREA_RATIO * larger))
     beside = shared > torch.where(animate, WEAK_ANIMATE_SHARE, WEAK_BOX_SHARE)
     weak = beside & (score < WEAK_SCORE_RATIO * score[:, None])

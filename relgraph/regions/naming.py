@@ -51,6 +51,13 @@ class Candidates(NamedTuple):
     whole: Tensor
     """SigLIP's features of the photo, in every row."""
 
+    @classmethod
+    def of(cls, proposals: Proposals, view: View, size: tuple[int, int]) -> Self:
+        xyxy, logits, embedding, *_ = proposals
+        wh = torch.tensor(size, dtype=torch.float32)
+        x = view(torch.cat([F.pad(wh, (2, 0))[None], xyxy]))
+        return cls(xyxy, position_code(xyxy, wh), logits, embedding, x[1:], x[:1].expand_as(x[1:]))
+
 
 class Naming(NamedTuple):
     logits: Tensor
@@ -118,12 +125,7 @@ class Namer(nn.Module):
         return proposals.rows(nms(proposals.xyxy, score, CANDIDATE_IOU, CANDIDATES))
 
     def candidates(self, proposals: Proposals, view: View, size: tuple[int, int]) -> Candidates:
-        xyxy, logits, embedding, *_ = self.likeliest(proposals)
-        wh = torch.tensor(size, dtype=torch.float32)
-        x = view(torch.cat([F.pad(wh, (2, 0))[None], xyxy]))
-        return Candidates(
-            xyxy, position_code(xyxy, wh), logits, embedding, x[1:], x[:1].expand_as(x[1:])
-        )
+        return Candidates.of(self.likeliest(proposals), view, size)
 
     def forward(self, boxes: Candidates) -> Naming:
         """Judge the candidates ``[..., k]`` of one photo, or of a batch."""

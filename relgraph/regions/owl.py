@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from relgraph.errors import InputError
-from relgraph.geometry import MAX_BOXES
+from relgraph.geometry import MAX_BOXES, iou
 from relgraph.language.names import ACTORS, default_names
 from relgraph.recipe import OWL_VIT, Recipe
 from relgraph.regions.backbone import load_tower
@@ -29,6 +29,8 @@ from relgraph.runs.hub import cached_revision
 
 log = logging.getLogger(__name__)
 
+NEAR_SHARE = 0.8  # of the best IoU with a box, from which a proposal may stand for it
+
 
 class Proposals(NamedTuple):
     """A box for each of the detector's patches."""
@@ -44,6 +46,16 @@ class Proposals(NamedTuple):
 
     def rows(self, index: Tensor) -> "Proposals":
         return Proposals(*(part[index] for part in self))
+
+    def near(self, xyxy: Tensor) -> Tensor:
+        """Tell which of these overlap each given box nearly as well as any: ``[given, boxes]``."""
+        overlap = iou(xyxy[:, None], self.xyxy)
+        return overlap >= NEAR_SHARE * overlap.amax(-1, keepdim=True)
+
+    def moved_to(self, xyxy: Tensor) -> "Proposals":
+        """Return the given boxes, each with what the surest proposal near it holds."""
+        rows = self.logits.amax(-1).masked_fill(~self.near(xyxy), -torch.inf).argmax(-1)
+        return self.rows(rows)._replace(xyxy=xyxy)
 
     def logits_for(self, queries: Tensor) -> Tensor:
         """Return each box's logit for each of these unit vectors."""

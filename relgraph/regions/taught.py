@@ -16,7 +16,13 @@ from relgraph.numbering import numbered
 from relgraph.recipe import Recipe
 from relgraph.regions.backbone import View
 from relgraph.regions.config import PRESETS
-from relgraph.regions.detectors import DUPLICATE_IOU, Detections, shared_area, suppress_duplicates
+from relgraph.regions.detectors import (
+    DUPLICATE_IOU,
+    Detections,
+    clipped,
+    share_of_smaller,
+    suppress_duplicates,
+)
 from relgraph.regions.owl import PromptedDetector, Proposals
 from relgraph.selection import THRESHOLDS
 
@@ -93,13 +99,13 @@ class TaughtObjects(nn.Module):
         self,
         boxes: Proposals,
         x: Tensor,
-        size: Sequence[float],
+        size: tuple[int, int],
         recipe: Recipe,
         wanted: Tensor | None = None,
     ) -> Detections:
         """Return the best boxes, as the recipe limits them, of the names that are ``wanted``."""
         logits, xyxy = self(boxes, x)
-        xyxy = xyxy.clamp(min=0).minimum(torch.tensor(size).tile(2)).flatten(0, 1)
+        xyxy = clipped(xyxy, size).flatten(0, 1)
         score = (logits.sigmoid() * (1 if wanted is None else wanted)).flatten()
         best = score.argsort(descending=True, stable=True)[:MAX_BOXES]
         found = Detections(xyxy[best], best % logits.size(1), score[best])
@@ -110,7 +116,7 @@ class TaughtObjects(nn.Module):
         )
         votes = F.normalize((same_name & (overlap > VOTE_IOU)) * found.score, p=1)
         found = found._replace(xyxy=votes @ found.xyxy)
-        nested = shared_area(found.xyxy) > self.max_shared[found.label]
+        nested = share_of_smaller(found.xyxy) > self.max_shared[found.label]
         return suppress_duplicates(found, recipe, same_name & (nested | (overlap > DUPLICATE_IOU)))
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from relgraph.devices import PhotoPrecision
 from relgraph.digests import content_hash, short_digest
 from relgraph.errors import InputError
-from relgraph.geometry import iou, position_code
 from relgraph.io.photos import open_photo
 from relgraph.language.names import default_names
 from relgraph.regions.backbone import View
@@ -26,8 +25,6 @@ from relgraph.regions.taught import box_features
 from relgraph.regions.words import name_vectors
 from relgraph.runs.tensors import load_tensors, save_tensors
 from relgraph.teaching.labels import LabelledPhoto
-
-MIN_OVERLAP = 0.8  # of the best; of the proposals this near, the surest stands for a true box
 
 
 @dataclass(eq=False)
@@ -67,7 +64,7 @@ class Viewer:
         self._queries = F.normalize(name_vectors(OWL_VIT, default_names().names))
 
     def example(self, photo: LabelledPhoto) -> Example:
-        seen = self._seen(photo.path)
+        seen = self._seen(photo.path, photo.identity.digest)
         size = int(seen["size"][0]), int(seen["size"][1])
         none = torch.empty(len(seen["xyxy"]), 0)
         parts = (seen[key].float() for key in ("embedding", "shift", "scale"))
@@ -79,16 +76,16 @@ class Viewer:
             return siglip.view(tokens.float(), size)(xyxy)
 
         xyxy = photo.shares * torch.tensor(size).tile(2)
-        x, belief = box_features(proposals, view, size), self._belief(proposals, view, size, xyxy)
-        marks = photo.triplets, photo.guessed_pairs, photo.complete
         listed = proposals._replace(logits=proposals.logits_for(self._queries))
+        x, belief = box_features(proposals, view, size), self._belief(listed, view, size, xyxy)
+        marks = photo.triplets, photo.guessed_pairs, photo.complete
         named = self._namer.choose(
             self._namer.candidates(listed, view, size), self.extractor.recipe
         )
         return Example(size, proposals, x.half(), view, named, xyxy, photo.label, belief, *marks)
 
-    def _seen(self, path: Path) -> dict[str, Tensor]:
-        file = self.folder / f"{short_digest([content_hash(path), self._models])}.safetensors"
+    def _seen(self, path: Path, digest: str) -> dict[str, Tensor]:
+        file = self.folder / f"{short_digest([digest, self._models])}.safetensors"
         self._used.add(file)
         with suppress(InputError, OSError):  # it is absent or damaged
             return load_tensors(file)
@@ -105,15 +102,9 @@ class Viewer:
         """Have the namer name the true boxes."""
         if not len(xyxy):
             return torch.empty(0, len(self._queries))
-        logits, overlap = boxes.logits_for(self._queries), iou(xyxy[:, None], boxes.xyxy)
-        far = overlap < MIN_OVERLAP * overlap.amax(-1, keepdim=True)
-        rows = logits.amax(-1).masked_fill(far, -torch.inf).argmax(-1)
-        wh = torch.tensor(size, dtype=torch.float32)
-        x = view(torch.cat([F.pad(wh, (2, 0))[None], xyxy]))
-        parts = logits[rows], boxes.embedding[rows], x[1:], x[:1].expand_as(x[1:])
-        return self._namer(Candidates(xyxy, position_code(xyxy, wh), *parts))[0].softmax(-1)
+        return self._namer(Candidates.of(boxes.moved_to(xyxy), view, size)).logits.softmax(-1)
 
     def forget_others(self) -> None:
-        """Delete what was kept of photos that are no longer taught from."""
+        """Delete what is kept of any photo that this round has not asked for."""
         for file in set(self.folder.glob("*.safetensors")) - self._used:
             file.unlink()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relgraph.geometry import iou
-from relgraph.regions.detectors import Detections, shared_area
+from relgraph.regions.detectors import Detections, share_of_smaller
 from relgraph.regions.taught import EMBEDDING, SHAPE, TaughtObjects, box_deltas
 from relgraph.relations.data import MATCH_IOU
 from relgraph.teaching.examples import Example
@@ -97,7 +97,7 @@ def _set_max_shared(objects: TaughtObjects, examples: Sequence[Example]) -> None
     shares = []
     for e in examples:
         others = (e.label[:, None] == e.label).fill_diagonal_(False)
-        shares.append(F.pad(shared_area(e.xyxy) * others, (0, 1)).amax(-1))
+        shares.append(F.pad(share_of_smaller(e.xyxy) * others, (0, 1)).amax(-1))
     share, label = torch.cat(shares), torch.cat([example.label for example in examples])
     for name in label.unique():
         objects.max_shared[name] = share[label == name].quantile(SHARED_QUANTILE) + SHARED_MARGIN

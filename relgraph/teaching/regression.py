@@ -39,10 +39,10 @@ class Regression(NamedTuple):
     bias: Tensor
 
 
-def minimise(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int = STEPS) -> None:
+def minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
     """Run L-BFGS on the parameters, in place."""
     optimiser = torch.optim.LBFGS(
-        parameters, max_iter=steps, history_size=10, line_search_fn="strong_wolfe"
+        parameters, max_iter=STEPS, history_size=10, line_search_fn="strong_wolfe"
     )
 
     def closure() -> Tensor:
