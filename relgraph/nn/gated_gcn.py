@@ -8,7 +8,9 @@ from torch.fx import Proxy
 from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import reset
 
+from relgraph.errors import InputError
 from relgraph.nn.gated_gcn_conv import GatedGCNConv, WithGates
+from relgraph.nn.instruction import Instruction
 
 
 class GatedGCN(nn.Module):
@@ -25,11 +27,16 @@ class GatedGCN(nn.Module):
         num_predicates: The number of edge labels.
         num_layers: The number of :class:`GatedGCNConv` layers.
         dropout: The dropout rate.
+        instructions: Read ``condition`` as a sentence's words. Each layer attends to them for an
+            instruction of its own, which conditions its messages as well as its gates, after
+            GraphVQA (Liang et al., 2021). It needs ``condition_dim``, and is not in the paper.
         **kwargs: For each :class:`GatedGCNConv`, such as ``edge_dim``, ``condition_dim`` and
             ``label_dim``.
 
     Shapes:
-        - input: as for :class:`GatedGCNConv`, but ``x`` is one tensor
+        - input: as for :class:`GatedGCNConv`, but ``x`` is one tensor; with ``instructions``,
+          ``condition`` is [graphs, words, condition_dim], and ``condition_mask`` [graphs, words]
+          is false for padding; without a mask, rows of zeros are padding
         - output: [N, hidden_channels]; with ``return_attention_weights``,
           ``(output, (edge_index, gates [E, num_layers]))``
     """
@@ -41,9 +48,12 @@ class GatedGCN(nn.Module):
         num_predicates: int,
         num_layers: int = 2,
         dropout: float = 0.0,
+        *,
+        instructions: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        kwargs = {"condition_messages": instructions} | kwargs
         self.project = Linear(in_channels, hidden_channels)
         self.convs = nn.ModuleList(
             GatedGCNConv(hidden_channels, hidden_channels, num_predicates, **kwargs)
@@ -51,6 +61,10 @@ class GatedGCN(nn.Module):
         )
         self.norms = nn.ModuleList(nn.LayerNorm(hidden_channels) for _ in range(num_layers))
         self.dropout = nn.Dropout(dropout)
+        self.instructions = nn.ModuleList(
+            Instruction(kwargs["condition_dim"], hidden_channels)
+            for _ in range(num_layers if instructions else 0)
+        )
 
     def reset_parameters(self) -> None:
         for module in self.children():
@@ -67,15 +81,21 @@ class GatedGCN(nn.Module):
         batch: Tensor | None = None,
         return_attention_weights: bool | None = None,
         label_attr: Tensor | None = None,
+        condition_mask: Tensor | None = None,
     ) -> Tensor | WithGates:
         if isinstance(x, Proxy):  # to_hetero is tracing
             _mark_per_edge_type(predicate=predicate, direction=direction, condition=condition)
-            _mark_per_edge_type(label_attr=label_attr)
+            _mark_per_edge_type(label_attr=label_attr, condition_mask=condition_mask)
             return_attention_weights = None
-        edges = (edge_index, predicate, direction, edge_attr, condition, batch)
+        elif condition_mask is not None and not self.instructions:
+            raise InputError("pass condition_mask only if the GCN was built with instructions")
         x = self.project(x)
         gates = [x.new_empty(edge_index.size(1), 0)] if return_attention_weights else []
-        for conv, norm in zip(self.convs, self.norms, strict=True):
+        for layer, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            told = condition
+            if self.instructions and condition is not None:
+                told = self.instructions[layer](condition, condition_mask)
+            edges = (edge_index, predicate, direction, edge_attr, told, batch)
             out = conv(
                 x, *edges, return_attention_weights=return_attention_weights, label_attr=label_attr
             )

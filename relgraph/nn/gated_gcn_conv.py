@@ -39,7 +39,9 @@ class GatedGCNConv(MessagePassing):
     sees (subject, object). Self-loops have a label of their own, whatever ``predicate`` holds for
     them. The softmax runs over each node's incoming edges. The layer adds no edges: see
     :class:`relgraph.AddDirections`. The edge features :math:`e` and the condition :math:`c` are
-    optional, and not in the paper.
+    optional, and not in the paper. With ``condition_messages``, the condition also scales and
+    shifts each message :math:`m`, to :math:`(1 + U_s c) \odot m + U_t c`; with another aggregation
+    than the sum, it does that to their aggregate.
 
     On large graphs the layer keeps no ``[E, out_channels]`` tensor. It passes plain messages, with
     the same result, under an ``Explainer``, ``torch.compile`` or a message-passing hook, and if you
@@ -52,6 +54,7 @@ class GatedGCNConv(MessagePassing):
         num_predicates: The number of edge labels, without the self-loops' own.
         edge_dim: The size of ``edge_attr``'s rows, or -1, if the gate is to see them.
         condition_dim: The size of ``condition``'s rows, or -1, if the gate is to see them.
+        condition_messages: Let the condition reach the messages as well as the gate.
         label_dim: The size of ``label_attr``'s rows, or -1, if labels come as vectors, such as
             their words' embeddings. ``predicate`` then numbers those rows, and ``num_predicates``
             must be 0.
@@ -77,6 +80,7 @@ class GatedGCNConv(MessagePassing):
         *,
         edge_dim: int | None = None,
         condition_dim: int | None = None,
+        condition_messages: bool = False,
         label_dim: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -87,6 +91,8 @@ class GatedGCNConv(MessagePassing):
             )
         if label_dim is not None and num_predicates:
             raise InputError("with label_dim the layer has no table, so num_predicates must be 0")
+        if condition_messages and condition_dim is None:
+            raise InputError("a condition can reach the messages only if you give condition_dim")
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.num_predicates = num_predicates
@@ -109,6 +115,8 @@ class GatedGCNConv(MessagePassing):
         self.lin_target_object = optional(target)
         self.lin_edge = optional(edge_dim)  # U_e
         self.lin_condition = optional(condition_dim)  # U_c
+        self.lin_message_scale = optional(condition_dim if condition_messages else None)  # U_s
+        self.lin_message_shift = optional(condition_dim if condition_messages else None)  # U_t
         self.lin_label_bias = optional(label_dim)  # b_lab and E_rel, for labels that are vectors
         self.lin_label_embedding = optional(label_dim)
         self.reset_parameters()
@@ -150,7 +158,9 @@ class GatedGCNConv(MessagePassing):
         lookups = self._ends(x_source, x_target, nodes, source, target, direction == BACKWARD)
         lookups.append(self._kinds(labels, label, direction))
         if condition is not None:
-            lookups.append(self._conditions(condition, batch, target))
+            condition = condition.reshape(-1, condition.size(-1))
+            graph = _graph_of_each(nodes, condition, batch)
+            lookups.append(self._conditions(condition, graph, target))
         values = self.lin_message(x_source).view(-1, self.out_channels)  # per node and direction
         route = source * DIRECTIONS + direction
         fuse = self._may_fuse() and worth_chunking(source.size(0), values)
@@ -167,6 +177,12 @@ class GatedGCNConv(MessagePassing):
             out = self.propagate(
                 routes, x=ends, value=values, label=label, biases=biases, alpha=alpha, size=shape
             )
+        if self.lin_message_scale is not None and self.lin_message_shift is not None:
+            # A node's messages share one condition, and their gates sum to 1 if it has any.
+            reached = alpha.new_zeros(nodes, 1).index_fill(0, target, 1)
+            scale = self.lin_message_scale(condition).index_select(0, graph)
+            shift = self.lin_message_shift(condition).index_select(0, graph)
+            out = out * (1 + scale) + reached * shift
         out = out.relu().to(self.label_bias.weight.dtype)
         return (out, (edge_index, alpha)) if return_attention_weights else out
 
@@ -207,6 +223,11 @@ class GatedGCNConv(MessagePassing):
             raise InputError(
                 "pass condition if, and only if, the layer was built with condition_dim"
             )
+        if condition is not None and condition.dim() > 2 and condition.size(1) > 1:
+            raise InputError(
+                f"condition must have one vector for each graph, not the shape "
+                f"{list(condition.shape)}; for words, build a GatedGCN with instructions=True"
+            )
         per_edge = {"predicate": predicate, "direction": direction, "edge_attr": edge_attr}
         for name, value in per_edge.items():
             if value is not None and value.size(0) != edges:
@@ -245,18 +266,10 @@ class GatedGCNConv(MessagePassing):
         table = (directions[:, None] + labels).flatten(0, 1)
         return table, starts.index_select(0, direction.long()) + label
 
-    def _conditions(
-        self, condition: Tensor, batch: Tensor | tuple[Tensor | None, Tensor] | None, target: Tensor
-    ) -> Lookup:
+    def _conditions(self, condition: Tensor, graph: Tensor, target: Tensor) -> Lookup:
         """The gate's term for the condition of each edge's graph."""
         assert self.lin_condition is not None
-        table = self.lin_condition(condition).view(-1, self.out_channels)
-        graph = batch if batch is None or isinstance(batch, Tensor) else batch[1]
-        if graph is not None:
-            return table, graph.index_select(0, target)
-        if table.size(0) != 1:
-            raise InputError(f"condition has {len(table)} rows: pass batch, each node's graph")
-        return table, torch.zeros_like(target)
+        return self.lin_condition(condition), graph.index_select(0, target)
 
     def _scores(self, lookups: list[Lookup], edge_attr: Tensor | None, fuse: bool) -> Tensor:
         """The gates before their softmax, ``[E, 1]``, in at least fp32."""
@@ -276,6 +289,18 @@ class GatedGCNConv(MessagePassing):
         """Whether nothing is waiting to see or change single messages."""
         hooked = any(getattr(self, name, True) for name in HOOK_TABLES)
         return self.fuse and self.aggr in ("add", "sum") and not (self.explain or hooked)
+
+
+def _graph_of_each(
+    nodes: int, condition: Tensor, batch: Tensor | tuple[Tensor | None, Tensor] | None
+) -> Tensor:
+    """Each target's row of ``condition``."""
+    graph = batch if batch is None or isinstance(batch, Tensor) else batch[1]
+    if graph is not None:
+        return graph
+    if condition.size(0) != 1:
+        raise InputError(f"condition has {len(condition)} rows: pass batch, each node's graph")
+    return condition.new_zeros(nodes, dtype=torch.long)
 
 
 def _rows_by_route(x_source: Tensor, x_target: Tensor | None, nodes: int) -> tuple[Tensor, Tensor]:

@@ -91,15 +91,16 @@ def embed_texts(model: str, texts: Sequence[str], revision: str | None = None) -
     """Embed texts as SigLIP was trained: in lower case, padded to full length, and not masked.
 
     SigLIP 2's tokenizer leaves the lower-casing to its caller. CLIP's kind of encoder reads from
-    left to right, so the padding has no effect on it.
+    left to right, so padding has no effect on it, and it gets no more than a batch needs.
     """
     device = default_device()
     encoder, tokenizer = _text_encoder(model, revision, device, file_name(model))
     length, rows = encoder.config.text_config.max_position_embeddings, []
-    for batch in progress(list(chunks(texts, 16)), "embedding", "batch"):
+    causal = encoder.config.model_type == "owlvit"
+    for batch in progress(list(chunks(texts, 64 if causal else 16)), "embedding", "batch"):
         tokens = tokenizer(
             [text.lower() for text in batch],
-            padding="max_length",
+            padding="longest" if causal else "max_length",
             padding_side="right",
             max_length=length,
             truncation=True,

@@ -32,7 +32,7 @@ from relgraph.relations.data import GRID, LabelMap
 from relgraph.relations.frequencies import Frequencies
 from relgraph.relations.predicates import checked_predicates, in_ing_form
 from relgraph.runs.folder import Run
-from relgraph.runs.hub import find_run
+from relgraph.runs.hub import find_model
 from relgraph.runs.settings import load_config
 from relgraph.snapshot import NO_SALIENCE
 
@@ -312,10 +312,8 @@ class RelationModel:
 
 
 def locate(model: str | Path | None) -> Path:
-    """Find a run by its folder or hub name. ``"starter"``, unless a run, is the shipped model."""
-    if model is None or (model == "starter" and not Path(model, "run.json").exists()):
-        return STARTER
-    return find_run(model)
+    """Find a relation model's run; by default, the starter's."""
+    return find_model(model, STARTER)
 
 
 def word_vectors(names: Sequence[str]) -> Tensor:

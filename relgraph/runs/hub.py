@@ -33,6 +33,13 @@ def is_hub_name(name: str | Path) -> bool:
     return found[1] not in FOLDERS and not Path(found[1]).exists()
 
 
+def find_model(model: str | Path | None, starter: Path) -> Path:
+    """Find a run by its folder or hub name. ``"starter"``, unless a run, is the shipped one."""
+    if model is None or (model == "starter" and not Path(model, "run.json").exists()):
+        return starter
+    return find_run(model)
+
+
 def find_run(name: str | Path) -> Path:
     """A run's folder. One on the hub is downloaded to the Hugging Face cache."""
     if not is_hub_name(name):
