@@ -21,8 +21,10 @@ from captioning.retrieval.zero_shot import require_text_space
 from captioning.training.prepare import log_size, prepare, resolve, sample_features, training_config
 from relgraph.files import as_path
 from relgraph.runs.folder import Run
+from relgraph.training.history import Callback
 from relgraph.training.loop import fit
 from relgraph.training.stage import Stage, Term
+from relgraph.training.trackers import require_trackers
 
 
 def train_retriever(
@@ -35,6 +37,7 @@ def train_retriever(
     skip_corrupt: bool = False,
     settings: Mapping[str, object] | None = None,
     columns: Columns = None,
+    callback: Callback | None = None,
 ) -> None:
     """Do what ``captioning train`` does with a retrieval config, such as ``"cedar_siglip"``.
 
@@ -42,11 +45,12 @@ def train_retriever(
     """
     given = given_set(captions, photos, store, None, skip_corrupt, columns)
     out = as_path(out)
-    train_cedar(training_config([RetrievalConfig], config, out, settings, given), out)
+    train_cedar(training_config([RetrievalConfig], config, out, settings, given), out, callback)
 
 
-def train_cedar(config: RetrievalConfig, out: Path) -> None:
+def train_cedar(config: RetrievalConfig, out: Path, callback: Callback | None = None) -> None:
     """Train by a loaded config, or resume."""
+    require_trackers(config.runtime)
     config, recipe = resolve(config, out)
     if config.model.backbone.enabled:
         require_text_space("model.backbone.enabled", recipe)
@@ -72,8 +76,10 @@ def train_cedar(config: RetrievalConfig, out: Path) -> None:
             learnt.pairs,
             partial(model.recall, scored),
             "mean_recall",
+            val_images=len(scored),
+            load_val_batch=scored.pairs,
         )
-        fit([stage], run, config.seed, config.runtime)
+        fit([stage], run, config.seed, config.runtime, callback)
 
 
 def _concepts(run: Run, training: Sequence[Example], config: ConsensusConfig) -> ConceptGraph:

@@ -39,16 +39,16 @@ from captioning.training.region_tasks import RegionTasks
 from captioning.training.reward import Reward, RewardFunction
 from captioning.training.self_critical import SelfCritical
 from captioning.training.sentences import SentenceCorpus
-from relgraph.devices import default_device
 from relgraph.digests import shuffled
-from relgraph.distributed import map_and_gather
 from relgraph.errors import InputError
 from relgraph.files import as_path
 from relgraph.regions.config import FEATURES
 from relgraph.runs.folder import Run
-from relgraph.runtime import chunks
+from relgraph.training.history import Callback
 from relgraph.training.loop import fit
 from relgraph.training.stage import Stage, Term
+from relgraph.training.trackers import require_trackers
+from relgraph.training.validation import images_at_once, measure
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,7 @@ def train_captioner(
     reward: RewardFunction | None = None,
     columns: Columns = None,
     boxes: str | Path | None = None,
+    callback: Callback | None = None,
 ) -> None:
     """Do what ``captioning train`` does.
 
@@ -86,14 +87,21 @@ def train_captioner(
         columns: Which columns hold the ``image``, ``id``, ``caption`` or ``split``, where their
             names leave a doubt: ``{"caption": "german"}``.
         boxes: The photos' true boxes, for ``scst.reward.invented`` and for CHAIR in validation.
+        callback: Gets each step's and epoch's record, as in :func:`relgraph.training.fit`.
     """
     given = given_set(captions, photos, store, entities, skip_corrupt, columns, boxes)
     out = as_path(out)
-    train(training_config([CaptionConfig], config, out, settings, given), out, reward)
+    train(training_config([CaptionConfig], config, out, settings, given), out, reward, callback)
 
 
-def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None) -> None:
+def train(
+    config: CaptionConfig,
+    out: Path,
+    reward: RewardFunction | None = None,
+    callback: Callback | None = None,
+) -> None:
     """Train by a loaded config, or resume."""
+    require_trackers(config.runtime)
     if config.model.steering and not config.model.encoder_class.steerable:
         log.warning("training without steering: the %s encoder has no GCN", config.model.encoder)
     config, recipe = resolve(config.settled(), out)
@@ -124,7 +132,8 @@ def train(config: CaptionConfig, out: Path, reward: RewardFunction | None = None
         del source
         unit = "sub-word tokens" if model.network.decoder.pieces else "words"
         log_size(model, len(training), len(validation), f"{len(model.tokens.words)} {unit}")
-        fit(build_stages(model, training, validation, reward), run, config.seed, config.runtime)
+        stages = build_stages(model, training, validation, reward)
+        fit(stages, run, config.seed, config.runtime, callback)
         if run.has("before"):
             report_change(model, validation)
 
@@ -190,12 +199,13 @@ def build_stages(
         load: Callable = captioned.batch
         if isinstance(captioned, SteeringCorpus):  # a reward knows only the true references
             load = partial(captioned.training_batch, rename=name == "xe")
-        validate = partial(_validate_captions, model, scored, monitor == "loss")
+        validate = partial(_validate_captions, model, scored, images_at_once(config.stages[name]))
+        more["samples"] = partial(_sample_captions, model, scored.examples)
         add(name, objective, len(captioned), load, validate=validate, monitor=monitor, **more)
 
     if "pretrain" in config.stages:
         tasks, images = RegionTasks(network, config.pretrain.weights), corpus(training)
-        validate = partial(_validate_regions, tasks, corpus(mixed))
+        validate = partial(measure, tasks, corpus(mixed).scenes, len(mixed), VALIDATION_BATCH)
         add("pretrain", tasks, len(images), images.scenes, validate=validate)
     if "sentences" in config.stages:
         words = model.vocabulary, model.tokens, config.text.max_words
@@ -242,29 +252,32 @@ def _captions(examples: Sequence[Example]) -> list[str]:
 def _validate_sentences(network: CaptionModel, texts: SentenceCorpus) -> dict[str, float]:
     if not len(texts):
         return {}
-    return {"loss": _measure(Rebuilding(network), texts.batch, len(texts))["xe"]}
+    return {"loss": measure(Rebuilding(network), texts.batch, len(texts), VALIDATION_BATCH)["xe"]}
 
 
-def _validate_regions(tasks: RegionTasks, images: Corpus) -> dict[str, float]:
-    if not len(images):
-        return {}
-    means = _measure(tasks, images.scenes, len(images))
-    weights = tasks.weights
-    return means | {"loss": sum(getattr(weights, t) * means[t] for t in weights.region_tasks)}
-
-
-def _validate_captions(model: Captioner, images: Corpus, loss: bool) -> dict[str, float]:
+def _validate_captions(model: Captioner, images: Corpus, batch_size: int) -> dict[str, float]:
     if not len(images):
         return {}
     captions, references = caption_examples(model, images.examples)
     scores = score_captions(captions, references) | describe_captions(captions)
     scores |= chair_scores(images.examples, captions)
-    if loss:
-        scores |= _measure(partial(_known_word_loss, model.network), images.batch, len(images))
+    loss = partial(_known_word_loss, model.network)
+    scores |= measure(loss, images.batch, len(images), batch_size)
     if model.network.refiner:
         revise = partial(measure_revision, model.network, search=model.config.search)
-        scores |= _measure(revise, images.batch, len(images))
+        scores |= measure(revise, images.batch, len(images), VALIDATION_BATCH)
     return scores
+
+
+def _sample_captions(
+    model: Captioner, validation: Sequence[Example], count: int
+) -> list[dict[str, str]]:
+    """Caption the first validation images, each beside one of its references."""
+    examples = validation[:count]
+    return [
+        {"image": e.image.file_name or e.image.image_id, "caption": text, "reference": truth[0]}
+        for e, text, truth in zip(examples, *caption_examples(model, examples), strict=True)
+    ]
 
 
 def _known_word_loss(network: CaptionModel, batch: CaptionBatch) -> dict[str, Term]:
@@ -272,20 +285,3 @@ def _known_word_loss(network: CaptionModel, batch: CaptionBatch) -> dict[str, Te
     targets = batch.captions.targets
     losses = cross_entropy(network(batch).logits, targets)[targets != UNK]
     return {"loss": Term(losses.sum(), len(losses))}
-
-
-def _measure(
-    terms_of: Callable[[Any], Mapping[str, Term]], load: Callable[[list[int]], Any], images: int
-) -> dict[str, float]:
-    """Each term's mean over all images, with the same random draws in every epoch."""
-
-    def work(batch: list[int]) -> dict[str, tuple[float, float]]:
-        torch.manual_seed(batch[0])
-        terms = terms_of(load(batch).to(default_device()))
-        return {name: (float(term.total), float(term.count)) for name, term in terms.items()}
-
-    found = map_and_gather(work, list(chunks(range(images), VALIDATION_BATCH)))
-    return {
-        name: sum(f[name][0] for f in found) / max(sum(f[name][1] for f in found), 1)
-        for name in found[0]
-    }

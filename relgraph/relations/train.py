@@ -1,5 +1,6 @@
 """Training a relation model: its examples, its first weights, and its loss."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -34,7 +35,7 @@ from relgraph.relations.annotations import (
     without_held_out,
 )
 from relgraph.relations.config import RelationConfig, RelationSet, RelationStageConfig
-from relgraph.relations.data import BoxFeatures, LabelMap, choose_names, load_batch
+from relgraph.relations.data import BoxFeatures, Example, LabelMap, choose_names, load_batch
 from relgraph.relations.export import relation_terms
 from relgraph.relations.frequencies import Frequencies
 from relgraph.relations.initialise import like_its_init, take_weights
@@ -45,8 +46,10 @@ from relgraph.runs.migrate import began_without_rules, inflecting_as_begun
 from relgraph.runs.settings import find_config, load_config
 from relgraph.runs.terms import joined_terms
 from relgraph.runtime import chunks
+from relgraph.training.history import Callback
 from relgraph.training.loop import fit
 from relgraph.training.stage import Stage, Term
+from relgraph.training.trackers import require_trackers
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,7 @@ def train_relations(
     relations: Paths | None = None,
     settings: Mapping[str, object] | None = None,
     skip_corrupt: bool = False,
+    callback: Callback | None = None,
 ) -> None:
     """Train a relation model, or resume it, as ``relgraph train`` does.
 
@@ -74,8 +78,10 @@ def train_relations(
         relations: Relation files or folders, in place of the config's data.
         settings: Values that replace the config's, such as ``{"photos": "photos/"}``.
         skip_corrupt: Warn of corrupt records, and leave them out.
+        callback: Gets each step's and epoch's record, as in :func:`relgraph.training.fit`.
     """
     chosen = load_config(RelationConfig, find_config(str(config), "relgraph"), settings)
+    require_trackers(chosen.runtime)
     if relations:
         chosen.data = [RelationSet(str(path)) for path in as_paths(relations)]
     if not chosen.data:
@@ -88,7 +94,7 @@ def train_relations(
         chosen = like_its_init(chosen, settings, as_path(out))
     chosen.model.backbone = located(chosen.model.backbone)
     chosen.model.heads = HEADS.settled([chosen.model.head], chosen.model.heads)
-    _train(chosen, as_path(out), skip_corrupt)
+    _train(chosen, as_path(out), skip_corrupt, callback)
 
 
 class _TrainingData:
@@ -140,7 +146,9 @@ class _TrainingData:
                 self.rerank = any(sum(part) < MIN_PHOTO_SHARE * len(part) for part in found)
 
 
-def _train(config: RelationConfig, out: Path, skip_corrupt: bool) -> None:
+def _train(
+    config: RelationConfig, out: Path, skip_corrupt: bool, callback: Callback | None
+) -> None:
     with inflecting_as_begun(begun := _recorded(out, "data")):
         data = _TrainingData(config, out, skip_corrupt)
     names, photos = data.names, data.photos
@@ -189,6 +197,7 @@ def _train(config: RelationConfig, out: Path, skip_corrupt: bool) -> None:
             _standardise(model.network, graphs)
         if init:
             take_weights(model, init)
+        as_trained = [_as_in_training(example, label_map) for example in val_examples]
         stage = Stage(
             name="xe",
             config=config.xe,
@@ -198,8 +207,18 @@ def _train(config: RelationConfig, out: Path, skip_corrupt: bool) -> None:
             load_batch=partial(load_batch, graphs, config.xe.negatives),
             validate=partial(_validate, model, val_graphs),
             monitor="mean_recall" if config.predict.balance else "recall",
+            val_images=len(as_trained),
+            load_val_batch=partial(load_batch, as_trained, config.xe.negatives),
         )
-        fit([stage], run, config.seed, config.runtime)
+        fit([stage], run, config.seed, config.runtime, callback)
+
+
+def _as_in_training(example: Example, label_map: LabelMap) -> Data:
+    """A validation graph as the loss takes it. A class that training lacks counts as unknown."""
+    image, graph = example[0], copy.copy(example[1])
+    graph.doubtful_index = label_map.doubtful_pairs(image, graph)
+    graph.label = graph.label.masked_fill(graph.label >= len(label_map.names.classes), UNKNOWN)
+    return graph
 
 
 def _validate(model: RelationModel, graphs: list[Data]) -> dict[str, float]:
@@ -269,6 +288,7 @@ class RelationObjective(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Term]:
         hidden = torch.rand_like(batch.label, dtype=torch.float32) < self.config.unknown_rate
+        hidden |= batch.label == UNKNOWN
         xyxy, mirror = self._augment(batch)
         given = {"x": batch.x} if self.network.feature_channels else {}
         if self.network.word_channels:
@@ -307,6 +327,8 @@ class RelationObjective(nn.Module):
         }
         if reranker := self.network.reranker:
             features = pair_features(batch.x, batch.scene, batch.edge_index, batch.batch)
+            if not self.training:  # it rules out a predicate that no training photo had
+                features = features * reranker.in_photos[batch.predicate, None, None]
             total = reranker.loss(logits[:triples], features, batch.predicate)
             terms["features"] = Term(total, triples)
         return terms

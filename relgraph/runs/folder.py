@@ -1,6 +1,7 @@
 """A run: the folder that holds a model and all that is needed to use it elsewhere."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -27,14 +28,16 @@ from relgraph.plugins import require_plugins
 from relgraph.runs import migrate
 from relgraph.runs.hub import named_files
 from relgraph.runs.settings import RUN, as_dict, flatten, load_config, located_in_run
-from relgraph.runs.tensors import load_tensors, require_sound
+from relgraph.runs.tensors import load_tensors, read_position, require_sound
 
 VERSION = 3
 MODELS = "models"  # an export's copies of pretrained models
 NOT_THE_MODEL = (
     *("checkpoint.safetensors", "log.jsonl", "before.json", "scores.json", "*.md", "*.png", ".*"),
-    *(MODELS, "stores", "stages", "tensorboard"),
+    *("steps.jsonl", "trackers.json", "extended.json"),
+    *(MODELS, "stores", "stages", "tensorboard", "wandb"),
 )
+EPOCHS = re.compile(r"stages\.(.+)\.epochs|([^.]+)\.epochs")  # of `fit`'s config, and of a task's
 NO_RECORD = "%s: has no record of its training images, so any among these are scored too"
 LEFT_OUT = "leaving out %d images that the model was trained on"
 
@@ -59,6 +62,7 @@ class Run:
         self.weights = self.path / "weights.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.log = self.path / "log.jsonl"
+        self.steps = self.path / "steps.jsonl"
         if (found := task_of(path)) != task:
             raise InputError(f"{path}: holds a {found} model, not a {task} model")
         if self.has_trained and self.has("plugins"):
@@ -71,6 +75,7 @@ class Run:
     def begin(cls, path: Path, config: Any) -> Iterator["Run"]:
         """Create a run, or reopen one with the same config, and keep other writers out of it.
 
+        A stage that is in progress, or still to come, may have more ``epochs`` than before.
         ``config`` is a dataclass with a ``task`` and, if it names any, the ``plugins`` it needs.
         """
         advice = "in a new run, lower --model.width or another size of the model"
@@ -98,6 +103,7 @@ class Run:
         if run.has_trained:
             run._require_config(config)
         else:
+            run.write("extended", None)
             run.record_local_files(named_files(flatten(as_dict(config))))
         run.write("plugins", getattr(config, "plugins", None) or None)
         run.save_config(as_dict(config))
@@ -113,24 +119,61 @@ class Run:
         return self.checkpoint.exists() or self.weights.exists()
 
     def _require_config(self, config: Any) -> None:
+        if not self.checkpoint.exists():
+            start = (
+                f", and start from it with --init {self.path}" if hasattr(config, "init") else ""
+            )
+            raise InputError(
+                f"{self.path}: has weights but nothing to resume; choose another --out{start}"
+            )
         old, new = (
             json.loads(json.dumps(flatten(as_dict(c))))  # a tuple comes back from YAML as a list
             for c in (load_config(type(config), self.config), config)
         )
-        changes = [
-            f"{key} was {old.get(key)}, now {new.get(key)}"
+        changes = {
+            key: f"{key} was {old.get(key)}, now {new.get(key)}"
             for key in old | new
             if old.get(key) != new.get(key) and not key.startswith(("runtime.", "search.compile"))
-        ]
-        if changes:
+        }
+        lengths = {
+            found[1] or found[2]: key
+            for key in changes
+            if (found := EPOCHS.fullmatch(key)) and old.get(key) and new.get(key)
+        }
+        if len(lengths) < len(changes):
             raise InputError(
-                f"{self.path}: was trained with other settings ({'; '.join(changes)}); "
+                f"{self.path}: was trained with other settings ({'; '.join(changes.values())}); "
                 f"resume it with those, or with `--config {self.path}`, or choose another --out"
             )
-        if not self.checkpoint.exists():
-            raise InputError(
-                f"{self.path}: has weights but nothing to resume; choose another --out"
-            )
+        if lengths:
+            self._extend({stage: (old[key], new[key]) for stage, key in lengths.items()})
+
+    def _extend(self, epochs: Mapping[str, tuple[int, int]]) -> None:
+        """Check each stage's old and new epochs, and record those of the stage in progress."""
+        current = read_position(self.checkpoint).stage
+        ended = {entry["stage"] for entry in self.read_log()} - {current}
+        for stage, (old, new) in epochs.items():
+            change = f"{self.path}: {stage}.epochs was {old}, now {new}"
+            if new < old:
+                raise InputError(
+                    f"{change}, and can only be raised; give {old} or more, or choose another --out"
+                )
+            if stage in ended:
+                raise InputError(
+                    f"{change}, but {current} has already begun; raise {current}.epochs instead, "
+                    f"or start a new run from the weights in {self.path / 'stages' / stage}"
+                )
+        if current in epochs:
+            old = epochs[current][0]
+            record = self.read("extended") if self.has("extended") else {}
+            self.write("extended", record | {current: [*self.earlier_epochs(current, old), old]})
+
+    def earlier_epochs(self, stage: str, epochs: int) -> list[int]:
+        """The values that a stage's epochs had before they were raised to ``epochs``, in order."""
+        record = self.read("extended") if self.has("extended") else {}
+        with expecting(self.file("extended"), "a run's record"):
+            # The record is written before the config, and a kill may have come between them.
+            return [earlier for earlier in record.get(stage, ()) if earlier < epochs]
 
     def save_config(self, values: Mapping[str, Any]) -> None:
         """Write ``config.yaml``, and mark the run with the format version that it now has."""

@@ -94,6 +94,7 @@ class Position:
     best_score: float = -math.inf
     stale: int = 0  # epochs since the score last rose
     scaler: dict[str, float] = field(default_factory=dict)  # the loss scaler's state, in fp16
+    extensions: int = 0  # how often the stage had been given more epochs
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, position: Position) -> None:

@@ -1,12 +1,9 @@
-"""A run's log as a picture, and for TensorBoard. Both follow from the log alone."""
+"""A run's log as a picture."""
 
 import time
 from collections.abc import Mapping, Sequence
-from itertools import product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from relgraph.errors import InputError
 from relgraph.files import buffered
 from relgraph.runs.folder import Run
 from relgraph.training.stage import Stage
@@ -21,54 +18,25 @@ REDRAW_SECONDS = 30  # drawing takes longer than a tiny epoch
 
 
 class Curves:
-    """Keeps a run's picture and TensorBoard events up to date."""
+    """Keeps a run's picture up to date."""
 
-    def __init__(self, run: Run, stages: Sequence[Stage], tensorboard: bool) -> None:
-        self.run, self.stages, self.tensorboard = run, stages, tensorboard
-        self.board: Any = None
-        self.sent = 0
+    def __init__(self, run: Run, stages: Sequence[Stage]) -> None:
+        self.run, self.stages = run, stages
         self.drawn: list[dict[str, Any]] = []
         self.drawn_at = time.monotonic()
 
     def after_epoch(self) -> None:
-        self.update(draw=time.monotonic() - self.drawn_at >= REDRAW_SECONDS)
+        if time.monotonic() - self.drawn_at >= REDRAW_SECONDS:
+            self.update()
 
-    def update(self, draw: bool = True) -> None:
-        entries = self.run.read_log()
-        if self.tensorboard:
-            self._send(entries)
-        if draw and entries != self.drawn:
+    def update(self) -> None:
+        if (entries := self.run.read_log()) != self.drawn:
             self.draw(entries)
             self.drawn, self.drawn_at = entries, time.monotonic()
-
-    def close(self) -> None:
-        if self.board:
-            self.board.close()
 
     def draw(self, entries: Sequence[Entry]) -> None:
         with buffered(self.run.path / "curves.png") as file:
             plot(entries, self.stages).savefig(file, format="png")
-
-    def _send(self, entries: Sequence[Entry]) -> None:
-        self.board = self.board or _new_board(self.run.path / "tensorboard")
-        for entry, part in product(entries[self.sent :], ("loss", "val")):
-            for name, value in entry[part].items():
-                self.board.add_scalar(f"{entry['stage']}_{part}/{name}", value, entry["epoch"])
-        self.sent = len(entries)
-        self.board.flush()
-
-
-def _new_board(folder: Path) -> Any:
-    """Open a writer on an emptied folder, since the whole log is sent again."""
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise InputError(
-            "runtime.tensorboard needs TensorBoard: run `pip install tensorboard`"
-        ) from error
-    for events in folder.glob("events.out.tfevents.*"):
-        events.unlink()
-    return SummaryWriter(str(folder))
 
 
 def plot(entries: Sequence[Entry], stages: Sequence[Stage]) -> "Figure":

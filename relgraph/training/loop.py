@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,9 +30,11 @@ from relgraph.runs.tensors import (
 )
 from relgraph.runtime import deferred_signals, progress
 from relgraph.training.batches import Epoch, Loader
-from relgraph.training.curves import Curves
-from relgraph.training.stage import RuntimeConfig, Stage
+from relgraph.training.history import Callback, History, Record
+from relgraph.training.stage import RuntimeConfig, Stage, extended_rate
+from relgraph.training.trackers import sample_line
 from relgraph.training.trainer import Trainer
+from relgraph.training.validation import images_at_once, measure
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ def fit(
     run: "str | Path | Run",
     seed: int = 0,
     runtime: RuntimeConfig | None = None,
+    callback: Callback | None = None,
 ) -> None:
     """Train the stages in order, or carry on from the run's checkpoint, and keep the best weights.
 
@@ -62,13 +66,17 @@ def fit(
     Args:
         stages: What to train. They share one model, which ends in evaluation mode with the
             best weights of the last stage.
-        run: The folder to train into. It resumes only with the same seed and stage configs.
+        run: The folder to train into. It resumes only with the same seed and stage configs,
+            except that the last stage to have begun, and any later one, may get more ``epochs``.
         seed: Seeds the order of examples and dropout; not the weights, which exist already.
-        runtime: The precision, the loader's workers and the time between checkpoints.
+        runtime: The precision, the loader's workers, the time between checkpoints, and trackers.
+        callback: Gets each step's and each epoch's record, in the main process: its line of
+            ``steps.jsonl`` or ``log.jsonl`` as a dict, whose ``"kind"`` is ``"step"`` or
+            ``"epoch"``.
     """
     runtime = runtime or RuntimeConfig()
     if isinstance(run, Run):
-        return _fit(stages, run, seed, runtime)
+        return _fit(stages, run, seed, runtime, callback)
     stages = [stage for stage in stages if stage.config.epochs]
     configs: Table = {
         stage.name: {
@@ -80,27 +88,28 @@ def fit(
         raise InputError("fit needs a stage with epochs above 0, and each needs a name of its own")
     with Run.begin(as_path(run), _OwnTask(seed=seed, stages=configs)) as begun:
         begun.record("data", {stage.name: stage.images for stage in stages})
-        _fit(stages, begun, seed, runtime)
+        _fit(stages, begun, seed, runtime, callback)
         with barrier():
             begun.load_weights(stages[-1].model)
     stages[-1].model.eval()
 
 
-def _fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) -> None:
+def _fit(
+    stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig, callback: Callback | None
+) -> None:
     with barrier():
         saved = read_position(run.checkpoint) if run.checkpoint.exists() else None
     names = [stage.name for stage in stages]
     if saved and saved.stage not in names:
         raise InputError(f"{run.checkpoint}: is of the stage {saved.stage}, which this run lacks")
     first = names.index(saved.stage) if saved else 0
-    curves = Curves(run, stages, runtime.tensorboard)
-    with closing(curves), deferred_signals() as signals:
-        on_main(curves.update)
+    with deferred_signals() as signals, closing(History(run, stages, callback)) as history:
+        on_main(lambda: history.open(runtime, saved))
         for number, stage in enumerate(stages[first:], start=first):
             if number > first:
                 with barrier():
                     run.load_weights(stage.model)
-            training = _Training(stage, run, seed, runtime, signals)
+            training = _Training(stage, history, seed, runtime, signals)
             with closing(training.trainer), closing(training.loader):
                 if number > first:
                     training.save()
@@ -108,8 +117,8 @@ def _fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) -
                     training.resume(saved)
                 advice = f"lower --{stage.name}.batch_size, or raise --{stage.name}.accumulate"
                 with if_memory_runs_out(advice):
-                    finished = training.finish(curves)
-            on_main(curves.update)
+                    finished = training.finish()
+            on_main(history.curves.update)
             if not finished:
                 signals.append(signal.SIGTERM)  # for a process that got none of its own
                 return
@@ -118,14 +127,29 @@ def _fit(stages: Sequence[Stage], run: Run, seed: int, runtime: RuntimeConfig) -
                 on_main(partial(run.copy_model, run.path / "stages" / stage.name))
 
 
+class _Step(NamedTuple):
+    """A step whose terms are still on the device."""
+
+    number: int
+    rate: float
+    terms: Mapping[str, Tensor]
+
+
 class _Training:
     """One stage in progress: its epochs, its validation and its checkpoints."""
 
     def __init__(
-        self, stage: Stage, run: Run, seed: int, runtime: RuntimeConfig, signals: Sequence[int]
+        self,
+        stage: Stage,
+        history: History,
+        seed: int,
+        runtime: RuntimeConfig,
+        signals: Sequence[int],
     ) -> None:
-        self.stage, self.run, self.seed, self.runtime = stage, run, seed, runtime
-        self.signals = signals
+        self.stage, self.run, self.seed, self.runtime = stage, history.run, seed, runtime
+        self.history, self.signals = history, signals
+        with barrier():
+            self.earlier_epochs = self.run.earlier_epochs(stage.name, stage.config.epochs)
         self.trainer = Trainer(stage, runtime, default_device())
         self.loader = Loader(stage, runtime.workers, self.trainer.device)
         self.position = Position(stage.name)
@@ -137,6 +161,10 @@ class _Training:
             self.trainer.scaler.load_state_dict(position.scaler)
         self.position = position
         log.info("%s has finished %s", self.run.path, self._done())
+        if position.extensions < len(self.earlier_epochs):  # so patience counts anew
+            position.extensions, position.stale = len(self.earlier_epochs), 0
+        if position.epoch == self.stage.config.epochs:
+            log.info("raise %s.epochs to train it further", position.stage)
 
     def save(self) -> None:
         model = self.stage.model
@@ -144,10 +172,11 @@ class _Training:
             raise self._not_finite("a weight")
         self.position.scaler = self.trainer.scaler.state_dict()
         state = (model, self.trainer.optimizer, self.position)
+        on_main(self.history.before_checkpoint)
         on_main(lambda: save_checkpoint(self.run.checkpoint, *state))
         self.saved_at = time.monotonic()
 
-    def finish(self, curves: Curves) -> bool:
+    def finish(self) -> bool:
         """Train to the stage's end, unless a signal to any process comes first."""
         config, position, name = self.stage.config, self.position, self.stage.name
         while position.epoch < config.epochs:
@@ -158,8 +187,7 @@ class _Training:
             if not self._train_epoch():
                 log.info("saved after %s; the same command carries on", self._done())
                 return False
-            self._validate()
-            on_main(curves.after_epoch)
+            on_main(partial(self.history.after_epoch, self._end_epoch()))
         log.info("%s holds the weights of %s epoch %d", self.run.path, name, position.best_epoch)
         return True
 
@@ -184,18 +212,22 @@ class _Training:
             stage.on_epoch(position.epoch)
         stage.objective.train()
         title = f"{stage.name} {position.epoch + 1}/{stage.config.epochs}"
-        steps = self.loader.steps(epoch, position.step)
+        steps, unread = self.loader.steps(epoch, position.step), list[_Step]()
         with progress(steps, title, "batch", total=len(epoch), initial=position.step) as bar:
             for parts in bar:
                 step = position.epoch * len(epoch) + position.step
                 self._seed(f"step {step}")
-                terms = self.trainer.step(parts, stage.config.rate(step, len(epoch)))
+                rate = extended_rate(stage.config, self.earlier_epochs, step, len(epoch))
+                terms = self.trainer.step(parts, rate)
+                unread.append(_Step(step + 1, rate, terms))
                 sums |= {name: sums.get(name, 0) + pair for name, pair in terms.items()}
                 position.step += 1
                 due = time.monotonic() - self.saved_at >= self.runtime.checkpoint_seconds
                 stop, due = all_reduce_any(bool(self.signals), due or position.step == len(epoch))
                 if stop or due or device.type == "cpu" or step % CHECK_EVERY == 0:
                     self._note(sums, time.monotonic() - started)
+                    on_main(lambda: self.history.add_steps(self._records(unread)))
+                    unread.clear()
                     bar.set_postfix_str(_format(_means(position.sums)), refresh=False)
                 if stop or due:
                     self.save()
@@ -210,19 +242,41 @@ class _Training:
             if not math.isfinite(total):
                 raise self._not_finite("the gradient" if name == "gradient" else f"the loss {name}")
 
+    def _records(self, steps: Sequence[_Step]) -> list[Record]:
+        """Read these steps' terms from the device, all at once."""
+        pairs = iter(torch.stack([pair for step in steps for pair in step.terms.values()]).tolist())
+        place = {"stage": self.stage.name, "epoch": self.position.epoch + 1}
+        return [
+            place | {"step": number, "lr": rate, "loss": _means({n: next(pairs) for n in terms})}
+            for number, rate, terms in steps
+        ]
+
     def _not_finite(self, what: str) -> InputError:
         return InputError(
             f"{what} is not finite in epoch {self.position.epoch + 1}, and nothing since the last "
             f"checkpoint was saved; lower {self.stage.name}.lr in a new run"
         )
 
-    def _validate(self) -> None:
-        stage, position, started = self.stage, self.position, time.monotonic()
+    def _validate(self) -> tuple[dict[str, float], list[dict[str, str]]]:
+        """Return the validation scores, and the samples."""
+        stage, count = self.stage, self.runtime.samples
         self.trainer.share_buffers()
         stage.objective.eval()
         self._seed("validation")
         with torch.no_grad(), autocast(self.trainer.device, self.trainer.precision):
             scores = {name: float(value) for name, value in stage.validate().items()}
+            if load := stage.load_val_batch:
+                size = images_at_once(stage.config)
+                scores = measure(stage.objective, load, stage.val_images, size) | scores
+            rows = stage.samples(count) if stage.samples and count else []
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise InputError(f'{stage.name}: samples must return a list of {{"name": "text"}}')
+        return scores, [{str(key): str(value) for key, value in row.items()} for row in rows]
+
+    def _end_epoch(self) -> Record:
+        """Validate, keep the weights if they are the best, log and save. Return the log's line."""
+        stage, position, started = self.stage, self.position, time.monotonic()
+        scores, samples = self._validate()
         score, verdict = -math.inf, "no validation"
         if scores:
             if (value := scores.get(stage.monitor)) is None:
@@ -231,6 +285,8 @@ class _Training:
                 raise self._not_finite(f"the validation {stage.monitor}")
             score, shown = (-value, value) if stage.mode == "min" else (value, 100 * value)
             verdict = f"validation {stage.monitor} {shown:.4g}"
+            if "loss" in scores and stage.monitor != "loss":
+                verdict += f", loss {scores['loss']:.4g}"
         position.epoch += 1
         if position.epoch <= stage.config.min_epochs:
             position.best_score = -math.inf
@@ -240,13 +296,18 @@ class _Training:
             position.best_epoch, position.best_score = position.epoch, score
             on_main(lambda: save_tensors(self.run.weights, stage.model.state_dict()))
         losses, seconds = _means(position.sums), position.seconds + time.monotonic() - started
-        entry = {"stage": stage.name, "epoch": position.epoch, "steps": position.step}
-        entry["seconds"] = round(seconds, 1)
-        on_main(lambda: self.run.log_epoch(entry | {"loss": losses, "val": scores}))
+        entry: Record = {"stage": stage.name, "epoch": position.epoch, "steps": position.step}
+        entry |= {"seconds": round(seconds, 1), "loss": losses, "val": scores}
+        if samples:
+            entry["samples"] = samples
+        on_main(lambda: self.run.log_epoch(entry))
         position.step, position.sums, position.seconds = 0, {}, 0
         self.save()
         title = f"{stage.name} {position.epoch}/{stage.config.epochs}"
         log.info("%s  %s  %s  (%.0f s)", title, _format(losses), verdict, seconds)
+        for row in samples:
+            log.info("  %s", sample_line(row))
+        return entry
 
 
 def _means(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:

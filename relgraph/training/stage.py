@@ -4,12 +4,13 @@ It imports no PyTorch, since ``--help`` reads the settings. Their annotations mu
 or the parser would run the imports under ``TYPE_CHECKING``.
 """
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from relgraph.errors import require_positive, require_share
+from relgraph.errors import InputError, require_positive, require_share
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -61,6 +62,24 @@ class StageConfig:
         return self.lr * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
 
 
+def extended_rate(
+    config: StageConfig, earlier_epochs: Sequence[int], step: int, steps_per_epoch: int
+) -> float:
+    """The learning rate of a stage whose ``epochs`` had these lower values, in turn, before.
+
+    Each stretch of epochs follows the cosine of a stage that ends with it. An added one first
+    rises to that, since the stretch before it ended at 0. With ``decay`` the rate just falls on.
+    """
+    start, planned = 0, copy.copy(config)
+    for epochs in (*earlier_epochs, config.epochs):
+        planned.epochs, end = epochs, epochs * steps_per_epoch
+        if step < end or config.decay is not None:
+            break
+        start = end
+    rising = int(config.warmup * (end - start)) if start else 0
+    return planned.rate(step, steps_per_epoch) * min((step - start + 1) / max(rising, 1), 1)
+
+
 @dataclass
 class RuntimeConfig:
     """How the work is done. These may change when a run is resumed."""
@@ -75,9 +94,15 @@ class RuntimeConfig:
     """The longest time between checkpoints."""
     tensorboard: bool = False
     """Also write the log for TensorBoard, to the run's `tensorboard/`."""
+    wandb: bool = False
+    """Also send the log and the settings to Weights & Biases."""
+    mlflow: bool = False
+    """Also send the log and the settings to MLflow."""
+    samples: int = 3
+    """How many validation images a captioner shows after each epoch, with their captions."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "workers", "checkpoint_seconds", or_zero=True)
+        require_positive(self, "workers", "checkpoint_seconds", "samples", or_zero=True)
 
 
 @dataclass
@@ -104,7 +129,7 @@ class Stage:
     load_batch: Callable[[Sequence[int]], Any]
     """Maps their numbers to a batch: tensors, tuples or dicts of them, or anything with ``to``."""
     validate: Callable[[], Mapping[str, float]] = dict
-    """Returns scores; without validation data none, and then the last weights are kept."""
+    """Returns scores. With none, and no ``val_images``, the last weights are kept."""
     monitor: str = "loss"
     """The validation score that picks the weights to keep."""
     frozen: Sequence["nn.Module"] = ()
@@ -115,6 +140,21 @@ class Stage:
     """Makes the optimiser; by default AdamW. Its own rates become the schedule's peaks."""
     mode: Literal["min", "max"] | None = None
     """Whether ``monitor`` should be low or high; unset, low if its name has "loss" in it."""
+    val_images: int = 0
+    """The number of validation examples, on which the objective is measured after each epoch.
+
+    The mean of each term, and their weighted sum ``loss``, join the scores of ``validate``.
+    """
+    load_val_batch: Callable[[Sequence[int]], Any] | None = None
+    """Maps their numbers to a batch, as ``load_batch`` does."""
+    samples: Callable[[int], Sequence[Mapping[str, object]]] | None = None
+    """Returns so many examples of the model's output, as named texts, to log after each epoch."""
 
     def __post_init__(self) -> None:
         self.mode = self.mode or ("min" if "loss" in self.monitor else "max")
+        if self.val_images and not self.load_val_batch:
+            raise InputError(f"{self.name}: val_images needs load_val_batch, to load them")
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.images / self.config.batch_size)

@@ -100,14 +100,14 @@ class Trainer:
             with nullcontext() if last else self.accelerator.no_sync(self.objective):
                 with autocast(self.device, self.precision):
                     terms = self.objective(send_to_device(batch, self.device))
-                _require_terms(terms)
+                require_terms(terms)
                 tallies.append(tally(terms) * counts)
                 self.scaler.scale(loss(terms) * tallies[-1][0, 1]).backward()
         sums = self.accelerator.reduce(torch.stack(tallies).sum(0), "sum")
         return dict(zip(terms, sums, strict=True))
 
 
-def _require_terms(terms: object) -> None:
+def require_terms(terms: object) -> None:
     found = terms.values() if isinstance(terms, Mapping) else ()
     if not (found and all(isinstance(t, Term) and isinstance(t.total, Tensor) for t in found)):
         raise InputError('an objective must return {"name": Term(total, count)}; total is a tensor')

@@ -157,6 +157,19 @@ def test_a_stopped_run_resumes_to_the_losses_of_an_unbroken_one(
         assert {key: found[key] for key in losses} == pytest.approx(losses, rel=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("program", "name"), [("captioning", "captioner"), ("relgraph", "motifs")])
+def test_a_stopped_run_ends_as_planned_and_then_takes_added_epochs(
+    cli, folder, expected, program, name
+):
+    flags = ["--config", folder / name, "--out", folder / name, "--runtime.precision=fp32"]
+    cli(program, "train", *flags, "--xe.epochs=6")
+    log = list(map(json.loads, (folder / name / "log.jsonl").read_text().splitlines()))
+    assert [entry["epoch"] for entry in log] == [1, 2, 3, 4, 5, 6] and log[-1]["val"]["loss"] > 0
+    fifth = expected[f"{name}_losses"][-1]
+    assert {key: log[4]["loss"][key] for key in fifth} == pytest.approx(fifth, rel=0.01)
+
+
 @pytest.mark.parametrize("folder", FIXTURES[-1:], indirect=True)
 @pytest.mark.parametrize(
     "pattern", ["captioner/run.json", "graph.json", "store/*.h5", "*/*/*/*.h5"]

@@ -58,6 +58,8 @@ def train_toy():
         dropout=0.5,
         data="the same",
         runtime=None,
+        callback=None,
+        samples=None,
         **changes,
     ):
         settings = StageConfig(**{"epochs": 3, "batch_size": 3, "lr": 0.1} | changes)
@@ -82,7 +84,8 @@ def train_toy():
         with Run.begin(folder, config) as run:
             run.record("data", {"train": data, "val": "the same"})
             parts = (settings, model, objective, IMAGES, load, validate, "score")
-            fit([Stage(stage, *parts) for stage in stages], run, 0, config.runtime)
+            stages = [Stage(stage, *parts, samples=samples) for stage in stages]
+            fit(stages, run, 0, config.runtime, callback)
         return seen
 
     return train

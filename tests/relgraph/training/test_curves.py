@@ -1,14 +1,7 @@
-import sys
-
 import pytest
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from relgraph import InputError
-from relgraph.runs.folder import Run
 from relgraph.training import Stage, curves
-
-BOARD = {"tensorboard": True}
 
 
 def crash_at(step):
@@ -59,27 +52,3 @@ def test_it_is_drawn_on_resuming_after_each_stage_and_at_times_between(
         toy(stages=("xe", "scst"), on_step=crash_at(10))
     toy(stages=("xe", "scst"))
     assert drawn == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("at_first", [None, BOARD])
-def test_tensorboard_gets_every_epoch_once_across_a_resume(toy, tmp_path, at_first):
-    with pytest.raises(ZeroDivisionError):
-        toy(stages=("xe", "scst"), runtime=at_first, on_step=crash_at(10))
-    assert (tmp_path / "run/tensorboard").exists() == bool(at_first)
-    toy(stages=("xe", "scst"), runtime=BOARD)
-    events = EventAccumulator(str(tmp_path / "run/tensorboard"), purge_orphaned_data=False).Reload()
-    log = Run(tmp_path / "run", "toy").read_log()
-    for tag, entries, part, name in (
-        ("xe_loss/toy", log[:3], "loss", "toy"),
-        ("scst_val/score", log[3:], "val", "score"),
-    ):
-        expected = [(entry["epoch"], pytest.approx(entry[part][name])) for entry in entries]
-        assert [(event.step, event.value) for event in events.Scalars(tag)] == expected
-    assert not (tmp_path / "run/stages/xe/tensorboard").exists()
-
-
-def test_a_missing_tensorboard_is_named_before_the_first_step(toy, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
-    with pytest.raises(InputError, match="pip install tensorboard"):
-        toy(runtime=BOARD, on_step=crash_at(1))

@@ -241,6 +241,39 @@ def test_the_direction_of_the_monitor(tmp_path, monitor, mode, epoch):
     assert model.last.bias.equal(kept[epoch])
 
 
+class TwoTerms(Tied):
+    def forward(self, batch):
+        sizes = self.first(batch["x"]).abs()
+        terms = {"size": Term(sizes.sum(), sizes.numel(), 0.5), "shown": Term(sizes.max(), 1, 0)}
+        return super().forward(batch) | terms
+
+
+def test_validation_examples_give_the_objectives_loss_beside_the_scores(tmp_path):
+    def train(name, **more):
+        config = StageConfig(epochs=2, batch_size=3, lr=0.1)
+        options = {"validate": lambda: {"score": 1}, "monitor": "score"} | more
+        fit([own_stage(model := TwoTerms(), config=config, **options)], tmp_path / name)
+        return model
+
+    held_out = torch.randn(7, 3)
+    model = train("run", val_images=7, load_val_batch=lambda numbers: {"x": held_out[numbers]})
+    scores, terms = Run(tmp_path / "run", "own").read_log()[-1]["val"], model({"x": held_out})
+    error, size = terms["error"].total.item() / 7, terms["size"].total.item() / 21
+    assert scores.pop("shown") > 0
+    expected = {"error": error, "size": size, "loss": error + size / 2, "score": 1}
+    assert scores == pytest.approx(expected)
+    torch.testing.assert_close(model.state_dict(), train("plain").state_dict(), rtol=0, atol=0)
+    with pytest.raises(InputError, match="val_images needs load_val_batch"):
+        train("neither", val_images=7)
+
+
+def test_a_finished_stage_of_the_users_own_takes_more_epochs(tmp_path):
+    for epochs, steps in (2, 2), (5, 3), (5, 0):
+        fit([own_stage(model := Tied(), "v1.2", StageConfig(epochs=epochs))], tmp_path)
+        assert model.steps == steps
+    assert Run(tmp_path, "own").earlier_epochs("v1.2", 5) == [2]
+
+
 def test_batches_that_are_augmented_at_random_resume_exactly(tmp_path):
     def train(folder, stop_at=None):
         stage = own_stage(Tied(stop_at))

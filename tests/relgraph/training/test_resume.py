@@ -1,8 +1,11 @@
+import json
 import math
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
+import torch
 
 from relgraph import InputError
 from relgraph.runs.folder import Run
@@ -26,7 +29,8 @@ def at(step, action):
 
 def outcome(folder):
     log = [entry | {"seconds": 0} for entry in Run(folder, "toy").read_log()]
-    return log, {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*.safetensors")}
+    files = [*folder.rglob("*.safetensors"), *folder.rglob("steps.jsonl")]
+    return log, {file.relative_to(folder): file.read_bytes() for file in files}
 
 
 def place(folder):
@@ -94,13 +98,24 @@ def test_a_second_ctrl_c_does_not_wait(toy, tmp_path):
     assert place(tmp_path / "run") == ("xe", 1, 0)
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(toy, tmp_path):
+@pytest.mark.parametrize(
+    ("room", "message"),
+    [
+        (200, r"checkpoint\.safetensors: .*last good copy is kept"),
+        (20, r"steps\.jsonl: .*last checkpoint is kept"),  # which leaves half a line
+    ],
+)
+def test_a_full_disk_leaves_the_last_good_checkpoint(toy, tmp_path, room, message):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    fill = at(7, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1])))
+
+    def fill(_):
+        size = (tmp_path / "run/steps.jsonl").stat().st_size
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size + room, limits[1]))
+
     try:
-        with pytest.raises(InputError, match=r"checkpoint\.safetensors: .*last good copy is kept"):
-            toy(runtime=EVERY_STEP, on_step=fill)
+        with pytest.raises(InputError, match=message):
+            toy(runtime=EVERY_STEP, on_step=at(7, fill))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert place(tmp_path / "run") == ("xe", 1, 2)
@@ -148,6 +163,87 @@ def test_a_change_is_named_once_training_has_begun(toy, tmp_path, change, messag
         toy(**change)
     assert {file: file.read_bytes() for file in before} == before
     assert not toy(runtime={"precision": "fp32"}).batches
+
+
+def steps_of(folder):
+    return list(map(json.loads, (folder / "steps.jsonl").read_text().splitlines()))
+
+
+def test_more_epochs_follow_the_longer_runs_cosine_after_a_warmup(toy, tmp_path):
+    toy("long", epochs=8, warmup=0.25), toy(warmup=0.25)
+    before, long = steps_of(tmp_path / "run"), [s["lr"] for s in steps_of(tmp_path / "long")]
+    assert len(toy(epochs=8, warmup=0.25).batches) == 20
+    steps = steps_of(tmp_path / "run")
+    assert steps[:12] == before and [s["step"] for s in steps] == list(range(1, 33))
+    shares = [step["lr"] / rate for step, rate in zip(steps[12:], long[12:], strict=True)]
+    assert shares == pytest.approx([0.2, 0.4, 0.6, 0.8] + [1] * 16)
+    assert not toy(epochs=8, warmup=0.25).batches
+
+
+def test_with_decay_added_epochs_go_on_as_if_planned(toy, tmp_path):
+    for name, epochs in ("run", 2), ("run", 5), ("long", 5):
+        toy(name, epochs=epochs, decay=0.5, warmup=0)
+    (log, files), (long_log, long_files) = (outcome(tmp_path / n) for n in ("run", "long"))
+    assert log == long_log
+    assert files[Path("weights.safetensors")] == long_files[Path("weights.safetensors")]
+
+
+@pytest.mark.parametrize(("stopped", "step"), [(3, 7), (5, 1), (5, 3), (7, 6)])
+def test_added_epochs_resume_exactly_whenever_they_were_added(toy, tmp_path, stopped, step):
+    for epochs in (3, 5, 7):
+        toy("unbroken", epochs=epochs, warmup=0.3)
+        with pytest.raises(Stopped) if epochs == stopped else nullcontext():
+            crash = at(step if epochs == stopped else None, stop)
+            toy(epochs=epochs, warmup=0.3, runtime=EVERY_STEP, on_step=crash)
+    toy(epochs=7, warmup=0.3)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_a_kill_before_the_config_has_the_added_epochs_leaves_no_trace(toy, tmp_path, monkeypatch):
+    toy(), toy("unbroken"), toy("unbroken", epochs=6)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Run, "save_config", stop)
+        toy(epochs=5)
+    toy(), toy(epochs=6)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_added_epochs_replace_the_best_weights_only_by_better_ones(toy, tmp_path):
+    best, run = toy(scores=[1, 5, 2]).weights[1], Run(tmp_path / "run", "toy")
+    toy(epochs=5, scores=[4, 3])
+    torch.testing.assert_close(run.read_weights(), best, rtol=0, atol=0)
+    best = toy(epochs=7, scores=[6, 0]).weights[0]
+    torch.testing.assert_close(run.read_weights(), best, rtol=0, atol=0)
+
+
+def test_more_epochs_renew_the_patience_once(toy):
+    assert len(toy(epochs=9, patience=2, scores=[3, 1, 1]).weights) == 3
+    assert len(toy(epochs=10, patience=2, scores=[2, 2, 2]).weights) == 2
+    assert not toy(epochs=10, patience=2).batches
+
+
+def test_a_stage_in_progress_and_one_to_come_can_both_get_more_epochs(toy, tmp_path):
+    with pytest.raises(Stopped):
+        toy(stages=BOTH, on_step=at(6, stop))
+    toy(stages=BOTH, epochs=4), toy("long", stages=BOTH, epochs=4)
+    rates, planned = ([s["lr"] for s in steps_of(tmp_path / name)] for name in ("run", "long"))
+    assert rates[12:] == planned[12:] and rates[11] < planned[11]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "message"),
+    [
+        (2, r"xe\.epochs was 3, now 2, and can only be raised"),
+        (4, r"but scst has already begun; raise scst\.epochs instead, or .*stages.xe"),
+        (0, "other settings"),
+    ],
+)
+def test_epochs_that_cannot_change_are_refused(toy, tmp_path, epochs, message):
+    toy(stages=BOTH)
+    before = {file: file.read_bytes() for file in (tmp_path / "run").glob("?*.*")}
+    with pytest.raises(InputError, match=message):
+        toy(stages=BOTH, epochs=epochs)
+    assert {file: file.read_bytes() for file in (tmp_path / "run").glob("?*.*")} == before
 
 
 def test_two_runs_cannot_write_one_folder(toy, tmp_path):
