@@ -188,8 +188,10 @@ def test_a_signal_to_one_process_saves_and_stops_both(both, folder):
         (130, 4)
     ] * 2
     assert [(seen["status"], len(seen["weights"])) for seen in both["resumed"]] == [(0, 5)] * 2
-    files = [folder / name / "weights.safetensors" for name in ("resumed", "transformer")]
-    assert files[0].read_bytes() == files[1].read_bytes()
+    for file in ("weights.safetensors", "steps.jsonl"):
+        files = [folder / name / file for name in ("resumed", "transformer")]
+        assert files[0].read_bytes() == files[1].read_bytes()
+    assert files[0].read_text().count("\n") == 9
 
 
 def test_a_mistake_that_one_process_finds_stops_both(both):

@@ -60,7 +60,7 @@ def training(scenes: int, epochs: int) -> Job:
 
     def result(out: Path) -> dict[str, object]:
         log = [entry | {"seconds": 0} for entry in Run(out, "captioning").read_log()]
-        files = [*out.rglob("*.safetensors"), *out.rglob(TEMPORARY)]
+        files = [*out.rglob("*.safetensors"), *out.rglob(TEMPORARY), out / "steps.jsonl"]
         found = {str(f.relative_to(out)): f.read_bytes() for f in files if "stores" not in f.parts}
         return {"log": log, **found}
 
