@@ -9,7 +9,7 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError, printable
 from relgraph.graph import EDGE, with_edits_marked
-from relgraph.io.graph_records import graph_to_dict
+from relgraph.graph_rows import graph_to_dict
 from relgraph.recipe import Recipe
 
 TOP = 6  # relations, unless the user asks for another number

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from captioning.data.readers import read_captions
 from relgraph import EDGE, InputError, load_graph, save_graph
 from relgraph.graph import box_names
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.export import to_json
-from relgraph.io.graph_records import graph_from_dict, graph_to_dict
+from relgraph.io.graph_records import graph_from_dict
 from relgraph.io.ids import ANY_ID, ANY_STEM, SUFFIXES, ByImage, as_id, folded, typed_id
 from relgraph.io.outputs import output_path
 from relgraph.io.relations import read_relations

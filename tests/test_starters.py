@@ -11,7 +11,8 @@ from captioning.caption_job import DEMO_PHOTO
 from captioning.training import train
 from relgraph import EDGE, graph_from_boxes, graph_from_photo, triplets
 from relgraph.graph import box_names
-from relgraph.io.graph_records import graph_from_dict, graph_to_dict
+from relgraph.graph_rows import graph_to_dict
+from relgraph.io.graph_records import graph_from_dict
 from relgraph.io.store import add_shard
 from relgraph.language.names import ATTRIBUTE_GROUPS, ATTRIBUTES, default_names
 from relgraph.regions import words

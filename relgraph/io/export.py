@@ -31,7 +31,7 @@ def to_networkx(graph: "HeteroData") -> "nx.MultiDiGraph":
     """
     import networkx as nx
 
-    from relgraph.io.graph_records import graph_to_dict
+    from relgraph.graph_rows import graph_to_dict
 
     content = graph_to_dict(graph)
     boxes, relations = content.pop("boxes"), content.pop("relations")
@@ -56,7 +56,7 @@ def to_graphml(graph: "HeteroData") -> str:
 
 
 def to_dot(graph: "HeteroData") -> str:
-    from relgraph.io.graph_records import graph_to_dict
+    from relgraph.graph_rows import graph_to_dict
 
     content = graph_to_dict(graph)
     nodes = [

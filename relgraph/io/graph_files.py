@@ -21,10 +21,11 @@ from relgraph.files import (
     write_text,
 )
 from relgraph.graph import mark_edits, take_snapshot
+from relgraph.graph_rows import one_graph
 from relgraph.io.annotations import warn_of_misfit
 from relgraph.io.export import EXPORTERS
 from relgraph.io.fingerprint import require_photo, same_photo
-from relgraph.io.graph_records import VERSION, graph_from_dict, one_graph, recorded_terms
+from relgraph.io.graph_records import VERSION, graph_from_dict, recorded_terms
 from relgraph.io.photos import Photo, photo_path
 from relgraph.recipe import Recipe
 from relgraph.runs.migrate import upgraded_graph_record

@@ -10,8 +10,8 @@ from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
 
 from relgraph import EDGE, AddDirections, InputError, load_graph, save_graph, share_names
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io import graph_records
-from relgraph.io.graph_records import graph_to_dict
 from relgraph.language.names import default_numbering
 from relgraph.numbering import Names
 

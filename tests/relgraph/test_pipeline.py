@@ -15,7 +15,7 @@ import relgraph
 from relgraph import EDGE, InputError, LabelEdges, SceneGraphGenerator, devices, graph_from_boxes
 from relgraph.devices import default_device
 from relgraph.graph import make_graph, without_features
-from relgraph.io.graph_records import graph_to_dict
+from relgraph.graph_rows import graph_to_dict
 from relgraph.regions import pretrained, words
 from relgraph.relations import model as relation_model
 from relgraph.relations.labellers import MotifsLabeller

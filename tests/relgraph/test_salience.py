@@ -7,7 +7,8 @@ from torch_geometric.data import Batch
 import relgraph
 from relgraph import EDGE, AddDirections, InputError, RegionStore
 from relgraph.graph import set_edges
-from relgraph.io.graph_records import graph_from_dict, graph_to_dict, whole_record, with_edits
+from relgraph.graph_rows import graph_to_dict
+from relgraph.io.graph_records import graph_from_dict, whole_record, with_edits
 from relgraph.io.store import add_shard
 
 

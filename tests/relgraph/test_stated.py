@@ -12,14 +12,9 @@ import relgraph
 from captioning.steering.planning import Request, plan
 from relgraph import EDGE, AddDirections, InputError, load_graph, save_graph
 from relgraph.graph import make_graph, set_attributes, set_edges
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.fingerprint import fingerprint
-from relgraph.io.graph_records import (
-    graph_from_dict,
-    graph_record,
-    graph_to_dict,
-    with_edits,
-    with_stated,
-)
+from relgraph.io.graph_records import graph_from_dict, graph_record, with_edits, with_stated
 from relgraph.io.relations import read_relations
 from relgraph.io.store import add_shard
 from relgraph.relations.labellers import SpatialLabeller

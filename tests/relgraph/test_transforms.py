@@ -3,7 +3,7 @@ import torch
 from torch_geometric.data import Batch
 
 from relgraph import EDGE, AddDirections, InputError, graph_from_boxes
-from relgraph.io.graph_records import graph_to_dict
+from relgraph.graph_rows import graph_to_dict
 
 
 def edge_list(graph, offset=0):

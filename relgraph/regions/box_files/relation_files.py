@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from relgraph.errors import InputError
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.annotations import AnnotatedImage
 from relgraph.io.graph_files import graph_files_in, is_graph_file, read_graphs
-from relgraph.io.graph_records import graph_to_dict
 from relgraph.io.reading import section
 from relgraph.io.relations import has_val, iter_relations, relation_format
 from relgraph.regions.box_files import Classes, PhotoBoxes

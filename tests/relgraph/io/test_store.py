@@ -11,8 +11,8 @@ from torch_geometric.loader import DataLoader
 
 from relgraph import EDGE, AddDirections, InputError, RegionStore
 from relgraph.graph import Names, make_graph, set_attributes
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.fingerprint import fingerprint, require_photo
-from relgraph.io.graph_records import graph_to_dict
 from relgraph.io.shards import write_edges
 from relgraph.io.store import add_shard, edges_path, list_shards
 

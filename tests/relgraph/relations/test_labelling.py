@@ -7,7 +7,7 @@ import torch
 
 from relgraph import EDGE, InputError, RegionStore, prune_edges
 from relgraph.graph import Names, make_graph
-from relgraph.io.graph_records import graph_to_dict
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.shards import Shard
 from relgraph.io.store import add_shard
 from relgraph.relations.labellers import label_stored, load_labeller

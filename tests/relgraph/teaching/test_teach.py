@@ -13,7 +13,7 @@ from captioning.caption_job import DEMO_PHOTO
 from relgraph import EDGE, InputError, SceneGraphGenerator
 from relgraph.geometry import iou
 from relgraph.graph import box_names
-from relgraph.io.graph_records import graph_to_dict
+from relgraph.graph_rows import graph_to_dict
 from relgraph.relations.model import STARTER
 from relgraph.relations.taught_report import as_markdown
 from relgraph.runs.tensors import load_tensors
