@@ -21,7 +21,7 @@ from relgraph.files import Paths, as_paths
 from relgraph.geometry import iou
 from relgraph.graph import box_names, used_predicates
 from relgraph.io.class_lists import names_to_look_for, predicates_to_use
-from relgraph.io.export import FORMATS, PICTURES, to_json
+from relgraph.io.export import FORMATS, PICTURES, WITHOUT_SELECTION, to_json
 from relgraph.io.fingerprint import Origin, fingerprint, origin_of, require_photo
 from relgraph.io.graph_files import checked_graph, load_graph
 from relgraph.io.graph_records import whole_record
@@ -298,7 +298,7 @@ class _Resumer:
 
     def _notes(self, path: Path, source: list[str]) -> dict[str, Any]:
         shown = [self.folder.top, self.folder.min_score]
-        return {"from": source, "shown": shown if path.suffix[1:] in PICTURES else None}
+        return {"from": source, "shown": None if path.suffix[1:] in WITHOUT_SELECTION else shown}
 
     def _is_current(self, path: Path, source: list[str]) -> bool:
         record = None if self.folder.overwrite else record_of(path)

@@ -144,6 +144,19 @@ def choose_relations(
     return _choose_relations(*_read(graph, min_score), is_vetted(graph), top, min_score)
 
 
+def exported_relations(
+    graph: HeteroData, top: int | None, min_score: float | None
+) -> list[Relation]:
+    """Return :func:`choose_relations`' relations; with ``top=None``, more than a picture holds."""
+    if top is None:
+        return _surest_first(all_relations(graph, min_score))
+    return choose_relations(graph, top, min_score)
+
+
+def _surest_first(relations: list[Relation]) -> list[Relation]:
+    return sorted(relations, key=lambda r: (not r.stated, -r.certainty))
+
+
 def weak_taught(graph: HeteroData) -> tuple[set[int], set[tuple[int, int]]]:
     """Find the taught boxes, and the pairs with a taught relation, that are probably not there.
 
@@ -174,7 +187,7 @@ def _choose_relations(
     if top is not None and top < 0:
         raise InputError(f"top must be 0 or more, not {top}")
     if top is None:
-        return sorted(every, key=lambda r: (not r.stated, -r.certainty))[:MAX_SHOWN]
+        return _surest_first(every)[:MAX_SHOWN]
 
     def is_worth_showing(r: Relation) -> bool:
         if r.salience is None:

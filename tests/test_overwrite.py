@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import captioning
 import relgraph
 from relgraph import InputError
-from relgraph.io.export import FORMATS
+from relgraph.io.export import FORMATS, PICTURES
 
 RELEASED = Path(__file__).parent / "fixtures" / "formats" / "run-2"
 REFUSED = "write elsewhere, or add --overwrite"
@@ -49,11 +49,11 @@ def draw(cases):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in FORMATS[3:])) for k in FORMATS]
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in PICTURES)) for k in FORMATS]
 )
 def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
     path = Path(f"a.jpg.{kind}")
-    if kind in FORMATS[3:]:
+    if kind in PICTURES:
         Figure().add_subplot().imshow([[0, 1]]).figure.savefig(path, dpi=160)
     else:
         path.write_text('{"notes": "mine"}')
@@ -67,7 +67,7 @@ def test_only_our_own_files_are_replaced_unasked(cli, refused, draw, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=pytest.mark.slow) if k in FORMATS[3:] else k for k in FORMATS]
+    "kind", [pytest.param(k, marks=pytest.mark.slow) if k in PICTURES else k for k in FORMATS]
 )
 def test_an_edit_of_any_format_is_kept(cli, refused, draw, kind):
     cli(*draw, kind)

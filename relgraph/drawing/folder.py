@@ -43,7 +43,7 @@ Show = Callable[[HeteroData, int | None, float | None], None]
 
 @dataclass
 class GraphFolder:
-    """A folder with a file for each image in each format, and what its pictures show."""
+    """A folder with a file for each image in each format, and which relations those show."""
 
     out: Path
     formats: Sequence[str]
@@ -62,7 +62,7 @@ class GraphFolder:
     def content(self, path: Path, graph: HeteroData, photo: Image.Image | None) -> str | bytes:
         """Return a graph in the format of ``path``."""
         if path.suffix[1:] not in PICTURES:
-            return EXPORTERS[path.suffix[1:]](graph)
+            return EXPORTERS[path.suffix[1:]](graph, self.top, self.min_score)
         from relgraph.drawing.figure import graph_picture  # the rest need not wait for Matplotlib
 
         return graph_picture(graph, photo, path, top=self.top, min_score=self.min_score)

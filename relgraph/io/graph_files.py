@@ -30,6 +30,7 @@ from relgraph.io.photos import Photo, photo_path
 from relgraph.recipe import Recipe
 from relgraph.runs.migrate import upgraded_graph_record
 from relgraph.runs.terms import joined_terms, region_terms
+from relgraph.selection import TOP
 from relgraph.snapshot import UserKeys
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,13 @@ _START = re.compile(
 )
 
 
-def save_graph(graph: HeteroData, path: str | Path) -> None:
-    """Write a scene graph as ``.json``, ``.graphml`` or ``.dot``; the suffix picks the format.
+def save_graph(
+    graph: HeteroData, path: str | Path, *, top: int | None = TOP, min_score: float | None = None
+) -> None:
+    """Write a scene graph as ``.json``, ``.graphml``, ``.dot``, ``.csv``, ``.jsonl`` or ``.txt``.
+
+    The suffix picks the format. The last three hold the relations that ``top`` and ``min_score``
+    choose, as in :func:`triplets`, and GraphML marks those as ``shown``.
 
     JSON keeps everything, features included, and :func:`load_graph` reads it back. It also keeps
     any keys of your own, from the file that the graph was read from and from the image's file that
@@ -59,7 +65,7 @@ def save_graph(graph: HeteroData, path: str | Path) -> None:
     if kind == "json" and path.is_file():
         with suppress(InputError):  # what is no graph has no keys to keep
             _keep_user_keys(graph, checked_graph(path, read_json(path)))
-    write_text(link_target(path), EXPORTERS[kind](graph))
+    write_text(link_target(path), EXPORTERS[kind](graph, top, min_score))
 
 
 def _keep_user_keys(graph: HeteroData, replaced: HeteroData) -> None:

@@ -23,6 +23,7 @@ from relgraph.errors import InputError, printable
 from relgraph.files import atomic, link_target, read_json, real_path, write_json
 from relgraph.io.fingerprint import Origin
 from relgraph.io.ids import SUFFIXES
+from relgraph.io.triplet_files import is_triplet_file
 
 MARK = "relgraph, with Matplotlib"  # as the creator of a picture
 RECORDS = ".relgraph"
@@ -69,6 +70,11 @@ def require_free(
             raise InputError(f"{path}: is a folder or a device, where a file is to be written")
         if _identity(path) in read:
             raise InputError(f"{path}: is one of the files being read; write somewhere else")
+        if kind == "graph" and (photo := _photo_of_sidecar(path)):
+            raise InputError(
+                f"{path}: may hold the caption or labels of {photo.name}, "
+                "which no export replaces; write elsewhere"
+            )
         folder = next((p for p in real_path(path).parents if _identity(p) in read), None)
         if (folder or not overwrite) and (cause := why_kept(path, kind)):
             if folder:
@@ -78,6 +84,17 @@ def require_free(
         path, cause = foreign[0]
         more = f", and {len(foreign) - 1} more files are in the way" if foreign[1:] else ""
         raise InTheWay(path, cause + more)
+
+
+def _photo_of_sidecar(path: Path) -> Path | None:
+    """Find the photo beside a user's ``a.txt`` or ``a.jpg.txt``."""
+    if path.suffix != ".txt" or is_triplet_file(path):
+        return None
+    suffixes = ["", *sorted(SUFFIXES), *sorted(map(str.upper, SUFFIXES))]
+    beside = (path.with_name(path.stem + suffix) for suffix in suffixes)
+    return next(
+        (file for file in beside if file.suffix.lower() in SUFFIXES and file.is_file()), None
+    )
 
 
 def write_output(

@@ -25,6 +25,7 @@ from relgraph.io.folder_names import (
 from relgraph.io.ids import SUFFIXES, ByImage, base_name, example_with_hint
 from relgraph.io.photos import full_size
 from relgraph.io.reading import head
+from relgraph.io.triplet_files import is_triplet_file
 from relgraph.regions.box_files import FORMATS, Classes, PhotoBoxes
 from relgraph.regions.box_files.json_xml import is_for_one_photo, read_json_boxes, read_xml
 from relgraph.regions.box_files.relation_files import is_graph_or_relations, read_with_relations
@@ -134,6 +135,8 @@ class OwnBoxes:
             return read_xml(file, self._classes)
         if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".zip", *SUFFIXES):
             raise InputError(f"{file}: {suffix} files are not read. {FORMATS}")
+        if is_triplet_file(file):
+            raise InputError(f"{file}: is an export for other tools; give the graph's JSON file")
         start = "".join(line for _, line in head(file)).lstrip()
         if suffix == ".txt" and (not start or has_rows(file)):
             return PhotoBoxes(file)
@@ -167,7 +170,7 @@ def _label_files(folder: Path) -> Iterator[Path]:
     files = sorted(folder.rglob("[!.]*"))
     for suffix in _IN_FOLDERS:
         for file in (f for f in files if f.suffix.lower() == suffix and f.is_file()):
-            if suffix != ".json" or is_for_one_photo(file):
+            if is_for_one_photo(file) if suffix == ".json" else not is_triplet_file(file):
                 yield file
 
 
@@ -204,7 +207,8 @@ def _nothing_found(
     if kinds := Counter(file.suffix.lower() or file.name for file in inside):
         counts = (f"{count} {suffix}" for suffix, count in kinds.most_common(5))
         message += f". The files there are {', '.join(counts)}"
-    if whole := next((file for file in inside if file.suffix.lower() in _ONE_FOR_ALL), None):
+    tables = (file for file in inside if file.suffix.lower() in _ONE_FOR_ALL)
+    if whole := next((file for file in tables if not is_triplet_file(file)), None):
         message += f"; if {whole} has the boxes, name that file itself"
     return InputError(f"{message}. {FORMATS}")
 

@@ -416,3 +416,21 @@ def test_drawing_another_days_graph_keeps_the_first_days_picture(graph, cli):
     before = files()
     assert "another photo" in cli("relgraph", "draw", "other", status=1).err
     assert files() == before
+
+
+def test_another_top_gives_new_rows_and_marks_without_the_models(graph):
+    formats = "dot graphml csv jsonl txt"
+    graph("--top", 0, formats=formats)
+    before = files()
+    assert before["b.png.jsonl"][0] == b""
+    graph("--top", 0, formats=formats)
+    assert files() == before
+    Path("graphs/a.png.csv").write_text("mine")
+    graph("--top", "all", formats=formats)
+    changed = [
+        kind
+        for kind in formats.split()
+        if files()[f"b.png.{kind}"][0] != before[f"b.png.{kind}"][0]
+    ]
+    assert changed == ["graphml", "csv", "jsonl", "txt"]
+    assert graph.computed == [] and files()["a.png.csv"][0] == b"mine"
