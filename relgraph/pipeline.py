@@ -1,7 +1,6 @@
 """The one way from a photo to its scene graph."""
 
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +17,6 @@ from relgraph.devices import PhotoPrecision, checked_device, default_device, def
 from relgraph.digests import content_hash, short_digest
 from relgraph.errors import InputError
 from relgraph.files import as_path
-from relgraph.geometry import as_boxes
 from relgraph.graph import (
     EDGE,
     box_names,
@@ -28,12 +26,17 @@ from relgraph.graph import (
     used_predicates,
     without_features,
 )
-from relgraph.io.annotations import warn_of_misfit
 from relgraph.io.fingerprint import fingerprint, require_photo
 from relgraph.io.outputs import without_pictures
-from relgraph.io.photos import Photo, find_photos, open_photo, photo_file, photo_name, photo_path
-from relgraph.language.names import default_numbering
-from relgraph.numbering import numbered
+from relgraph.io.photos import (
+    Photo,
+    find_photos,
+    full_size,
+    open_photo,
+    photo_file,
+    photo_name,
+    photo_path,
+)
 from relgraph.recipe import FEATURE_KEYS, OWN_BOXES
 from relgraph.regions.aliases import Aliases
 from relgraph.regions.config import Preset, RegionConfig
@@ -43,6 +46,7 @@ from relgraph.regions.extractor import (
     shared_extractor,
     warn_of_unfound,
 )
+from relgraph.regions.given_boxes import read_given_boxes
 from relgraph.regions.naming import namer_digest
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.labellers import Labeller, MotifsLabeller, label_each, shared_labeller
@@ -324,38 +328,45 @@ def _for_given_boxes(
 
 
 def graph_from_boxes(
-    xyxy: Tensor | Sequence[Sequence[float]],
-    labels: Sequence[str],
-    size: tuple[float, float],
+    xyxy: object,
+    labels: Sequence[str] | Sequence[int] | Tensor | None = None,
+    size: tuple[float, float] | None = None,
     *,
+    scores: Sequence[float] | Tensor | None = None,
+    id2label: Mapping[int, str] | Sequence[str] | None = None,
     model: str | Path | None = None,
     photo: Photo | None = None,
     predicates: Sequence[str] | None = None,
 ) -> HeteroData:
-    """Label the relations between boxes that you already have.
+    """Label the relations between boxes that you already have. They keep their order.
+
+    >>> graph_from_boxes([[180, 40, 300, 260], [90, 130, 430, 400]], ["man", "horse"], (640, 480))
+    >>> graph_from_boxes(detector("photo.jpg"), photo="photo.jpg")
 
     Args:
-        xyxy: Boxes in pixels, ``[k, 4]``.
-        labels: Each box's class name.
-        size: The image's width and height.
+        xyxy: Boxes in pixels, ``[k, 4]``; or one image's result from supervision, Ultralytics or
+            a detector of transformers, which also gives the labels and scores.
+        labels: Each box's class name, or its number in ``id2label``.
+        size: The image's width and height; by default the result's, or else the photo's.
+        scores: From 0 to 1. Boxes with scores are a model's guesses, and others are ``stated``.
+        id2label: The names of class numbers, such as ``model.config.id2label``.
         model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
         photo: Gives the boxes and grid cells features, and so lets the model see them.
-            It may be a resized copy.
+            It may be a resized copy, if ``size`` or the result gives the size.
         predicates: Relate the boxes by these words only.
     """
-    boxes = as_boxes(xyxy).cpu()
-    if len(labels) != len(boxes):
-        raise InputError(f"there are {len(boxes)} boxes but {len(labels)} labels")
-    if len(size) != 2 or not all(0 < side < math.inf for side in size):
-        raise InputError(f"size must be a width and a height above 0, not {size}")
-    warn_of_misfit("graph_from_boxes", boxes.tolist(), size)
-    numbers, classes = numbered(labels, default_numbering().classes)
+    image = None if photo is None else open_photo(photo)
+    photo_size = None if image is None else full_size(image)
+    given = read_given_boxes(
+        xyxy, labels, size, scores=scores, id2label=id2label, photo_size=photo_size
+    )
+    boxes = given.size, given.xyxy, given.label, given.classes
     generator = _for_given_boxes(model, predicates, features=True)
-    if photo is None:
-        return generator.relate(make_graph("boxes", size, boxes, numbers, classes))
+    if photo is None or image is None:
+        return generator.relate(make_graph("boxes", *boxes, score=given.score))
     recipe = generator.extractor.recipe.without_revisions()
-    graph = make_graph(photo_name(photo), size, boxes, numbers, classes, recipe=recipe.settings)
-    require_photo(graph, image := open_photo(photo))
+    graph = make_graph(photo_name(photo), *boxes, score=given.score, recipe=recipe.settings)
+    require_photo(graph, image)
     graph.photo, graph.fingerprint = photo_path(photo), fingerprint(image)
     return generator.relate(generator.extractor.with_features(graph, image))
 
