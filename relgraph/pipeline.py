@@ -8,30 +8,26 @@ from typing import Self
 
 import torch
 from PIL import Image
-from torch import Tensor
 from torch_geometric.data import HeteroData
-from torch_geometric.transforms import BaseTransform
 
 from relgraph import __version__
-from relgraph.devices import PhotoPrecision, checked_device, default_device, defaulting_to
+from relgraph.devices import PhotoPrecision, checked_device, defaulting_to
 from relgraph.digests import content_hash, short_digest
 from relgraph.errors import InputError
 from relgraph.files import as_path
 from relgraph.graph import (
     EDGE,
     box_names,
-    make_graph,
     set_edges,
     stale_boxes,
     used_predicates,
     without_features,
 )
-from relgraph.io.fingerprint import fingerprint, require_photo
+from relgraph.io.fingerprint import require_photo
 from relgraph.io.outputs import without_pictures
 from relgraph.io.photos import (
     Photo,
     find_photos,
-    full_size,
     open_photo,
     photo_file,
     photo_name,
@@ -46,7 +42,6 @@ from relgraph.regions.extractor import (
     shared_extractor,
     warn_of_unfound,
 )
-from relgraph.regions.given_boxes import read_given_boxes
 from relgraph.regions.naming import namer_digest
 from relgraph.regions.own_boxes import OwnBoxes
 from relgraph.relations.labellers import Labeller, MotifsLabeller, label_each, shared_labeller
@@ -315,76 +310,3 @@ def graph_from_photo(
         regions=regions,
         features=features,
     ).predict(photo)
-
-
-def _for_given_boxes(
-    model: str | Path | None, predicates: Sequence[str] | None, features: bool
-) -> SceneGraphGenerator:
-    """Return a generator without a detector. Parsing settings would cost as much as labelling."""
-    labeller = shared_labeller(model, default_device()).with_predicates(predicates)
-    extractor = extractor_for(labeller.model, RegionConfig(detector=OWN_BOXES), features=features)
-    features = features or labeller.model.needs_features
-    return SceneGraphGenerator.from_parts(extractor, labeller, features=features)
-
-
-def graph_from_boxes(
-    xyxy: object,
-    labels: Sequence[str] | Sequence[int] | Tensor | None = None,
-    size: tuple[float, float] | None = None,
-    *,
-    scores: Sequence[float] | Tensor | None = None,
-    id2label: Mapping[int, str] | Sequence[str] | None = None,
-    model: str | Path | None = None,
-    photo: Photo | None = None,
-    predicates: Sequence[str] | None = None,
-) -> HeteroData:
-    """Label the relations between boxes that you already have. They keep their order.
-
-    >>> graph_from_boxes([[180, 40, 300, 260], [90, 130, 430, 400]], ["man", "horse"], (640, 480))
-    >>> graph_from_boxes(detector("photo.jpg"), photo="photo.jpg")
-
-    Args:
-        xyxy: Boxes in pixels, ``[k, 4]``; or one image's result from supervision, Ultralytics or
-            a detector of transformers, which also gives the labels and scores.
-        labels: Each box's class name, or its number in ``id2label``.
-        size: The image's width and height; by default the result's, or else the photo's.
-        scores: From 0 to 1. Boxes with scores are a model's guesses, and others are ``stated``.
-        id2label: The names of class numbers, such as ``model.config.id2label``.
-        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
-        photo: Gives the boxes and grid cells features, and so lets the model see them.
-            It may be a resized copy, if ``size`` or the result gives the size.
-        predicates: Relate the boxes by these words only.
-    """
-    image = None if photo is None else open_photo(photo)
-    photo_size = None if image is None else full_size(image)
-    given = read_given_boxes(
-        xyxy, labels, size, scores=scores, id2label=id2label, photo_size=photo_size
-    )
-    boxes = given.size, given.xyxy, given.label, given.classes
-    generator = _for_given_boxes(model, predicates, features=True)
-    if photo is None or image is None:
-        return generator.relate(make_graph("boxes", *boxes, score=given.score))
-    recipe = generator.extractor.recipe.without_revisions()
-    graph = make_graph(photo_name(photo), *boxes, score=given.score, recipe=recipe.settings)
-    require_photo(graph, image)
-    graph.photo, graph.fingerprint = photo_path(photo), fingerprint(image)
-    return generator.relate(generator.extractor.with_features(graph, image))
-
-
-class LabelEdges(BaseTransform):
-    """Replace one graph's edges: prune its pairs of boxes (eq. 2), and label the rest with MOTIFS.
-
-    Features that the graph lacks are computed from ``graph.photo``, if it has one.
-
-    Args:
-        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
-        predicates: Relate the boxes by these words only.
-    """
-
-    def __init__(
-        self, model: str | Path | None = None, *, predicates: Sequence[str] | None = None
-    ) -> None:
-        self._generator = _for_given_boxes(model, predicates, features=False)
-
-    def forward(self, data: HeteroData) -> HeteroData:
-        return self._generator.relate(data)

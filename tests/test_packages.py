@@ -27,6 +27,7 @@ PACKAGES = ("relgraph", "captioning")
 ABOVE = {
     *(("relgraph", name) for name in ("pipeline", "extraction", "evaluation", "graph_job")),
     ("relgraph", "selection"),
+    ("relgraph", "from_boxes"),
     *(("captioning", name) for name in ("captioner", "caption_job")),
 }
 
