@@ -8,17 +8,9 @@ from torch_geometric.data import HeteroData
 from torch_geometric.transforms import BaseTransform
 
 from relgraph.devices import default_device
-from relgraph.graph import (
-    make_graph,
-)
+from relgraph.graph import make_graph
 from relgraph.io.fingerprint import fingerprint, require_photo
-from relgraph.io.photos import (
-    Photo,
-    full_size,
-    open_photo,
-    photo_name,
-    photo_path,
-)
+from relgraph.io.photos import Photo, full_size, open_photo, photo_name, photo_path
 from relgraph.pipeline import SceneGraphGenerator, extractor_for
 from relgraph.recipe import OWN_BOXES
 from relgraph.regions.config import RegionConfig

@@ -25,14 +25,7 @@ from relgraph.graph import (
 )
 from relgraph.io.fingerprint import require_photo
 from relgraph.io.outputs import without_pictures
-from relgraph.io.photos import (
-    Photo,
-    find_photos,
-    open_photo,
-    photo_file,
-    photo_name,
-    photo_path,
-)
+from relgraph.io.photos import Photo, find_photos, open_photo, photo_file, photo_name, photo_path
 from relgraph.recipe import FEATURE_KEYS, OWN_BOXES
 from relgraph.regions.aliases import Aliases
 from relgraph.regions.config import Preset, RegionConfig

@@ -59,7 +59,7 @@ def _rows(graph: "HeteroData", top: int | None, min_score: float | None) -> list
 
     content = graph_to_dict(graph)
     names = [box["label"] for box in content["boxes"]]
-    boxes = [
+    boxes: list[list[Cell]] = [
         [number, ", ".join(box.get("attributes", ())), box["score"], box["stated"], *box["xyxy"]]
         for number, box in enumerate(content["boxes"])
     ]

@@ -169,7 +169,9 @@ def _name(label: object, id2label: ClassNames | None) -> str:
             f"the labels are class numbers, such as {number}; give their names as id2label=, "
             "such as model.config.id2label"
         )
-    table = id2label if isinstance(id2label, Mapping) else dict(enumerate(id2label))
+    table: Mapping[Any, str] = (
+        id2label if isinstance(id2label, Mapping) else dict(enumerate(id2label))
+    )
     name = table.get(number, table.get(str(number)))  # the keys of a JSON file are texts
     if not isinstance(name, str):
         raise InputError(f"id2label has no name for class {number}")
