@@ -199,7 +199,7 @@ def test_missing_formats_and_other_pictures_need_no_model(graph):
     graph("--top", 0, formats="json graphml png")
     assert not graph.computed
     changed = {name for name, file in files().items() if file != before[name]}
-    assert changed - {"a.png.graphml"} == {"a.png.png", "b.png.png"}
+    assert changed - {"a.png.graphml"} == {"a.png.png", "b.png.png", "b.png.graphml"}
     assert files()["a.png.graphml"][0] == before["a.png.graphml"][0]
 
 
