@@ -1,7 +1,6 @@
 """The one way from a photo to its scene graph."""
 
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,31 +8,24 @@ from typing import Self
 
 import torch
 from PIL import Image
-from torch import Tensor
 from torch_geometric.data import HeteroData
-from torch_geometric.transforms import BaseTransform
 
 from relgraph import __version__
-from relgraph.devices import PhotoPrecision, checked_device, default_device, defaulting_to
+from relgraph.devices import PhotoPrecision, checked_device, defaulting_to
 from relgraph.digests import content_hash, short_digest
 from relgraph.errors import InputError
 from relgraph.files import as_path
-from relgraph.geometry import as_boxes
 from relgraph.graph import (
     EDGE,
     box_names,
-    make_graph,
     set_edges,
     stale_boxes,
     used_predicates,
     without_features,
 )
-from relgraph.io.annotations import warn_of_misfit
-from relgraph.io.fingerprint import fingerprint, require_photo
+from relgraph.io.fingerprint import require_photo
 from relgraph.io.outputs import without_pictures
 from relgraph.io.photos import Photo, find_photos, open_photo, photo_file, photo_name, photo_path
-from relgraph.language.names import default_numbering
-from relgraph.numbering import numbered
 from relgraph.recipe import FEATURE_KEYS, OWN_BOXES
 from relgraph.regions.aliases import Aliases
 from relgraph.regions.config import Preset, RegionConfig
@@ -311,69 +303,3 @@ def graph_from_photo(
         regions=regions,
         features=features,
     ).predict(photo)
-
-
-def _for_given_boxes(
-    model: str | Path | None, predicates: Sequence[str] | None, features: bool
-) -> SceneGraphGenerator:
-    """Return a generator without a detector. Parsing settings would cost as much as labelling."""
-    labeller = shared_labeller(model, default_device()).with_predicates(predicates)
-    extractor = extractor_for(labeller.model, RegionConfig(detector=OWN_BOXES), features=features)
-    features = features or labeller.model.needs_features
-    return SceneGraphGenerator.from_parts(extractor, labeller, features=features)
-
-
-def graph_from_boxes(
-    xyxy: Tensor | Sequence[Sequence[float]],
-    labels: Sequence[str],
-    size: tuple[float, float],
-    *,
-    model: str | Path | None = None,
-    photo: Photo | None = None,
-    predicates: Sequence[str] | None = None,
-) -> HeteroData:
-    """Label the relations between boxes that you already have.
-
-    Args:
-        xyxy: Boxes in pixels, ``[k, 4]``.
-        labels: Each box's class name.
-        size: The image's width and height.
-        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
-        photo: Gives the boxes and grid cells features, and so lets the model see them.
-            It may be a resized copy.
-        predicates: Relate the boxes by these words only.
-    """
-    boxes = as_boxes(xyxy).cpu()
-    if len(labels) != len(boxes):
-        raise InputError(f"there are {len(boxes)} boxes but {len(labels)} labels")
-    if len(size) != 2 or not all(0 < side < math.inf for side in size):
-        raise InputError(f"size must be a width and a height above 0, not {size}")
-    warn_of_misfit("graph_from_boxes", boxes.tolist(), size)
-    numbers, classes = numbered(labels, default_numbering().classes)
-    generator = _for_given_boxes(model, predicates, features=True)
-    if photo is None:
-        return generator.relate(make_graph("boxes", size, boxes, numbers, classes))
-    recipe = generator.extractor.recipe.without_revisions()
-    graph = make_graph(photo_name(photo), size, boxes, numbers, classes, recipe=recipe.settings)
-    require_photo(graph, image := open_photo(photo))
-    graph.photo, graph.fingerprint = photo_path(photo), fingerprint(image)
-    return generator.relate(generator.extractor.with_features(graph, image))
-
-
-class LabelEdges(BaseTransform):
-    """Replace one graph's edges: prune its pairs of boxes (eq. 2), and label the rest with MOTIFS.
-
-    Features that the graph lacks are computed from ``graph.photo``, if it has one.
-
-    Args:
-        model: A run of ``relgraph teach`` or ``train``; by default, the starter model.
-        predicates: Relate the boxes by these words only.
-    """
-
-    def __init__(
-        self, model: str | Path | None = None, *, predicates: Sequence[str] | None = None
-    ) -> None:
-        self._generator = _for_given_boxes(model, predicates, features=False)
-
-    def forward(self, data: HeteroData) -> HeteroData:
-        return self._generator.relate(data)
