@@ -155,8 +155,13 @@ def _add_output(add: AddFlag, formats: str, top: str) -> None:
     about = f"any of {', '.join(FORMATS)} (default: {formats})"
     choices = {"type": str.lower, "choices": FORMATS}
     add("--format", dest="formats", **choices, **SEVERAL, metavar="FORMAT", help=about)
-    add("--top", type=_count, metavar="N|all", help=f"relations to print and draw (default: {top})")
-    about = "print and draw no relation that scores less (default: only likely ones)"
+    add(
+        "--top",
+        type=_count,
+        metavar="N|all",
+        help=f"relations to show, and to export as triplets (default: {top})",
+    )
+    about = "show no relation that scores less (default: only likely ones)"
     add("--min-score", type=float, metavar="SCORE", help=about)
 
 

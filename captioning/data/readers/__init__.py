@@ -12,6 +12,7 @@ from captioning.data.readers.tables import read_text_file
 from relgraph.errors import InputError
 from relgraph.io.photos import walk_photos
 from relgraph.io.reading import Faults, head, lines
+from relgraph.io.triplet_files import is_triplet_file
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ def _read_file(faults: Faults, named: Named) -> Catalogue:
         raise InputError(f"{path}: {suffix} files are not read; save it as CSV, in UTF-8")
     if not (start := head(path)):
         return Catalogue()
+    if is_triplet_file(path):
+        raise InputError(f"{path}: is an export of a scene graph's triplets, and holds no captions")
     line = start[0][1].strip()
     if suffix in (".json", ".jsonl", ".ndjson") or line.startswith(("{", "[{")) or line == "[":
         return read_json_file(faults, start, named)
@@ -105,7 +108,8 @@ def _only_source(folder: Path, files: list[Path], sidecars: Sidecars) -> Path:
 
 def _files(folder: Path, patterns: list[str]) -> list[Path]:
     files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return [file for file in files if file.name[0] != "." and ".lemma." not in file.name]
+    files = [file for file in files if file.name[0] != "." and ".lemma." not in file.name]
+    return [file for file in files if not is_triplet_file(file)]
 
 
 def _split(file: Path) -> str | None:
@@ -131,7 +135,7 @@ def _find_sidecars(folder: Path) -> Sidecars:
     texts = {
         (file.parent, file.stem): file
         for file in folder.rglob("[!.]*")
-        if file.suffix.lower() == ".txt"
+        if file.suffix.lower() == ".txt" and not is_triplet_file(file)
     }
     found: Sidecars = {}
     with suppress(InputError):  # a folder without photos
