@@ -16,7 +16,9 @@ from .pipeline import SceneGraphGenerator as SceneGraphGenerator
 from .pipeline import graph_from_boxes as graph_from_boxes
 from .pipeline import graph_from_photo as graph_from_photo
 from .regions.importing import import_features as import_features
+from .relations.dataset import RelationDataset as RelationDataset
 from .relations.export import export as export
+from .relations.scoring import score as score
 from .relations.stores import label as label
 from .relations.train import train_relations as train_relations
 from .relations.triplets import Triplet as Triplet

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
@@ -30,7 +29,13 @@ from relgraph.relations.annotations import AnnotationReader, PhotoFolder, unseen
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.data import BoxFeatures, fit_to_photo
 from relgraph.relations.labellers import MotifsLabeller
-from relgraph.relations.metrics import RANKING_METRICS, PredicateRecall, RecallAtK
+from relgraph.relations.metrics import (
+    RANKING_METRICS,
+    PredicateRecall,
+    RecallAtK,
+    best_pairs,
+    best_triples,
+)
 from relgraph.relations.model import RelationModel
 from relgraph.runs.settings import load_config
 from relgraph.runtime import chunks, progress
@@ -132,9 +137,10 @@ class Evaluation:
         self.without_photo: AnnotatedImage | None = None
 
         def for_each_scorer(metric: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-            return {scorer: metric(len(model.names.predicates), *arguments) for scorer in SCORERS}
+            return {scorer: metric(*arguments) for scorer in SCORERS}
 
-        self.metrics = {"predicate_detection": for_each_scorer(PredicateRecall)}
+        predicates = len(model.names.predicates)
+        self.metrics = {"predicate_detection": for_each_scorer(PredicateRecall, predicates)}
         """Nested as their scores are in the result."""
         for task in TASKS if generator else ["predcls"]:
             ranking = RANKING_METRICS.items()
@@ -186,22 +192,20 @@ class Evaluation:
         known = found.label != UNKNOWN
         self._rank("sgdet", truth, found, _all_pairs(known), box_score)
 
+        shipped, keep = self.metrics["sgdet"]["as_shipped"], known[edges.edge_index].all(0)
+        triples = {key: edges[key][..., keep] for key in ("edge_index", "predicate", "score")}
+        shipped["motifs"].update(truth, Data(xyxy=found.xyxy, label=found.label, **triples))
         near = prune_edges(found.xyxy)
-        chosen = F.one_hot(edges.predicate, len(self.model.names.predicates))
+        near = near[:, known[near].all(0)]
         baseline = self.model.frequencies.probabilities(found.label, near)
-        for scorer, pairs, scores in (
-            ("motifs", edges.edge_index, edges.score[:, None].where(chosen > 0, -1)),
-            ("frequency", near, box_score[near].prod(0)[:, None] * baseline),
-        ):
-            keep = known[pairs].all(0)
-            found.edge_index = pairs[:, keep]
-            self.metrics["sgdet"]["as_shipped"][scorer].update(truth, found, scores[keep])
+        scores = box_score[near].prod(0)[:, None] * baseline
+        shipped["frequency"].update(truth, self._offered(found, near, scores))
+
+    def _offered(self, found: Data, pairs: Tensor, scores: Tensor) -> Data:
+        return Data(xyxy=found.xyxy, label=found.label, **best_triples(pairs, scores, self.ks[-1]))
 
     def _rank(self, task: str, truth: Data, found: Data, pairs: Tensor, box_score: Tensor) -> None:
-        """Score these pairs of ``found``'s boxes, a part at a time, and pass the best on.
-
-        Only a pair whose best triple is among the K best can have any there.
-        """
+        """Score these pairs of ``found``'s boxes, a part at a time, and pass the best on."""
         found.edge_index = pairs
         kept = dict.fromkeys(SCORERS, (pairs[:, :0], torch.empty(0)))
         parts = pairs.split(self.model.pairs_at_once(), dim=1)
@@ -210,12 +214,12 @@ class Evaluation:
             for scorer, scores in zip(SCORERS, (probabilities, baseline), strict=True):
                 kept_pairs, kept_scores = kept[scorer]
                 scores = torch.cat([kept_scores, box_score[part].prod(0)[:, None] * scores])
-                best = scores.amax(1).argsort(descending=True, stable=True)[: self.ks[-1]].sort()[0]
+                best = best_pairs(scores, self.ks[-1])
                 kept[scorer] = torch.cat([kept_pairs, part], 1)[:, best], scores[best]
-        for scorer, (best_pairs, scores) in kept.items():
-            found.edge_index = best_pairs
+        for scorer, (kept_pairs, scores) in kept.items():
+            offered = self._offered(found, kept_pairs, scores)
             for name in RANKING_METRICS:
-                self.metrics[task][name][scorer].update(truth, found, scores)
+                self.metrics[task][name][scorer].update(truth, offered)
 
     def result(self) -> dict[str, Any]:
         """What ``relgraph eval --json`` prints. Needs at least one scored image."""

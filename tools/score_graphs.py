@@ -112,7 +112,7 @@ def sgdet(graphs: Path, truth: Path) -> Scores:
     numbers = {predicate: number for number, predicate in enumerate(uses)}
     aliases = {starter_wordings().get(p, p): numbers[p] for p, _ in reversed(uses.most_common())}
     lookup = aliases | {in_ing_form(p): n for p, n in reversed(numbers.items())} | numbers
-    recall = RecallAtK(len(numbers), (50, 100), constrained=True)
+    recall = RecallAtK((50, 100), constrained=True)
 
     def boxes(labels: list[str], xyxy: Tensor, edge_index: Tensor) -> Data:
         label = torch.tensor(
@@ -125,9 +125,9 @@ def sgdet(graphs: Path, truth: Path) -> Scores:
         true = boxes(image.labels, torch.tensor(image.boxes), triples[:2])
         true.predicate, edges = triples[2], graph[EDGE]
         chosen = torch.tensor([lookup.get(p, -1) for p in graph.names.predicates])[edges.predicate]
-        scores = edges.score[:, None] * (chosen[:, None] == torch.arange(len(numbers)))
         found = boxes(box_names(graph), graph["box"].xyxy, edges.edge_index[:, chosen >= 0])
-        recall.update(true, found, scores[chosen >= 0])
+        found.predicate, found.score = chosen[chosen >= 0], edges.score[chosen >= 0]
+        recall.update(true, found)
     return {key: 100 * value for key, value in recall.result().items()} | {"photos": len(pairs)}
 
 

@@ -35,6 +35,7 @@ from relgraph.relations.config import RelationConfig
 MODEL_HELP = "a run of `relgraph teach` or `train`, or its hub name (default: the starter model)"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt record and go on without it"}
 PREDICATES_FLAG = {"metavar": "A,B,C|FILE", "help": "relate the boxes by these words only"}
+SPLITS = ("train", "val", "test")
 STORE_FLAG = {"required": True, "metavar": "STORE", "help": "created, or brought up to date"}
 
 
@@ -47,6 +48,7 @@ def command_line() -> CommandLine:
     _add_photo_commands(line)
     _add_store_commands(line)
     _add_relation_commands(line)
+    _add_scoring_commands(line)
     line.add_export("a run of `relgraph teach` or `train`")
     line.allow_plugins("graph", "label", "train", "eval", "export")
     line.allow_device("graph", "extract", "import", "label", "teach", "train", "eval")
@@ -73,8 +75,7 @@ def _add_photo_commands(line: CommandLine) -> None:
     _add_output(add, formats="png", top="all of an annotation file's, else 6")
     add("--limit", type=_count, metavar="N|all", help="images, without --id (default: 20)")
     add("--edges", metavar="NAME", help="which of a store's sets of edges")
-    splits = ("train", "val", "test")
-    add("--split", choices=splits, help="of annotations that have splits (default: all)")
+    add("--split", choices=SPLITS, help="of annotations that have splits (default: all)")
 
 
 def _add_store_commands(line: CommandLine) -> None:
@@ -133,6 +134,8 @@ def _add_relation_commands(line: CommandLine) -> None:
     add("--relations", **SEVERAL, metavar="PATH", help="relation files or folders")
     add("--skip-corrupt", "--skip_corrupt", **SKIP_FLAG)
 
+
+def _add_scoring_commands(line: CommandLine) -> None:
     summary = "score a relation model beside the frequency baseline"
     example = "runs/mine --relations test.json"
     add = line.add("eval", _eval, summary, example, _region_flags(features=False))
@@ -140,10 +143,30 @@ def _add_relation_commands(line: CommandLine) -> None:
     add("--relations", required=True, metavar="PATH", help="a file, or a folder's test split")
     add("--photos", metavar="DIR", help="for SGDet, and for a model trained on photos")
     add("--no-sgdet", dest="sgdet", action="store_false", help="do not run the detector on them")
-    add("--exclude", metavar="FILE", help="a list of images to leave out")
-    add("--k", type=int, nargs="+", default=[20, 50, 100], help="for R@K (default: 20 50 100)")
     add("--balance", type=float, metavar="POWER", help="instead of the run's predict.balance")
     add("--batch-size", type=int, metavar="N", help="images at a time (default: 32)")
+    _add_scoring(add)
+
+    summary = "score anyone's scene graphs against true ones"
+    example = "graphs/ --relations test.json\ncustom_prediction.json --relations VG-SGG.h5"
+    add = line.add("score", _score, summary, example)
+    about = (
+        "graph files, a store, a relation file, or Scene-Graph-Benchmark's custom_prediction.json"
+    )
+    add("predictions", nargs="+", metavar="PREDICTIONS", help=about)
+    add("--relations", required=True, metavar="TRUTH", help="a relation file or folder")
+    add("--split", choices=SPLITS, help="of TRUTH (default: test if it has one, else all of it)")
+    about = "the training triples, for zero-shot recall (default: TRUTH's train split, if any)"
+    add("--train", metavar="PATH", help=about)
+    add("--photos", metavar="DIR", help="for the images' sizes, where TRUTH states none")
+    about = "the sides to which Scene-Graph-Benchmark resized the photos (default: 600 1000)"
+    add("--resized", type=int, nargs=2, metavar="PIXELS", help=about)
+    _add_scoring(add)
+
+
+def _add_scoring(add: AddFlag) -> None:
+    add("--exclude", metavar="FILE", help="a list of images to leave out")
+    add("--k", type=int, nargs="+", default=[20, 50, 100], help="for R@K (default: 20 50 100)")
     add("--per-predicate", action="store_true", help="also print each predicate's recall")
     add("--skip-corrupt", "--skip_corrupt", **SKIP_FLAG)
     add("--json", **JSON_FLAG)
@@ -228,6 +251,7 @@ def _mends(given: Options) -> Options:
 
 def _check(command: str, given: Options) -> None:
     require_paths(*map(given.get, ("photos", "sources", "boxes", "sizes", "relations", "labels")))
+    require_paths(given.get("predictions"), given.get("train"))
     features = given.get("features", ())  # a name may stand for NAME.0, NAME.1 and so on
     require_paths([name for name in features if not glob(f"{escape(name)}.[0-9]*")])  # noqa: PTH207
     require_paths(given.get("store"), otherwise=NOT_A_STORE)
@@ -298,3 +322,13 @@ def _eval(
         print_json(result)
     else:
         print(*score_tables(result, run, per_predicate), sep="\n")
+
+
+def _score(per_predicate: bool = False, as_json: bool = False, **options: Any) -> None:
+    from relgraph.relations.score_report import score_lines
+
+    result = relgraph.score(**options)
+    if as_json:
+        print_json(result)
+    else:
+        print(*score_lines(result, per_predicate), sep="\n")

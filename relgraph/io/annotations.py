@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from xml.etree import ElementTree
 
 from relgraph.io.ids import PHOTO_ENDING, as_id
@@ -19,6 +19,15 @@ T = TypeVar("T")
 Box = tuple[float, float, float, float]
 Names = Mapping[str, str]  # of classes or predicates, by their ids
 MAX_COORDINATE = 1e9  # areas stay finite in float32
+
+
+class BoxPhrase(NamedTuple):
+    """The words of a sentence, from character ``start`` to ``stop``, that mean a box."""
+
+    sentence: str
+    start: int
+    stop: int
+    box: int
 
 
 @dataclass
@@ -45,6 +54,7 @@ class AnnotatedImage:
     graph_file: str = field(default="", repr=False)
     fingerprint: str = field(default="", repr=False)
     """What its photo looks like, where a graph file records that."""
+    phrases: list[BoxPhrase] = field(default_factory=list, repr=False)
 
     def add_box(self, box: Box, label: str) -> int:
         if not all(abs(side) <= MAX_COORDINATE for side in box):

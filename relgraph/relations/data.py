@@ -180,7 +180,7 @@ class BoxFeatures:
         missing = []
         for image, graph in progress(examples, "features", "photo"):
             if path := photos.find(image):
-                saved = self._cached(path, image, graph.xyxy, cache)
+                saved = load_tensors(self.cached_file(path, image, graph.xyxy, cache))
                 _attach(graph, saved["x"].clone(), saved["size"].tolist())  # lets go of the file
                 channels = graph.x.size(1)
             else:
@@ -192,13 +192,17 @@ class BoxFeatures:
             photos.warn_of_missing(missing[0][0], len(missing), "they train without features")
         return channels
 
-    def _cached(self, path: Path, image: AnnotatedImage, xyxy: Tensor, cache: Path) -> dict:
+    def cached_file(self, path: Path, image: AnnotatedImage, xyxy: Tensor, cache: Path) -> Path:
+        """Return the file of a photo's features, which are computed if ``cache`` lacks them.
+
+        Its ``x`` has the boxes, the whole photo and the cells; the boxes go by its ``size``.
+        """
         about = repr([self.name, GRID, content_hash(path), image.size, xyxy.tolist()])
         file = cache / f"{hashlib.sha256(about.encode()).hexdigest()[:32]}.safetensors"
         if not file.exists():
             size = _annotated_size(image, photo := open_photo(path))
             save_tensors(file, {"x": self._rows(photo, xyxy, size), "size": torch.tensor(size)})
-        return load_tensors(file)
+        return file
 
     def _rows(self, photo: Image.Image, xyxy: Tensor, size: Sequence[float]) -> Tensor:
         scale = (torch.tensor(photo.size) / torch.tensor(size)).tile(2)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch_geometric.data import HeteroData
+
 from relgraph.errors import InputError
 from relgraph.files import expecting
 from relgraph.io.annotations import SHARES, AnnotatedImage, UnitCheck, four_numbers
@@ -21,19 +23,31 @@ from relgraph.language.english import plain_name
 def read_graph_files(path: Path, _split: str | None, faults: Faults) -> Iterator[AnnotatedImage]:
     """Read a graph file, or all those in a folder. A model's guesses are marked as such."""
     homes = dict[str, Path]()
+    for file, graph in _graphs(path, faults):
+        with faults.at(file.name, image=graph.image_id):
+            image = _graph_image(graph_to_dict(graph), faults)
+            image.graph_file, image.fingerprint = str(file), graph.fingerprint
+            if homes.setdefault(image.image_id, file) != file:
+                raise ValueError(f"this image is in {homes[image.image_id]} too")
+            yield image
+
+
+def _graphs(path: Path, faults: Faults) -> Iterator[tuple[Path, HeteroData]]:
     for file in graph_files_in(path):
         try:
             graphs = read_graphs(file)
         except InputError as error:
             faults.add(str(file), ValueError(str(error).removeprefix(f"{file}: ")))
-            continue
-        for graph in graphs:
-            with faults.at(file.name, image=graph.image_id):
-                image = _graph_image(graph_to_dict(graph), faults)
-                image.graph_file, image.fingerprint = str(file), graph.fingerprint
-                if homes.setdefault(image.image_id, file) != file:
-                    raise ValueError(f"this image is in {homes[image.image_id]} too")
-                yield image
+        else:
+            yield from ((file, graph) for graph in graphs)
+
+
+def graphs_in(path: Path, split: str | None, skip_corrupt: bool) -> Iterator[HeteroData]:
+    """Yield the graphs of data that is in graph files, as they are: with guesses and scores."""
+    for part in _files(path, split) if path.is_dir() else [path]:
+        faults = Faults(part, skip_corrupt)
+        yield from (graph for _, graph in _graphs(part, faults))
+        faults.report()
 
 
 def _graph_image(record: dict[str, Any], faults: Faults) -> AnnotatedImage:
@@ -71,6 +85,7 @@ SIGNS: list[tuple[str, Reader, str, set[str]]] = [
     ("graph", read_graph_files, "{[{", {"xyxy"}),
     ("graph", read_graph_files, "[{[{", {"xyxy"}),
 ]
+SPLITS = ("train", "val", "test")
 WITH_SPLITS = ("vg-sgg.h5", "vg-sgg-with-attri.h5", "psg.json")
 PER_FOLDER = "_annotations.coco.json"
 WITHOUT_SPLITS = ("scene_graphs.json", "relationships.json", PER_FOLDER)
@@ -132,9 +147,28 @@ def find_test_split(path: Path) -> Path | None:
     if file := _split_file(path := _data_set(path), "test"):
         return file
     file = _files(path, "train")[0] if path.is_dir() else path
+    return file if _marks_splits(file) else None
+
+
+def _marks_splits(file: Path) -> bool:
     name, _ = _recognise(file)
-    marked = name == "VG150" or (name == "PSG" and section(file, "test_image_ids"))
-    return file if marked else None
+    return name == "VG150" or (name == "PSG" and bool(section(file, "test_image_ids")))
+
+
+def has_split(path: Path, split: str) -> bool:
+    """Whether the data holds or marks this split, or is the file of it in its folder."""
+    if _split_file(path := _data_set(path), split) or _split_file(path.parent, split) == path:
+        return True
+    return _marks_splits(relation_format(path)[1]) and (split != "val" or has_val(path))
+
+
+def require_split(path: Path, split: str | None, advice: str) -> None:
+    """Refuse a split that the data lacks, for which :func:`iter_relations` may give all images."""
+    if split not in (None, *SPLITS):
+        raise InputError(f"split must be train, val or test, not {split!r}")
+    if split and not has_split(path, split):
+        others = " and ".join(name for name in SPLITS if has_split(path, name))
+        raise InputError(f"{path}: has no {split} split{others and ', only '}{others}; {advice}")
 
 
 def relation_format(path: Path) -> tuple[str, Path]:
@@ -154,13 +188,17 @@ def _data_set(path: Path) -> Path:
     return path.parent if apart and section(path, "images") is None else path
 
 
+def split_folders(split: str) -> tuple[str, ...]:
+    """The names that a split's own folder may have."""
+    return ("val", "valid") if split == "val" else (split,)
+
+
 def _split_file(path: Path, split: str) -> Path | None:
     """Find the file that holds a folder's ``train``, ``val`` or ``test`` split, if any."""
     if is_entities(path):
         return split_list(path, split)
     names = ["{}.json", "annotations_{}.json", "{}_scenegraphs.json", "instances_{}2015.json"]
-    folders = ("val", "valid") if split == "val" else (split,)
-    inner = filter(Path.is_file, (path / folder / PER_FOLDER for folder in folders))
+    inner = filter(Path.is_file, (path / folder / PER_FOLDER for folder in split_folders(split)))
     return find_entry(path, [name.format(split) for name in names]) or next(inner, None)
 
 
@@ -168,7 +206,7 @@ def _files(folder: Path, split: str | None) -> list[Path]:
     """List what to read for a folder's split: its files or, for two formats, the folder itself."""
     if is_entities(folder):
         return [folder]
-    splits = [split] if split else ["train", "val", "test"]
+    splits = (split,) if split else SPLITS
     if files := [file for name in splits if (file := _split_file(folder, name))]:
         return files
     if file := find_entry(folder, WITH_SPLITS + (WITHOUT_SPLITS if "train" in splits else ())):

@@ -2,16 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from relgraph.errors import InputError
 from relgraph.files import expecting, read_text
-from relgraph.io.annotations import AnnotatedImage, Box, voc_box, voc_size, xml_root
+from relgraph.io.annotations import AnnotatedImage, Box, BoxPhrase, voc_box, voc_size, xml_root
 from relgraph.io.ids import FLICKR_NUMBER, ByImage
 from relgraph.io.reading import Faults
-from relgraph.language.parsing import Phrase, parse
+from relgraph.language.parsing import MARKED, Phrase, parse
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,20 @@ def read_entities(folder: Path, split: str | None, faults: Faults) -> Iterator[A
                 [(name, _)] = Counter(phrase.head for phrase in entity.phrases).most_common(1)
                 numbers[chain] = image.add_box(entity.hull, name)
             image.triples = [(numbers[s], p, numbers[o]) for s, p, o in scene.triples]
+            image.phrases = [one for line in scene.sentences for one in _phrases(line, numbers)]
             yield image
+
+
+def _phrases(marked: str, boxes: Mapping[str, int]) -> list[BoxPhrase]:
+    """List a caption's phrases that have a box, in the caption without its markup."""
+    marked = " ".join(marked.split())
+    sentence, end, spans = "", 0, []
+    for match in MARKED.finditer(marked):
+        chain, _, words = map(str.strip, match.groups())
+        sentence, end = sentence + marked[end : match.start()] + words, match.end()
+        if words and chain in boxes:
+            spans.append((len(sentence) - len(words), len(sentence), boxes[chain]))
+    return [BoxPhrase(sentence + marked[end:], *span) for span in spans]
 
 
 def read_scenes(folder: Path, split: str | None, faults: Faults) -> Iterator[Scene]:

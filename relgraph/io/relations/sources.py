@@ -127,7 +127,8 @@ def _annotated(
         yield Drawable(*names, partial(_record, kept), annotated=True)
 
 
-def _attributes(image: AnnotatedImage, box: int) -> list[str]:
+def kept_attributes(image: AnnotatedImage, box: int) -> list[str]:
+    """List as many of a box's attributes as a graph has room for."""
     words = image.attributes.get(box, [])
     if len(words) > MAX_ATTRIBUTES:
         message = "image %s: box %d has %d attributes; keeping the first %d"
@@ -135,14 +136,19 @@ def _attributes(image: AnnotatedImage, box: int) -> list[str]:
     return words[:MAX_ATTRIBUTES]
 
 
+def extent(image: AnnotatedImage) -> tuple[float, float]:
+    """How far the boxes reach, which stands in for a size that nothing states."""
+    width, height = (max([1.0, *(box[side] for box in image.boxes)]) for side in (2, 3))
+    return width, height
+
+
 def _record(image: AnnotatedImage, photo: Image.Image | None) -> Record:
     """Write an image as a graph file would. Its size is as stated, its photo's, or its boxes'."""
-    extent = [max([1.0, *(box[side] for box in image.boxes)]) for side in (2, 3)]
-    width, height = image.size or (full_size(photo) if photo else extent)
+    width, height = image.size or (full_size(photo) if photo else extent(image))
     if photo and not image.size:
         warn_of_misfit(f"image {image.image_id}", image.boxes, (width, height))
     boxes = [
-        {"label": label, "xyxy": xyxy, "attributes": _attributes(image, number)}
+        {"label": label, "xyxy": xyxy, "attributes": kept_attributes(image, number)}
         for number, (label, xyxy) in enumerate(zip(image.labels, image.boxes, strict=True))
     ]
     return {

@@ -2,8 +2,10 @@ import json
 import re
 
 import pytest
+from torch_geometric.data import Batch
 
-from relgraph import InputError, train_relations
+import relgraph
+from relgraph import InputError, RelationDataset, train_relations
 from relgraph.io.relations import read_relations
 from relgraph.language.parsing import parse
 from relgraph.runs.migrate import inflecting_as_begun
@@ -70,6 +72,36 @@ def test_a_folder_is_a_relation_file(folder):
     assert (image.image_id, image.size, image.labels) == ("1234567", (80, 60), ["man", "horse"])
     assert image.boxes == [(0, 0, 50, 60), (0, 20, 80, 60)]
     assert image.triples == [(0, "riding", 1), (0, "on", 1)]
+
+
+def test_the_truth_scored_as_a_prediction_has_a_recall_of_1(cli, folder, tmp_path):
+    cli("relgraph", "draw", folder, "--format", "json", "--out", tmp_path / "out")
+    for source in (folder, tmp_path / "out"):
+        result = relgraph.score(source, folder)
+        assert (result["no_constraint"]["R@20"], result["graph_constraint"]["R@20"]) == (1, 0.5)
+
+
+def test_a_data_set_keeps_the_phrases(folder, tmp_path):
+    (folder / "Sentences" / "0000001.txt").write_text("Nothing is marked .")
+    (folder / "Annotations" / "0000001.xml").write_text("<annotation></annotation>")
+    empty, graph, _ = dataset = RelationDataset(folder, transform=relgraph.AddDirections())
+    phrases, edge = graph["phrase"], ("phrase", "refers_to", "box")
+    assert phrases.text == ["Two men", "a horse", "Guys", "a horse"]  # the beach has no box
+    assert phrases.sentence == 2 * ["Two men ride a horse on a beach ."] + 2 * ["Guys on a horse"]
+    assert phrases.span.tolist() == [[0, 7], [13, 20], [0, 4], [8, 15]]
+
+    batch = Batch.from_data_list([empty, graph, empty, dataset[2]])
+    assert batch[edge].edge_index.tolist() == [[*range(8)], [0, 1, 0, 1, 2, 3, 2, 3]]
+    assert batch["phrase"].batch.tolist() == 4 * [1] + 4 * [3]
+    assert batch["phrase"].text == [[], phrases.text, [], phrases.text]
+    assert batch[3]["phrase"].text == phrases.text
+    assert relgraph.AddDirections()(batch)[edge].edge_index.equal(batch[edge].edge_index)
+
+    for name in ("a.json", "a.graphml", "a.dot"):
+        relgraph.save_graph(graph, tmp_path / name)
+    assert relgraph.triplets(relgraph.load_graph(tmp_path / "a.json")) == relgraph.triplets(graph)
+    relgraph.draw_graph(graph).savefig(tmp_path / "a.svg")
+    assert "horse" in (tmp_path / "a.svg").read_text()
 
 
 def test_splits_come_from_lists_of_either_data_set(folder, caplog):

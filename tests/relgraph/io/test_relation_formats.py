@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from relgraph import InputError, train_relations
+from relgraph import EDGE, InputError, RelationDataset, score, train_relations
 from relgraph.io.annotations import AnnotatedImage
 from relgraph.io.relations import has_val, iter_relations, read_relations, visual_genome
 from relgraph.relations.annotations import AnnotationReader
@@ -297,6 +297,59 @@ def test_splits_that_each_count_from_the_same_id(tmp_path):
         write_coco(tmp_path / split, scenes(1)).rename(tmp_path / split / "_annotations.coco.json")
     found = [(image.image_id, image.file_name) for image in read_relations(tmp_path)]
     assert found == [("5000", "train/5000.jpg"), ("valid/5000", "valid/5000.jpg")]
+
+
+def write_split_folders(folder, images):
+    """Each split counts its images from the same id, and has other boxes under it."""
+    for split, part in (("train", scenes(5)), ("test", images)):
+        (folder / split).mkdir()
+        write_coco(folder / split, part).rename(folder / split / "_annotations.coco.json")
+    return folder
+
+
+def write_graph_files(folder, images):
+    for image in images:
+        boxes = [{"label": n, "xyxy": b} for n, b in zip(image.labels, image.boxes, strict=True)]
+        relations = [{"subject": s, "predicate": p, "object": o} for s, p, o in image.triples]
+        record = {"image_id": image.file_name, "boxes": boxes, "relations": relations}
+        dump(folder / f"{image.file_name}.json", record | size(image))
+    return folder
+
+
+WRITERS = [write_coco, write_split_folders, write_vg150, write_graph_files, *STREAMED]
+CASES = ["sgg-benchmark-folder/data", "reltr-rel-json/data", "hico-det/test.json"]
+
+
+@pytest.fixture(params=WRITERS + CASES)
+def any_format(request, tmp_path, cases):
+    """Flickr30k Entities, the one other format, is in ``test_entities.py``."""
+    if request.param in CASES:
+        return cases / request.param
+    images = scenes(6)
+    images[-1].triples += [(0, "on", 1), (0, "next to", 1), (1, "on", 1)]  # a repeat, and a loop
+    (tmp_path / "truth").mkdir()
+    return request.param(tmp_path / "truth", images)
+
+
+def test_the_truth_scored_as_a_prediction_has_a_recall_of_1(cli, any_format, tmp_path):
+    drawn(cli, any_format, tmp_path / "out", "--limit", "all")
+    printed = cli("relgraph", "score", any_format, "--relations", any_format, "--json").out
+    others = (
+        score(source, any_format) for source in (tmp_path / "out", RelationDataset(any_format))
+    )
+    for result in (json.loads(printed), *others):
+        assert [result["no_constraint"][key] for key in ("R@100", "mR@100", "F1@100")] == [1, 1, 1]
+        assert result["triples"] and not result["without_prediction"]
+
+
+def test_every_format_is_a_data_set(any_format):
+    dataset = RelationDataset(any_format)
+    for graph, image in zip(dataset, read_relations(any_format), strict=True):
+        rows = zip(*graph[EDGE].edge_index.tolist(), graph[EDGE].predicate.tolist(), strict=True)
+        assert [(s, dataset.names.predicates[p], o) for s, o, p in rows] == image.triples
+        assert [dataset.names.classes[n] for n in graph["box"].label] == image.labels
+        assert graph["box"].xyxy.tolist() == list(map(list, image.boxes))
+        assert (graph.image_id, graph.names) == (image.image_id, dataset.names)
 
 
 def test_hico_det(cli, cases, tmp_path):

@@ -1,6 +1,6 @@
 import json
 import random
-from statistics import mean
+from statistics import harmonic_mean, mean
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from relgraph.evaluation import Evaluation
 from relgraph.graph import make_graph, set_edges
 from relgraph.io.annotations import AnnotatedImage
 from relgraph.relations.annotations import PhotoFolder
-from relgraph.relations.metrics import RANKING_METRICS, RecallAtK, same_boxes
+from relgraph.relations.metrics import RANKING_METRICS, RecallAtK, best_triples, same_boxes
 
 
 def iou(a, b):
@@ -41,7 +41,7 @@ def plain_recall(scenes, predicates, k, constrained):
         per_image.append(mean(hit for _, hit in hits))
         for predicate in {p for p, _ in hits}:
             per_predicate[predicate].append(mean(hit for p, hit in hits if p == predicate))
-    return mean(per_image), mean(mean(values or [0]) for values in per_predicate)
+    return mean(per_image), mean(mean(values) for values in per_predicate if values)
 
 
 def all_pairs(boxes):
@@ -61,12 +61,14 @@ def random_scene(found_boxes):
     )
 
 
+@pytest.mark.parametrize("ks", [[3, 20, 500], [7]])
 @pytest.mark.parametrize("constrained", [True, False])
-def test_recall_at_k_equals_a_plain_loop(constrained):
-    scenes, ks = [random_scene(boxes % 9) for boxes in range(45)], [3, 20, 500]
-    recall = RecallAtK(4, ks, constrained)
-    for scene in scenes:
-        recall.update(*scene)
+def test_recall_at_k_equals_a_plain_loop(constrained, ks):
+    scenes = [random_scene(boxes % 9) for boxes in range(45)]
+    recall = RecallAtK(ks, constrained)
+    for truth, found, scores in scenes:
+        triples = best_triples(found.edge_index, scores, ks[-1])
+        recall.update(truth, Data(xyxy=found.xyxy, label=found.label, **triples))
     for k in ks:
         expected = plain_recall(scenes, 4, k, constrained)
         assert 0 < min(expected) < 1
@@ -141,17 +143,27 @@ def test_predcls_ranks_all_pairs_and_ignores_the_batch_size(model, monkeypatch):
         scenes = list(zip(truths, found, map(score, found), strict=True))
         for name, constrained in (("graph_constraint", True), ("no_constraint", False)):
             row = results[0]["predcls"][name][scorer]
-            assert tuple(row.values()) == pytest.approx(plain_recall(scenes, 2, 5, constrained))
+            expected = plain_recall(scenes, 2, 5, constrained)
+            assert tuple(row.values()) == pytest.approx((*expected, harmonic_mean(expected)))
             each = [p["predcls"][name][scorer]["R@5"] for p in results[0]["per_predicate"].values()]
             assert mean(each) == pytest.approx(row["mR@5"])
 
 
+def test_mean_recall_leaves_out_the_models_predicates_that_the_truth_lacks(model):
+    images = crowded_images(5)
+    for image in images:
+        image.triples = [(s, "riding", o) for s, _, o in image.triples]
+    evaluation = Evaluation(model, [100])
+    evaluation.update(images)
+    assert evaluation.result()["predcls"]["no_constraint"]["motifs"]["mR@100"] == 1
+
+
 def test_a_metric_that_is_listed_is_reported(model, monkeypatch):
     class Images:
-        def __init__(self, num_predicates, ks):
+        def __init__(self, ks):
             self.images = 0
 
-        def update(self, truth, found, scores):
+        def update(self, truth, found):
             self.images += 1
 
         def result(self):
@@ -232,7 +244,8 @@ def test_the_tables_show_what_the_json_holds(cli, relation_run, relation_file):
     result = json.loads(cli(*command, "--json").out)
     lines = [line.split() for line in cli(*command, "--per-predicate").out.splitlines()]
     baseline = result["predcls"]["graph_constraint"]["frequency"]
-    assert ["frequency", f"{100 * baseline['R@1']:.1f}", "50.0"] in lines
+    recall, f1 = (f"{100 * baseline[key]:.1f}" for key in ("R@1", "F1@1"))
+    assert ["frequency", recall, "50.0", f1] in lines
     assert ["riding", str(result["per_predicate"]["riding"]["triples"])] in [x[:2] for x in lines]
 
 
