@@ -28,6 +28,7 @@ PAGES += sorted(ROOT.glob("*/starter*/README.md"))
 # In this order, since a job may use what an earlier one made.
 JOBS = ["graphs", "captions", "find-photos", "store-features", "use-the-layers", "correct-graphs"]
 JOBS += ["teach", "train-relations", "train-a-captioner", "share-a-model", "steer"]
+JOBS += ["score-graphs"]
 TESTED_ELSEWHERE = ["extending", "layers", "coco"]
 STEP = re.compile(
     r"```python\n(?P<python>.*?)```"
@@ -221,6 +222,7 @@ def test_the_examples_run(follow):
     assert "first.jpg" in printed["find-photos"]
     assert "AP at IoU 0.5" in printed["teach"] and Path("shared/taught/README.md").exists()
     assert "riding" in printed["train-relations"]
+    assert "F1@100" in printed["score-graphs"] and "1.0 []" in printed["score-graphs"]
     assert "CIDEr-D" in printed["train-a-captioner"]
     assert "black coat" in printed["steer"] and "telescope" in printed["steer"]
     assert "theodolite" in json.loads(Path("shared/mine/vocabulary.json").read_text())["words"]
