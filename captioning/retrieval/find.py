@@ -99,7 +99,7 @@ def search_photos(
         found = photos_for((str(m.image_id) for m in matches), found, pair_lone=False)
     matches = [m._replace(photo=str(found.get(str(m.image_id), ""))) for m in matches]
     if sheet and matches:
-        from relgraph.drawing.figure import contact_sheet  # it imports Matplotlib
+        from relgraph.drawing.sheet import contact_sheet  # it imports Matplotlib
 
         notes = [", ".join([f"{m.score:.3f}", *m.concepts]) for m in matches]
         cells = [(m.photo, str(m.image_id), note) for m, note in zip(matches, notes, strict=True)]

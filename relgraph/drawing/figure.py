@@ -1,4 +1,4 @@
-"""The pictures: a photo with its boxes beside its scene graph, and a contact sheet of photos."""
+"""The pictures: a photo with its boxes beside its scene graph, or with a few boxes alone."""
 
 import logging
 import math
@@ -12,17 +12,15 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import FancyArrowPatch, PathPatch, Rectangle
 from matplotlib.path import Path as Curve
-from PIL import Image, ImageOps
+from PIL import Image
 from torch_geometric.data import HeteroData
 
 from relgraph.drawing.layout import Array, Layout, arrange, retrace
-from relgraph.drawing.render import FAINT_INK, INK, NO_TEX, Panel, PhotoImage, Picture, picture_file
+from relgraph.drawing.render import Panel, PhotoImage, Picture, picture_file
 from relgraph.drawing.tags import place_tags
 from relgraph.drawing.text import (
     Label,
     TextStyle,
-    directed,
-    font,
     missing_letters,
     place_caption,
     warn_of_missing_letters,
@@ -31,7 +29,7 @@ from relgraph.errors import InputError, printable
 from relgraph.files import as_path, buffered, link_target
 from relgraph.graph import require_finite
 from relgraph.io.fingerprint import require_photo
-from relgraph.io.outputs import require_free, write_output
+from relgraph.io.outputs import require_free
 from relgraph.io.photos import Photo, open_photo
 from relgraph.selection import MAX_SHOWN, TOP, Relation, Summary, summarise
 
@@ -46,8 +44,7 @@ WEAK, STRONG = np.array(to_rgb("#b4bac5")), np.array(to_rgb("#343a46"))  # arrow
 PANEL_HEIGHT = 5.0  # inches
 SUBFIGURE_AREA = 48  # square inches, in a caller's figure
 MARGIN, GUTTER = 0.15, 0.35
-DPI, CONTACT_DPI = 160, 130
-CELL, GAP, FOOT, HEAD = (360, 270), 16, 46, 56  # pixels, on a contact sheet
+DPI = 160
 GREY = "#eceef1"  # in place of a photo
 NODE = TextStyle(13, (0.12, 0.06), 0.13, weight="bold")
 TAG = TextStyle(10.5, (0.045, 0.012), 0.02, weight="bold")
@@ -115,6 +112,30 @@ def matching_picture(
     return picture_file(figure, path), missing_letters(texts, path)
 
 
+def box_picture(
+    photo: Image.Image | None,
+    size: Sequence[float],
+    boxes: Mapping[str, Sequence[float]],
+    caption: str,
+    path: Path,
+) -> bytes:
+    """Return the file of a photo with these labelled boxes, in an image of ``size``."""
+    pixels, image = np.array(size), photo.copy() if photo else Image.new("RGB", (1, 1), GREY)
+    frame, *_ = _share_room(pixels[0] / pixels[1], None, caption=True)
+    words, height = place_caption(caption, [], frame[0])
+    whole = frame + 2 * MARGIN + (0, height + MARGIN)
+    figure = Picture.of_size(whole, DPI)
+    panel = Panel(figure, figure.add_gridspec(1, 1)[0], whole, np.full(2, MARGIN), frame)
+    _draw_photo(panel, image, list(map(printable, boxes)), [*boxes.values()], pixels, COLOURS)
+    below = Panel(figure, figure.add_gridspec(1, 1)[0], whole, np.zeros(2), whole)
+    for label, centre, colour in words:
+        below.write(label, centre + np.array([whole[0] / 2, frame[1] + 2 * MARGIN]), colour=colour)
+    panel.apply_aspect()
+    below.apply_aspect()
+    warn_of_missing_letters([*panel.texts, *below.texts], path)
+    return picture_file(figure, path)
+
+
 def _draw(
     graph: HeteroData,
     photo: Photo | None,
@@ -160,7 +181,7 @@ def _draw(
     cell = figure.add_gridspec(1, 1)[0]
     photo_panel = Panel(figure, cell, whole, corners[0], frame)
     graph_panel = Panel(figure, cell, whole, corners[1], canvas)
-    _draw_photo(photo_panel, image, summary, pixels, colours)
+    _draw_photo(photo_panel, image, summary.names, summary.boxes, pixels, colours)
     diagram.draw(graph_panel, colours)
     for label, centre, colour in words:
         graph_panel.write(label, centre + size * (0.5, 1) - corners[1], colour=colour)
@@ -198,16 +219,21 @@ def _join(sizes: Array, stacked: bool) -> tuple[Array, Array]:
 
 
 def _draw_photo(
-    panel: Panel, image: Image.Image, summary: Summary, pixels: Array, colours: list[str]
+    panel: Panel,
+    image: Image.Image,
+    names: list[str],
+    xyxy: Sequence[Sequence[float]],
+    pixels: Array,
+    colours: Sequence[str],
 ) -> None:
     density = max(pixels / panel.inches)  # pixels to the inch
     low, high = (pixels - density * panel.inches) / 2, (pixels + density * panel.inches) / 2
     image.thumbnail((2000, 2000))
     panel.add_image(PhotoImage(panel, image, pixels))
     panel.set(xlim=(low[0], high[0]), ylim=(high[1], low[1]))
-    if summary.names:
-        boxes = np.clip(summary.boxes, 0, np.tile(pixels, 2))
-        labels = [Label(_wrap(name), TAG) for name in summary.names]
+    if names:
+        boxes = np.clip(xyxy, 0, np.tile(pixels, 2))
+        labels = [Label(_wrap(name), TAG) for name in names]
         sizes = np.array([label.size for label in labels])
         tags = place_tags(boxes / density, sizes, np.hstack([low, high]) / density)
         for i, (box, label) in enumerate(zip(boxes, labels, strict=True)):
@@ -287,42 +313,3 @@ def _attributes(words: list[str]) -> str:
         if len(lines := textwrap.wrap(text, 20, break_on_hyphens=False)) <= 2:
             return "\n".join(lines).replace("\N{NO-BREAK SPACE}", " ")
     return ""
-
-
-def contact_sheet(
-    title: str, cells: Sequence[tuple[str, str, str]], path: Path, overwrite: bool = False
-) -> None:
-    """Save photos in a grid. ``cells`` has each one's file, if any, its name and a note."""
-    columns = min(len(cells), max(5, round(math.sqrt(len(cells)))))
-    across, down = CELL[0] + GAP, CELL[1] + FOOT + GAP
-    width, height = GAP + columns * across, HEAD + math.ceil(len(cells) / columns) * down
-    figure = Picture.of_size(np.array([width, height]) / CONTACT_DPI, CONTACT_DPI)
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
-    axes.set_axis_off()
-
-    def write(
-        x: float, y: float, text: str, room: float, style: TextStyle, colour: str = INK
-    ) -> None:
-        most, text = int(room / CONTACT_DPI * 72 / (0.64 * style.points)), printable(text)
-        text = text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
-        axes.text(x, y, directed(text), font=font(style), va="center", color=colour, **NO_TEX)
-
-    write(GAP, HEAD / 2, title, width - 2 * GAP, TextStyle(12, weight="bold"))
-    for number, (file, name, note) in enumerate(cells):
-        x, y = GAP + number % columns * across, HEAD + number // columns * down
-        bottom = y + CELL[1]
-        axes.imshow(_thumbnail(file, name), extent=(x, x + CELL[0], bottom, y), aspect="auto")
-        write(x, bottom + 0.3 * FOOT, f"{number + 1}. {name}", CELL[0], TextStyle(8.5))
-        write(x, bottom + 0.75 * FOOT, note, CELL[0], TextStyle(8.5), FAINT_INK)
-    warn_of_missing_letters(axes.texts, path)
-    write_output(path, picture_file(figure, path), "sheet", overwrite)
-
-
-def _thumbnail(file: str, name: str) -> Image.Image:
-    try:
-        if not file:
-            raise InputError(f"{name}: not among the photos")
-        return ImageOps.pad(open_photo(file), CELL, color=GREY)
-    except InputError as error:
-        log.warning("a place on the sheet is empty: %s", error)
-        return Image.new("RGB", CELL, GREY)
