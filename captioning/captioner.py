@@ -169,7 +169,8 @@ class Captioner(RunInputs):
             photo: A file, a Pillow image, a scene graph or a graph file. Features that a graph
                 lacks, or that an edit has made stale, are computed from ``graph.photo``.
             require: Words or phrases that the caption must contain, such as ``["red kite"]``.
-            about: Objects of the graph to write about, by name or by their box's number.
+            about: Objects of the graph to write about, by name, by their box's number, or by a
+                phrase such as "the man on the left".
             follow: Say what the graph says, with or without its photo, in as many sentences as
                 that takes.
             sentences: Write up to this many, each about another part of the graph.

@@ -25,7 +25,7 @@ from captioning.steering.writer import Sentence, Writer
 from relgraph.devices import autocast
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction
-from relgraph.io.graph_records import decimals, edges_by_score, graph_to_dict
+from relgraph.graph_rows import decimals, edges_by_score, graph_to_dict
 
 Explanation = dict[str, Any]  # docs/explanations.md has its layout
 

@@ -13,18 +13,24 @@ from .io.export import to_networkx as to_networkx
 from .io.graph_files import load_graph as load_graph
 from .io.graph_files import save_graph as save_graph
 from .io.store import RegionStore as RegionStore
+from .locating.locator import Location as Location
+from .locating.locator import Locator as Locator
+from .locating.locator import locate as locate
+from .locating.train import train_locator as train_locator
 from .pipeline import SceneGraphGenerator as SceneGraphGenerator
 from .pipeline import graph_from_photo as graph_from_photo
 from .regions.importing import import_features as import_features
 from .relations.dataset import RelationDataset as RelationDataset
-from .relations.export import export as export
 from .relations.scoring import score as score
 from .relations.stores import label as label
 from .relations.train import train_relations as train_relations
 from .relations.triplets import Triplet as Triplet
 from .relations.triplets import find_triplets as find_triplets
 from .relations.triplets import triplets as triplets
+from .sharing import export as export
 from .teaching.job import teach as teach
+from .text import TextVectors as TextVectors
+from .text import embed_text as embed_text
 from .transforms import AddDirections as AddDirections
 from .transforms import share_names as share_names
 

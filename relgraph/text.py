@@ -71,7 +71,8 @@ def text_vectors(texts: Sequence[str]) -> Tensor:
     for text in dict.fromkeys(text for text in texts if text not in known):
         by_file[zlib.crc32(text.encode(errors="replace")) % CACHE_FILES].append(text)
     for number, new in by_file.items():
-        cached = words.cached_vectors(f"texts/{number:02}.safetensors", new, _embedded)
+        with torch.autocast("cpu", enabled=False):  # as in a stage's validation
+            cached = words.cached_vectors(f"texts/{number:02}.safetensors", new, _embedded)
         known |= {text: cached[text].float() for text in new}
     return torch.stack([known[text] for text in texts])
 

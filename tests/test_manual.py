@@ -1,6 +1,6 @@
 """What the manual shows keeps working: its examples run, and what it names exists.
 
-``extending.md``, ``layers.md`` and ``how-to/coco.md`` need other data, and have their own tests.
+``extending.md`` and ``how-to/coco.md`` need other data, and have their own tests.
 """
 
 import base64
@@ -28,8 +28,8 @@ PAGES += sorted(ROOT.glob("*/starter*/README.md"))
 # In this order, since a job may use what an earlier one made.
 JOBS = ["graphs", "captions", "find-photos", "store-features", "use-the-layers", "correct-graphs"]
 JOBS += ["teach", "train-relations", "train-a-captioner", "share-a-model", "steer"]
-JOBS += ["score-graphs"]
-TESTED_ELSEWHERE = ["extending", "layers", "coco"]
+JOBS += ["score-graphs", "locate"]
+TESTED_ELSEWHERE = ["extending", "coco"]
 STEP = re.compile(
     r"```python\n(?P<python>.*?)```"
     r"|^    (?:torchrun [^\n]*?--no-python )?"
@@ -74,7 +74,7 @@ def test_every_flag_exists(command_line):
         for command in command_line(program).commands.values():
             known |= set(re.findall(r"--[\w.-]+", command.format_help()))
             known |= set(command.settings.flags() if command.settings else ())
-    for script in ROOT.glob("tools/**/*.py"):
+    for script in (*ROOT.glob("tools/**/*.py"), *ROOT.glob("examples/*.py")):
         known |= set(re.findall(r'"(--[\w.-]+)"', script.read_text("utf-8")))
     named = {flag for page in PAGES for flag in re.findall(r"`(--[a-z_.-]+)[ `]", text_of(page))}
     assert len(named) > 50
@@ -118,6 +118,8 @@ def users_files(tmp_path, monkeypatch):
     captions = "A man holds a theodolite.", "A man behind a theodolite."
     Path("captions.csv").write_text(table("image,caption", *captions))
     Path("boxes.csv").write_text(table("filename,class,xmin,ymin,xmax,ymax", "valve,20,20,80,80"))
+    [phrases] = re.findall("```json(.*?)```", text_of(ROOT / "docs/how-to/locate.md"), re.DOTALL)
+    Path("phrases.json").write_text(phrases)
     arrays = np.array([[2, 2, 22, 20], [10, 8, 38, 28]], "f4"), np.eye(2, 6, dtype="f4")
     encoded = "\t".join(base64.b64encode(array.tobytes()).decode() for array in arrays)
     Path("features.tsv").write_text(f"42\t40\t30\t2\t{encoded}\n")
@@ -223,6 +225,8 @@ def test_the_examples_run(follow):
     assert "AP at IoU 0.5" in printed["teach"] and Path("shared/taught/README.md").exists()
     assert "riding" in printed["train-relations"]
     assert "F1@100" in printed["score-graphs"] and "1.0 []" in printed["score-graphs"]
+    assert "man at [" in printed["locate"] and Path("found/photo.jpg.png").exists()
+    assert "[2, 5, 512]" in printed["layers.md"] and "[4, 64]" in printed["layers.md"]
     assert "CIDEr-D" in printed["train-a-captioner"]
     assert "black coat" in printed["steer"] and "telescope" in printed["steer"]
     assert "theodolite" in json.loads(Path("shared/mine/vocabulary.json").read_text())["words"]

@@ -16,6 +16,7 @@ import captioning
 import relgraph
 from captioning.config import TASKS
 from relgraph.devices import CPU
+from relgraph.locating.config import LocatorConfig
 from relgraph.regions.backbone import photo_dtype
 from relgraph.regions.config import OWL_VIT, SIGLIP
 from relgraph.relations.config import RelationConfig
@@ -26,7 +27,7 @@ PACKAGES = ("relgraph", "captioning")
 # These top-level files use their package's folders, so each counts as a folder of its own.
 ABOVE = {
     *(("relgraph", name) for name in ("pipeline", "extraction", "evaluation", "graph_job")),
-    ("relgraph", "selection"),
+    *(("relgraph", name) for name in ("selection", "sharing", "text")),
     ("relgraph", "from_boxes"),
     *(("captioning", name) for name in ("captioner", "caption_job")),
 }
@@ -173,7 +174,7 @@ def test_no_module_uses_anothers_underscored_names(trees):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("package", "tasks"), [("relgraph", [RelationConfig]), ("captioning", TASKS)]
+    ("package", "tasks"), [("relgraph", [RelationConfig, LocatorConfig]), ("captioning", TASKS)]
 )
 def test_shipped_configs_load(package, tasks):
     configs = [load_task_config(tasks, path) for path in shipped_configs(package).values()]

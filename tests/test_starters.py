@@ -15,6 +15,7 @@ from relgraph.graph_rows import graph_to_dict
 from relgraph.io.graph_records import graph_from_dict
 from relgraph.io.store import add_shard
 from relgraph.language.names import ATTRIBUTE_GROUPS, ATTRIBUTES, default_names
+from relgraph.locating import locator
 from relgraph.regions import words
 from relgraph.regions.attributes import AttributeModel
 from relgraph.regions.backbone import Tower
@@ -25,9 +26,9 @@ from relgraph.relations.labellers import MotifsLabeller, load_labeller
 pytestmark = pytest.mark.slow
 
 
-def test_the_starters_fit_in_40_mb():
-    folders = [model.STARTER, words.STARTER, location.STARTER]
-    assert sum(file.stat().st_size for folder in folders for file in folder.rglob("*")) <= 40e6
+def test_the_starters_fit_in_48_mb():
+    folders = [model.STARTER, words.STARTER, location.STARTER, locator.STARTER]
+    assert sum(file.stat().st_size for folder in folders for file in folder.rglob("*")) <= 48e6
 
 
 def test_a_default_store_serves_the_starter_captioner():

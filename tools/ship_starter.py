@@ -12,6 +12,8 @@ from pathlib import Path
 from captioning import config as location
 from captioning.config import CaptionConfig, GraphConfig
 from relgraph.files import read_json, write_json
+from relgraph.locating import locator
+from relgraph.locating.config import LocatorConfig
 from relgraph.relations import model
 from relgraph.relations.config import RelationConfig
 from relgraph.relations.labellers import load_labeller
@@ -25,9 +27,11 @@ def ship(path: Path, settings: dict[str, str]) -> None:
     """Copy the model with fp16 weights, and without its own machine's paths and runtime."""
     task = read_json(path / "run.json")["task"]
     run = Run(path, task)
-    config: RelationConfig | CaptionConfig
+    config: RelationConfig | CaptionConfig | LocatorConfig
     if task == "relations":
         target, config = model.STARTER, load_config(RelationConfig, run.config, settings)
+    elif task == "locating":
+        target, config = locator.STARTER, load_config(LocatorConfig, run.config, settings)
     else:
         target = location.STARTER
         config = load_config(CaptionConfig, run.config, settings)
@@ -40,7 +44,8 @@ def ship(path: Path, settings: dict[str, str]) -> None:
     write_json(target / "terms.json", terms)
     shutil.rmtree(target / "labeller", ignore_errors=True)
     starter = Run(target, task)
-    config.data.clear()
+    if not isinstance(config, LocatorConfig):
+        config.data.clear()
     for record in ("photos", "data"):  # which only resuming needs
         starter.write(record, None)
     if isinstance(config, RelationConfig):

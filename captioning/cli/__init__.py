@@ -71,7 +71,7 @@ def command_line() -> CommandLine:
     add("--model", action="append", metavar="RUN", help=MODEL_HELP)
     about = "words or phrases to say, between commas"
     add("--require", action="append", metavar="WORDS", help=about)
-    add("--about", nargs="+", metavar="NAME|NUMBER", help="write about these objects")
+    add("--about", nargs="+", metavar="NAME|NUMBER|PHRASE", help="write about these objects")
     add("--follow", action="store_true", help="say what the graph says; it needs no photo")
     add("--sentences", type=int, metavar="N", help="write up to N, on different parts of the graph")
     add("--mentions", action="store_true", help="give each noun phrase's box")

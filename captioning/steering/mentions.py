@@ -11,7 +11,7 @@ from torch_geometric.data import HeteroData
 
 from captioning.data.tokenizer import caption_words, detokenize
 from captioning.steering.outline import Object, Outline, ParsedCaption, phrase_object, reword
-from relgraph.io.graph_records import decimals
+from relgraph.graph_rows import decimals
 from relgraph.language.english import NUMBERS, Words, is_plural, plural
 from relgraph.language.names import Match, default_names, kind_of, listed_number, match
 from relgraph.language.parsing import name_and_attributes, noun_phrases

@@ -13,7 +13,7 @@ from relgraph import selection
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, with_edits_marked
 from relgraph.language.english import NUMBERS, Words, countable, is_plural, plural, says
-from relgraph.language.names import ACTORS, WORN, Match, kind_of, match
+from relgraph.language.names import ACTORS, WORN, Match, kind_of, listed_number, match, may_mean
 from relgraph.language.parsing import said_names
 from relgraph.selection import (
     MAX_SHOWN,
@@ -118,7 +118,7 @@ def closed_part(graph: HeteroData, outline: Outline) -> Outline:
 
 
 def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:
-    """Find the box that each name or number means, and what to call it."""
+    """Find the box that each name, number or phrase means, and what to call it."""
     objects, chosen = Outline.of_graph(graph).objects if texts else (), dict[int, Words]()
     for text in texts:
         name = words_of(text)
@@ -131,13 +131,26 @@ def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:
         else:
             shown = summarise(graph, TOP, also=range(len(objects)))  # as in "person 2"
             numbered = dict(zip(map(words_of, shown.names), shown.numbers, strict=True))
-            if name not in numbered:
+            if (box := numbered.get(name)) is None and (box := _located(graph, name)) is None:
                 known = ", ".join(f"{obj.box} {obj.label}" for obj in objects[:30])
                 raise InputError(
                     f"{graph.image_id}: has no object {text!r:.60}; it has: {known or 'none'}"
                 )
-            chosen[numbered[name]] = objects[numbered[name]].name
+            chosen[box] = objects[box].name
     return chosen
+
+
+def _located(graph: HeteroData, phrase: Words) -> int | None:
+    """Find the box that a phrase means. A name that no box has is no phrase, and means none."""
+    if len(phrase) < 2 or listed_number(text := " ".join(phrase)) is not None:
+        return None
+    from relgraph.locating.locator import locate  # other captions do without it
+
+    subject = next(iter(said_names(phrase)), "")
+    for best in locate(text, graph, new_boxes=False)[:1]:
+        if not subject or kind_of(subject) in WORN or may_mean(subject, best.name.lower()):
+            return best.box
+    return None
 
 
 def _about(whole: Outline, chosen: Collection[int]) -> Outline:

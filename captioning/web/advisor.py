@@ -22,9 +22,12 @@ from captioning.web.inspection import SUGGESTED, Inspection
 from relgraph.drawing.figure import Look, matching_picture
 from relgraph.errors import InputError
 from relgraph.graph import UNKNOWN, without_features
-from relgraph.io.graph_records import Record, graph_from_dict, graph_to_dict
+from relgraph.graph_rows import graph_to_dict
+from relgraph.io.graph_records import Record, graph_from_dict
 from relgraph.io.photos import open_photo
 from relgraph.language.names import ATTRIBUTES, default_names
+from relgraph.language.parsing import is_description
+from relgraph.locating.locator import shared_locator
 from relgraph.pipeline import SceneGraphGenerator
 from relgraph.regions import words
 from relgraph.regions.config import OWL_VIT
@@ -164,8 +167,15 @@ class Advisor:
             return {"predicates": self.labeller.likely(self._described(scene), *ends)[:SUGGESTED]}
         return {}
 
-    def find(self, scene: Scene, name: str) -> list[dict[str, Any]]:
-        places = self.inspection(scene.photo).find(name, taught=self.generator.extractor.taught)
+    def find(self, scene: Scene, text: str) -> list[dict[str, Any]]:
+        """List the places of a name. Those of a phrase each have a ``name`` of their own."""
+        inspection, taught = self.inspection(scene.photo), self.generator.extractor.taught
+        names = [*(taught.likeness if taught else ()), *(b["label"] for b in scene.graph["boxes"])]
+        if is_description(text.lower().split()) and text.lower() not in map(str.lower, names):
+            graph = graph_from_dict(scene.graph)
+            [found] = shared_locator().in_photo([text], graph, inspection.photo, new_boxes=True)
+            return [place._asdict() for place in found[:SUGGESTED]]
+        places = inspection.find(text, taught=taught)
         return [{"xyxy": (box.double() * scene.scale).tolist(), "score": s} for box, s in places]
 
     def figure(

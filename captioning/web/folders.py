@@ -15,17 +15,11 @@ from relgraph.digests import short_digest
 from relgraph.errors import InputError
 from relgraph.files import atomic, expecting, link_target, read_json, real_path
 from relgraph.graph import take_snapshot, without_features
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.export import to_json
 from relgraph.io.fingerprint import fingerprint, origin_of, require_match, same_photo
 from relgraph.io.graph_files import checked_graph
-from relgraph.io.graph_records import (
-    VERSION,
-    Record,
-    graph_from_dict,
-    graph_to_dict,
-    with_edits,
-    with_stated,
-)
+from relgraph.io.graph_records import VERSION, Record, graph_from_dict, with_edits, with_stated
 from relgraph.io.outputs import is_picture, output_path, write_output
 from relgraph.io.photos import size_on_disk, walk_photos
 from relgraph.selection import MAX_SHOWN, drafted_relations, weak_taught

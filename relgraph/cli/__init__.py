@@ -4,10 +4,8 @@ A command imports its code when it runs, so that ``--help`` imports no PyTorch. 
 not given is not passed on, and so has the default of the function that does the work.
 """
 
-from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from glob import escape, glob
-from pathlib import Path
 from typing import Any
 
 import relgraph
@@ -24,17 +22,26 @@ from relgraph.cli.console import (
     require_paths,
     require_runs,
 )
-from relgraph.cli.help import Options, SettingFlags, describe_settings, given_config
-from relgraph.errors import NOT_A_STORE, printable
+from relgraph.cli.flags import (
+    add_output,
+    add_regions,
+    count_or_all,
+    joined_mends,
+    matching_flags,
+    region_config,
+    region_flags,
+)
+from relgraph.cli.help import Options, given_config
+from relgraph.errors import NOT_A_STORE, InputError, printable
 from relgraph.io.class_lists import names_to_look_for, predicates_to_use
-from relgraph.io.export import FORMATS
-from relgraph.recipe import FEATURE_KEYS
-from relgraph.regions.config import DEFAULT_PRESET, RegionConfig, matching_recipe
+from relgraph.locating.config import LocatorConfig
 from relgraph.relations.config import RelationConfig
+from relgraph.runs.settings import find_config, load_task_config
 
 MODEL_HELP = "a run of `relgraph teach` or `train`, or its hub name (default: the starter model)"
 SKIP_FLAG = {"action": "store_true", "help": "name each corrupt record and go on without it"}
 PREDICATES_FLAG = {"metavar": "A,B,C|FILE", "help": "relate the boxes by these words only"}
+TASKS = (RelationConfig, LocatorConfig)
 SPLITS = ("train", "val", "test")
 STORE_FLAG = {"required": True, "metavar": "STORE", "help": "created, or brought up to date"}
 
@@ -51,20 +58,33 @@ def command_line() -> CommandLine:
     _add_scoring_commands(line)
     line.add_export("a run of `relgraph teach` or `train`")
     line.allow_plugins("graph", "label", "train", "eval", "export")
-    line.allow_device("graph", "extract", "import", "label", "teach", "train", "eval")
+    line.allow_device("graph", "locate", "extract", "import", "label", "teach", "train", "eval")
     return line
 
 
 def _add_photo_commands(line: CommandLine) -> None:
     summary = "print, save and draw photos' scene graphs"
     example = 'photo.jpg\nholiday/ --names "kite,surfboard" --format json svg'
-    regions = _region_flags(features=False)
+    regions = region_flags(features=False)
     add = line.add("graph", _graph, summary, example, regions, preload="relgraph.graph_job")
     add("photos", nargs="+", metavar="PHOTO|DIR")
     add("--model", metavar="RUN", help=MODEL_HELP)
-    _add_output(add, formats="json png", top="6")
-    _add_regions(add)
+    add_output(add, formats="json png", top="6")
+    add_regions(add)
     add("--predicates", **PREDICATES_FLAG)
+    add("--json", **JSON_FLAG)
+
+    summary = "find the box that a phrase means"
+    example = '"the man on the left" photo.jpg --draw out/'
+    add = line.add("locate", _locate, summary, example, preload="relgraph.locating.job")
+    add("text", metavar="TEXT", help="a phrase for one object, in quotes")
+    add("sources", nargs="+", metavar="PHOTO|DIR|GRAPH")
+    add("--photos", **SEVERAL, metavar="PHOTO|DIR", help="those of the graph files")
+    about = "a run of `relgraph train --config locator`, or its hub name (default: the starter)"
+    add("--model", metavar="RUN", help=about)
+    add("--draw", metavar="DIR", help="save each photo there, with its best box")
+    add("--overwrite", **OVERWRITE_FLAG)
+    add("--precision", **PRECISION_FLAG)
     add("--json", **JSON_FLAG)
 
     summary = "draw or export graph files, stored graphs or annotations"
@@ -72,21 +92,21 @@ def _add_photo_commands(line: CommandLine) -> None:
     add("sources", nargs="+", metavar="GRAPH|STORE|ANNOTATIONS")
     add("--id", dest="ids", **SEVERAL, metavar="ID", help="images to draw, by id or file name")
     add("--photos", **SEVERAL, metavar="PHOTO|DIR", help="without these, boxes are drawn on grey")
-    _add_output(add, formats="png", top="all of an annotation file's, else 6")
-    add("--limit", type=_count, metavar="N|all", help="images, without --id (default: 20)")
+    add_output(add, formats="png", top="all of an annotation file's, else 6")
+    add("--limit", type=count_or_all, metavar="N|all", help="images, without --id (default: 20)")
     add("--edges", metavar="NAME", help="which of a store's sets of edges")
     add("--split", choices=SPLITS, help="of annotations that have splits (default: all)")
 
 
 def _add_store_commands(line: CommandLine) -> None:
     summary, example = "store photos' boxes and features", "photos/ --out stores/mine"
-    add = line.add("extract", _extract, summary, example, _region_flags(features=True))
+    add = line.add("extract", _extract, summary, example, region_flags(features=True))
     add("photos", nargs="+", metavar="PHOTOS")
     add("--out", **STORE_FLAG)
-    _add_regions(add)
+    add_regions(add)
 
     summary, example = "store other tools' region features", "features.tsv --out stores/mine"
-    add = line.add("import", "relgraph:import_features", summary, example, _matching_flags())
+    add = line.add("import", "relgraph:import_features", summary, example, matching_flags())
     add("features", nargs="+", metavar="FEATURES", help="TSV, HDF5, or .npy/.npz files")
     add("--out", **STORE_FLAG)
     add("--boxes", metavar="DIR", help="a .npy per image (default: *_box beside *_att)")
@@ -128,9 +148,10 @@ def _add_relation_commands(line: CommandLine) -> None:
     add("--precision", **PRECISION_FLAG)
     add("--json", **JSON_FLAG)
 
-    summary = "train a relation model, or resume it"
-    example = "--config motifs --relations relations.json --out runs/mine"
-    add = line.add_train("relgraph:train_relations", summary, example, RelationConfig)
+    summary = "train a relation model or a locator, or resume it"
+    example = "--config motifs --relations relations.json --out runs/mine\n"
+    example += "--config locator --phrases phrases.json --photos photos/ --out runs/locator"
+    add = line.add_train(_train, summary, example, *TASKS)
     add("--relations", **SEVERAL, metavar="PATH", help="relation files or folders")
     add("--skip-corrupt", "--skip_corrupt", **SKIP_FLAG)
 
@@ -138,7 +159,7 @@ def _add_relation_commands(line: CommandLine) -> None:
 def _add_scoring_commands(line: CommandLine) -> None:
     summary = "score a relation model beside the frequency baseline"
     example = "runs/mine --relations test.json"
-    add = line.add("eval", _eval, summary, example, _region_flags(features=False))
+    add = line.add("eval", _eval, summary, example, region_flags(features=False))
     add("model", nargs="?", metavar="RUN", help=MODEL_HELP)
     add("--relations", required=True, metavar="PATH", help="a file, or a folder's test split")
     add("--photos", metavar="DIR", help="for SGDet, and for a model trained on photos")
@@ -172,88 +193,6 @@ def _add_scoring(add: AddFlag) -> None:
     add("--json", **JSON_FLAG)
 
 
-def _add_output(add: AddFlag, formats: str, top: str) -> None:
-    add("--out", default="graphs", metavar="DIR", help="for the files (default: graphs)")
-    add("--overwrite", **OVERWRITE_FLAG)
-    about = f"any of {', '.join(FORMATS)} (default: {formats})"
-    choices = {"type": str.lower, "choices": FORMATS}
-    add("--format", dest="formats", **choices, **SEVERAL, metavar="FORMAT", help=about)
-    add(
-        "--top",
-        type=_count,
-        metavar="N|all",
-        help=f"relations to show, and to export as triplets (default: {top})",
-    )
-    about = "show no relation that scores less (default: only likely ones)"
-    add("--min-score", type=float, metavar="SCORE", help=about)
-
-
-def _add_regions(add: AddFlag) -> None:
-    about = "look for these names only; deck=skateboard looks for the second, and says the first"
-    add("--names", metavar="A,B,C|FILE", help=about)
-    add("--rename", action="append", metavar="OLD=NEW", help="call what is found by another name")
-    add(
-        "--without",
-        action="append",
-        metavar="A,B,C",
-        help="leave out what is found with these names",
-    )
-    add("--boxes", **SEVERAL, metavar="PATH", help="your own boxes: box, graph or relation files")
-    add("--precision", **PRECISION_FLAG)
-
-
-def _count(given: str | int | None) -> int | None:
-    """Parse ``N`` or ``all``. The parser checks its result with it again."""
-    if given in ("all", None):
-        return None
-    if not str(given).isdecimal():
-        raise ArgumentTypeError(f"must be 0 or more, or all, not {given}")
-    return int(str(given))
-
-
-def _region_flags(features: bool) -> SettingFlags:
-    without = () if features else FEATURE_KEYS
-
-    def describe(given: Options) -> list[str]:
-        config, opened = _region_config(given), None
-        title = f"settings, which come from a preset, by default `{DEFAULT_PRESET}`"
-        if features and "out" in given and (store := Path(given["out"])).is_dir():
-            from relgraph.io.store import stored_recipe  # it imports PyTorch
-
-            if (stored := stored_recipe(store)).detector:
-                title, opened = f"settings, as {store} has them", stored
-        elif model := given.get("model"):
-            from relgraph.relations.model import RelationModel  # likewise
-
-            title = f"settings, for {model}"
-            config = RelationModel.load(model).detector_settings(config)
-        in_use = config.filled(opened, features=features)
-        return [describe_settings(title, in_use, "regions", without)]
-
-    return SettingFlags([RegionConfig], "regions", describe, without)
-
-
-def _matching_flags() -> SettingFlags:
-    without = ("preset", *FEATURE_KEYS)
-
-    def describe(given: Options) -> list[str]:
-        in_use = RegionConfig.from_recipe(matching_recipe(given.get("regions")))
-        return [describe_settings("settings of `--classes detector`", in_use, "regions", without)]
-
-    return SettingFlags([RegionConfig], "regions", describe, without)
-
-
-def _region_config(given: Options) -> RegionConfig:
-    names = names_to_look_for(given["names"]) if "names" in given else None
-    mends, boxes = _mends(given), given.get("boxes")
-    return RegionConfig.parse(given.get("regions"), names=names, boxes=boxes, **mends)
-
-
-def _mends(given: Options) -> Options:
-    """Join the lists of a ``--rename`` or ``--without`` that is repeated."""
-    return {key: ",".join(given[key]) for key in ("rename", "without") if key in given}
-
-
 def _check(command: str, given: Options) -> None:
     require_paths(*map(given.get, ("photos", "sources", "boxes", "sizes", "relations", "labels")))
     require_paths(given.get("predictions"), given.get("train"))
@@ -263,8 +202,10 @@ def _check(command: str, given: Options) -> None:
     if not (model := given.get("model") or given.get("run", "")).startswith("edges:"):
         require_runs(model, "starter", "spatial")
     if command in ("graph", "extract"):
-        _region_config(given)
-    elif config := given_config([RelationConfig], "relgraph", given):
+        region_config(given)
+    elif isinstance(config := given_config(TASKS, "relgraph", given), LocatorConfig):
+        require_paths(config.phrases, config.photos, config.val)
+    elif config:
         require_paths([source.relations for source in config.data if "relations" not in given])
 
 
@@ -274,10 +215,37 @@ def _graph(as_json: bool = False, **options: Any) -> None:
 
     records: list[object] = []
     show = (lambda graph, *_: records.append(graph_record(graph))) if as_json else _print_triplets
-    broken = make_graphs(show, **options | _mends(options))
+    broken = make_graphs(show, **options | joined_mends(options))
     if as_json:
         print_json(records)
     report_broken(broken)
+
+
+def _locate(as_json: bool = False, **options: Any) -> None:
+    from relgraph.locating.job import described, locate_in_files
+
+    records: list[object] = []
+
+    def show(image_id: str, found: list[Any]) -> None:
+        records.append({"image_id": image_id, "locations": [place._asdict() for place in found]})
+        if not as_json:
+            print_above_bar("\n  ".join([printable(image_id), *described(found)]))
+
+    broken = locate_in_files(show, **options)
+    if as_json:
+        print_json(records)
+    report_broken(broken)
+
+
+def _train(config: str, out: str, settings: Any = None, **options: Any) -> None:
+    task = load_task_config(TASKS, find_config(config, "relgraph"), settings).task
+    if task == "relations":
+        relgraph.train_relations(config, out, settings=settings, **options)
+    elif options:
+        flag = next(iter(options)).replace("_", "-")
+        raise InputError(f"{config}: trains a locator, which takes --phrases and not --{flag}")
+    else:
+        relgraph.train_locator(config, out, settings=settings)
 
 
 def _draw(**options: Any) -> None:
@@ -297,7 +265,7 @@ def _extract(names: str | None = None, **options: Any) -> None:
     from relgraph.extraction import extract_share
 
     wanted = None if names is None else names_to_look_for(names)
-    report_broken(extract_share(names=wanted, **options | _mends(options)))
+    report_broken(extract_share(names=wanted, **options | joined_mends(options)))
 
 
 def _label(predicates: str | None = None, **options: Any) -> None:

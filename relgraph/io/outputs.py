@@ -30,7 +30,8 @@ RECORDS = ".relgraph"
 REMEDY = "write elsewhere, or add --overwrite"
 MAX_NAME_BYTES = 240  # file systems allow 255, and a suffix follows
 
-Kind = Literal["graph", "sheet", "page", "results", "report"]  # one never replaces another
+# One never replaces another.
+Kind = Literal["graph", "location", "sheet", "page", "results", "report"]
 
 
 class Record(NamedTuple):

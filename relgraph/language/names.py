@@ -106,3 +106,9 @@ def match(said: str, name: str, cosine: float | None = None) -> Match:
     if (same_kind and anyone) or said.rpartition(" ")[2] == name.rpartition(" ")[2]:
         return Match.RELATED
     return Match.NONE
+
+
+def may_mean(said: str, name: str) -> bool:
+    """Whether two names are related at all. Any person may go by any word for one."""
+    people = kind_of(said) == kind_of(name) == "people"
+    return people or max(match(said, name), match(name, said)) > Match.NONE

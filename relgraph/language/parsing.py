@@ -27,6 +27,10 @@ ENTITIES_KINDS = {"bodyparts": "parts", "scene": "scenery"}  # those that we cal
 MAX_PREDICATE_WORDS = 4
 FILLERS = word_set("who that which there also all both just very together high fast he she it they")
 PLACES = word_set("front top side middle back edge end bottom center corner rear")  # before "of"
+SIDES = word_set(
+    "left right middle leftmost rightmost nearest closest furthest farthest biggest largest "
+    "smallest tallest shortest"
+)
 AMOUNTS = word_set(
     "group couple pair bunch herd flock crowd pile stack row piece slice lot lots number variety "
     "set body line team assortment collection"
@@ -78,6 +82,14 @@ def said_names(words: Sequence[str], names: Collection[str] = ()) -> list[str]:
         if head := next((head for head in heads if _is_name(head, names)), None):
             found.append(" ".join(head))
     return found
+
+
+def is_description(words: Sequence[str]) -> bool:
+    """Whether the words pick out one object, as "left dog" and "man holding bat" do."""
+    first, *rest = words or [""]
+    placed = any(word in SIDES | PREPOSITIONS - {"of"} for word in words)
+    acts = any(word.endswith("ing") for word in rest[:-1]) and not _is_name(rest, ())
+    return bool(rest) and not _is_name(words, ()) and (first == "the" or placed or acts)
 
 
 def _phrase_end(words: Sequence[str], start: int, names: Collection[str], after_noun: bool) -> int:

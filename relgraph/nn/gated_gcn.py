@@ -53,6 +53,8 @@ class GatedGCN(nn.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        if instructions and kwargs.get("condition_dim") is None:
+            raise InputError("for instructions, give condition_dim: the size of a word's vector")
         kwargs = {"condition_messages": instructions} | kwargs
         self.project = Linear(in_channels, hidden_channels)
         self.convs = nn.ModuleList(

@@ -1,31 +1,17 @@
-"""``relgraph.export``: what a relation model has to tell the export."""
+"""What a relation model has to tell the export."""
 
 from dataclasses import replace
 from pathlib import Path
 
-from relgraph.files import Paths, expecting
+from relgraph.files import expecting
 from relgraph.io.graph_files import file_terms
 from relgraph.regions.config import OWL_VIT
 from relgraph.relations.model import RelationModel
 from relgraph.relations.taught_report import as_markdown
-from relgraph.runs.export import SharedModel, export_model
+from relgraph.runs.export import SharedModel
 from relgraph.runs.migrate import RELATION_TERMS
 from relgraph.runs.terms import OBJECT_MODELS, joined_terms, run_terms
 from relgraph.training.stage import RuntimeConfig
-
-
-def export(
-    run: str | Path, out: str | Path, *, overwrite: bool = False, include: Paths | None = None
-) -> None:
-    """Write what using a relation model needs, with a card, as ``relgraph export`` does.
-
-    Args:
-        run: A run made by ``relgraph teach`` or ``train``.
-        out: A new folder. It serves wherever the run does, and holds no path of this machine.
-        overwrite: Write into a folder that is not empty, in place of any earlier export.
-        include: Local models or files that it may copy, although the run has no record of them.
-    """
-    export_model(shared_relation_model(RelationModel.load(run)), out, overwrite, include)
 
 
 def shared_relation_model(model: RelationModel) -> SharedModel:

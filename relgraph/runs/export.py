@@ -47,7 +47,12 @@ PRETRAINED = (
     "model.decoders.lm.pretrained",
 )
 SHIPPED = list(Path(__file__).parents[1].glob("starter*/"))  # a run may use one as its labeller
-TITLES = {"captioning": "A captioner", "retrieval": "A retriever", "relations": "A relation model"}
+TITLES = {
+    "captioning": "A captioner",
+    "retrieval": "A retriever",
+    "relations": "A relation model",
+    "locating": "A locator",
+}
 SCORES = {
     "CIDEr_before": "CIDEr-D before tuning",
     "CIDEr": "CIDEr-D",
@@ -55,6 +60,7 @@ SCORES = {
     "ROUGE_L": "ROUGE-L",
     "text_to_image_R@1": "text to image, R@1",
     "image_to_text_R@1": "image to text, R@1",
+    "accuracy": "phrases located",
     "recall": "recall",
     "mean_recall": "mean recall",
 }

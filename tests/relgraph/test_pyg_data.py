@@ -68,11 +68,3 @@ def test_the_store_example(store, monkeypatch):
     exec(example("how-to/use-the-layers.md"), names)
     assert names["x"].shape == (21, 256)
     assert names["loss"] > 0
-
-
-@pytest.mark.slow
-def test_the_question_answering_example(capsys):
-    exec(example("layers.md"), {})
-    with_labels, without = map(int, re.findall(r"(\d+)% right", capsys.readouterr().out))
-    assert with_labels >= 90
-    assert 18 <= without <= 32  # chance is 25

@@ -11,9 +11,9 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.files import expecting
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.annotations import SHARES, AnnotatedImage, UnitCheck, four_numbers
 from relgraph.io.graph_files import graph_files_in, is_graph_file, json_files, read_graphs
-from relgraph.io.graph_records import graph_to_dict
 from relgraph.io.reading import Faults, events, section
 from relgraph.io.relations import json_formats, visual_genome
 from relgraph.io.relations.entities import find_entry, is_entities, read_entities, split_list

@@ -15,15 +15,10 @@ from torch_geometric.data import HeteroData
 
 from relgraph.errors import InputError
 from relgraph.graph import MAX_ATTRIBUTES
+from relgraph.graph_rows import graph_to_dict
 from relgraph.io.annotations import AnnotatedImage, warn_of_misfit
 from relgraph.io.graph_files import graph_ids, is_graph_file, json_files, read_graph, read_records
-from relgraph.io.graph_records import (
-    Record,
-    Relation,
-    graph_from_dict,
-    graph_to_dict,
-    relations_in_words,
-)
+from relgraph.io.graph_records import Record, Relation, graph_from_dict, relations_in_words
 from relgraph.io.ids import ANY_STEM
 from relgraph.io.photos import full_size
 from relgraph.io.relations import COMPANIONS, is_graph_folder, iter_relations

@@ -14,10 +14,11 @@ from relgraph.io.photos import size_on_disk
 from relgraph.io.reading import lines
 from relgraph.regions.box_files import FORMATS, Classes, PhotoBoxes, class_name, from_centre
 
+CLASS_COLUMNS = ("classname", "labelname", "categoryname", "class", "label", "category", "name")
 # Each column's names in order of preference, in lower case and with only letters and digits.
 _NAMES = {
     "image": "filename imagename imagepath filepath image img photo file path imageid frame",
-    "class": "classname labelname categoryname class label category name",
+    "class": " ".join([*CLASS_COLUMNS, "phrase", "text"]),
     "score": "score confidence conf",
     "xmin": "xmin x1 left xtl bboxx bboxleft",
     "ymin": "ymin y1 top ytl bboxy bboxtop",

@@ -162,12 +162,13 @@ const graphActions = {
     if (view.found === found && document.activeElement.closest("#tools")) focusOn("#found button");
   },
   take({ place }) {
-    addBox(view.found.name, view.found.places[place].xyxy);
+    const { name, xyxy } = offers()[place];
+    addBox(name, xyxy);
     view.found = null;
   },
   takeOver({ place }) {
-    const { twin, isNamed } = offers()[place];
-    if (!isNamed) changeBox(twin.key, { label: view.found.name });
+    const { name, twin, isNamed } = offers()[place];
+    if (!isNamed) changeBox(twin.key, { label: name });
     select([twin.key]);
     view.found = null;
   },

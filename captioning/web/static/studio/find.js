@@ -4,15 +4,15 @@ const SAME_PLACE = { named: 0.5, other: 0.7 }; // the overlap with a box of that
 
 /** Each place, with the box that is there (its `twin`), its `tag` on the photo, and what a click on it does. */
 function offers() {
-  const { name, places = [] } = view.found ?? {}, { graph } = view.sheet, names = boxNames(graph);
-  return places.map(({ xyxy, score }, number) => {
+  const { places = [] } = view.found ?? {}, { graph } = view.sheet, names = boxNames(graph);
+  return places.map(({ xyxy, score, name = view.found.name }, number) => { // a phrase's places have names of their own
     const near = (least) => graph.boxes.filter((box) => iou(box.xyxy, xyxy) >= least).sort((a, b) => iou(b.xyxy, xyxy) - iou(a.xyxy, xyxy));
     const named = near(SAME_PLACE.named).find(({ label }) => label.toLowerCase() === name.toLowerCase());
     const twin = named ?? near(SAME_PLACE.other)[0], old = twin && shortened(names.get(twin.key));
     const [tag, verb] = named ? [`${old} is here`, `select ${old}`]
       : twin ? [`${old} → ${shortened(name)}?`, `rename ${old}`] : [`${shortened(name)}?`, "add"];
     return {
-      xyxy, twin, isNamed: Boolean(named), tag: `${number + 1}: ${tag}`, text: `${number + 1} (${percent(score)}): ${verb}`,
+      xyxy, name, twin, isNamed: Boolean(named), tag: `${number + 1}: ${tag}`, text: `${number + 1} (${percent(score)}): ${verb}`,
       marks: { "data-act": twin ? "takeOver" : "take", "data-place": number },
     };
   });

@@ -135,7 +135,7 @@ function photoTools() {
   return [
     html("h2", {}, "Photo"),
     button("draw", "Draw a box", { "aria-pressed": view.mode === "draw", title: "B", ...unless(view.sheet) }),
-    field("find", "Look for a name", { id: "wanted" }, submitButton("Find")),
+    field("find", "Look for a name or phrase", { id: "wanted" }, submitButton("Find")),
   ];
 }
 

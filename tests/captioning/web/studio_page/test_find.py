@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 
 def find(page, name):
-    enter(page, "Look for a name", name)
+    enter(page, "Look for a name or phrase", name)
     expect(page.locator("#found")).to_contain_text(name)
     expect(page.locator("#found")).not_to_contain_text("Looking")
     assert not page.inner_text("#notices")
@@ -37,3 +37,14 @@ def test_a_box_of_another_name_is_renamed_or_else_doubled_on_request(page, saved
     find(page, "tripod")
     press(page, "Add place 1 as another box")
     assert labels(saved(page)) == ["man", "camera", "easel", "tripod"]
+
+
+@pytest.mark.usefixtures("real_vectors")
+def test_a_phrase_selects_its_box_or_adds_it_under_a_name(page, saved):
+    assert find(page, "the man behind the camera").first.inner_text().endswith("select man")
+    find(page, "the tripod on the grass").first.click()
+    page.keyboard.press("Delete")
+    assert labels(saved(page)) == ["man", "camera"]
+    assert find(page, "the tripod on the grass").first.inner_text().endswith("add")
+    page.locator(".tag[data-place='0']").click()
+    assert labels(saved(page)) == ["man", "camera", "tripod"]

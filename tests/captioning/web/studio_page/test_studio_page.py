@@ -154,7 +154,7 @@ def test_relations_and_attributes_are_edited_with_the_mouse(page, saved, caption
 
 
 def test_a_typed_name_is_found_and_the_figure_is_saved(page, saved, caption):
-    page.get_by_label("Look for a name").fill("coat")
+    page.get_by_label("Look for a name or phrase").fill("coat")
     press(page, "Find")
     page.locator("[data-act=take][data-place='0']").first.click()
     x1, y1, x2, y2 = saved(page)["boxes"][3]["xyxy"]

@@ -1,0 +1,1 @@
+"""Finding the box that a phrase means."""
