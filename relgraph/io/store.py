@@ -155,6 +155,9 @@ class RegionStore(Dataset):
             raise KeyError(f"{self.path}: has no image {index!r}{near or like}")
         return self.transform(self.get(row)) if self.transform else self.get(row)
 
+    def __contains__(self, image_id: object) -> bool:
+        return self._by_id.get(str(image_id), -1) in self.indices()
+
     @cached_property
     def _by_id(self) -> dict[str, int]:
         return {str(self._locate(row)[2]): row for row in range(self.len())}

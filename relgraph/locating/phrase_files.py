@@ -92,7 +92,9 @@ def _checked(row: object) -> tuple[str, str, Tensor]:
     words_of(given["text"])
     if given["xyxy"] is None:
         return str(given["file_name"]), given["text"], torch.zeros(4)
-    [xyxy] = as_boxes([given["xyxy"]], allow_empty=False)
+    if not isinstance(box := given["xyxy"], list) or len(box) != 4:
+        raise ValueError(f"xyxy must be a list of four numbers, not {box!r:.60}")
+    [xyxy] = as_boxes([list(map(float, box))], allow_empty=False)
     return str(given["file_name"]), given["text"], xyxy
 
 

@@ -9,7 +9,7 @@ from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import reset
 
 from relgraph.errors import InputError
-from relgraph.nn.gated_gcn_conv import GatedGCNConv, WithGates
+from relgraph.nn.gated_gcn_conv import GatedGCNConv, WithGates, require_features
 from relgraph.nn.instruction import Instruction
 
 
@@ -53,6 +53,7 @@ class GatedGCN(nn.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        require_features(in_channels)
         if instructions and kwargs.get("condition_dim") is None:
             raise InputError("for instructions, give condition_dim: the size of a word's vector")
         kwargs = {"condition_messages": instructions} | kwargs

@@ -98,6 +98,7 @@ class GatedGCNConv(MessagePassing):
         self.num_predicates = num_predicates
         self.fuse = True
         source, target = (in_channels, None) if isinstance(in_channels, int) else in_channels
+        require_features(source)
 
         def optional(channels: int | None) -> Linear | None:
             return None if channels is None else Linear(channels, out_channels, bias=False)
@@ -289,6 +290,15 @@ class GatedGCNConv(MessagePassing):
         """Whether nothing is waiting to see or change single messages."""
         hooked = any(getattr(self, name, True) for name in HOOK_TABLES)
         return self.fuse and self.aggr in ("add", "sum") and not (self.explain or hooked)
+
+
+def require_features(in_channels: int) -> None:
+    """Refuse a size of 0, for which PyG leaves a layer's weights as they lay in memory."""
+    if in_channels == 0:
+        raise InputError(
+            "in_channels is 0: these graphs have no features. Make them with their photos, or "
+            "describe the boxes by `pos` and by the vectors of their names"
+        )
 
 
 def _graph_of_each(

@@ -47,7 +47,7 @@ def plot(entries: Sequence[Entry], stages: Sequence[Stage]) -> "Figure":
     figure = Figure((13, 3.6 * len(stages)), dpi=100, layout="constrained")
     for stage, row in zip(stages, figure.subplots(len(stages), 3, squeeze=False), strict=True):
         epochs = [entry for entry in entries if entry["stage"] == stage.name]
-        _draw_stage(row, epochs, stage.monitor, stage.mode == "min")
+        _draw_stage(row, epochs, stage.monitor, stage.seeks_low)
         for axes in row:
             axes.set_xlabel(f"{stage.name} epoch")
             axes.locator_params("x", integer=True, min_n_ticks=1)

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +34,7 @@ from relgraph.training.history import Callback, History, Record
 from relgraph.training.stage import RuntimeConfig, Stage, extended_rate
 from relgraph.training.trackers import sample_line
 from relgraph.training.trainer import Trainer
-from relgraph.training.validation import images_at_once, measure
+from relgraph.training.validation import images_at_once, measure, monitors_a_loss
 
 log = logging.getLogger(__name__)
 
@@ -86,12 +86,26 @@ def fit(
     }
     if not stages or len(configs) < len(stages):
         raise InputError("fit needs a stage with epochs above 0, and each needs a name of its own")
+    stages = [replace(s, mode="min") if monitors_a_loss(s) else s for s in stages]
     with Run.begin(as_path(run), _OwnTask(seed=seed, stages=configs)) as begun:
+        on_main(lambda: _record_monitors(begun, stages))
         begun.record("data", {stage.name: stage.images for stage in stages})
         _fit(stages, begun, seed, runtime, callback)
         with barrier():
             begun.load_weights(stages[-1].model)
     stages[-1].model.eval()
+
+
+def _record_monitors(run: Run, stages: Sequence[Stage]) -> None:
+    """Refuse to resume by another score, which could not be compared with the best so far."""
+    now = {s.name: f"the {'lowest' if s.seeks_low else 'highest'} {s.monitor}" for s in stages}
+    before = run.read("monitors") if run.weights.exists() and run.has("monitors") else {}
+    if name := next((name for name in now if before.get(name, now[name]) != now[name]), None):
+        raise InputError(
+            f"{run.path}: {name} has kept the weights with {before[name]}, and cannot go on by "
+            f"{now[name]}; train into another folder"
+        )
+    run.write("monitors", now)
 
 
 def _fit(
@@ -283,7 +297,7 @@ class _Training:
                 raise InputError(f"{stage.name}: monitor must be one of {', '.join(scores)}")
             if not math.isfinite(value):
                 raise self._not_finite(f"the validation {stage.monitor}")
-            score, shown = (-value, value) if stage.mode == "min" else (value, 100 * value)
+            score, shown = (-value, value) if stage.seeks_low else (value, 100 * value)
             verdict = f"validation {stage.monitor} {shown:.4g}"
             if "loss" in scores and stage.monitor != "loss":
                 verdict += f", loss {scores['loss']:.4g}"

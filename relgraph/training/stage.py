@@ -116,7 +116,12 @@ class Term:
 
 @dataclass
 class Stage:
-    """What to train, and how to judge it."""
+    """What to train, and how to judge it.
+
+    ``objective`` holds ``model``, and maps what ``load_batch`` returns to named :class:`Term` s.
+    ``images`` counts the training examples, whatever they are. ``docs/extending.md`` explains the
+    other fields.
+    """
 
     name: str
     config: StageConfig
@@ -139,7 +144,8 @@ class Stage:
     optimizer: "Callable[[list[nn.Parameter]], Optimizer] | None" = None
     """Makes the optimiser; by default AdamW. Its own rates become the schedule's peaks."""
     mode: Literal["min", "max"] | None = None
-    """Whether ``monitor`` should be low or high; unset, low if its name has "loss" in it."""
+    """Whether ``monitor`` should be low or high; unset, low if it is a term that has a weight, or
+    if its name has "loss" in it."""
     val_images: int = 0
     """The number of validation examples, on which the objective is measured after each epoch.
 
@@ -151,9 +157,16 @@ class Stage:
     """Returns so many examples of the model's output, as named texts, to log after each epoch."""
 
     def __post_init__(self) -> None:
-        self.mode = self.mode or ("min" if "loss" in self.monitor else "max")
         if self.val_images and not self.load_val_batch:
             raise InputError(f"{self.name}: val_images needs load_val_batch, to load them")
+
+    @property
+    def seeks_low(self) -> bool:
+        """Whether the lowest ``monitor`` is the best.
+
+        :meta private:
+        """
+        return self.mode == "min" if self.mode else "loss" in self.monitor
 
     @property
     def steps_per_epoch(self) -> int:

@@ -10,7 +10,7 @@ from accelerate.utils import send_to_device
 from relgraph.devices import default_device
 from relgraph.distributed import map_and_gather, this_process
 from relgraph.runtime import chunks
-from relgraph.training.stage import StageConfig, Term
+from relgraph.training.stage import Stage, StageConfig, Term
 from relgraph.training.trainer import require_terms
 
 Objective = Callable[[Any], Mapping[str, Term]]
@@ -43,3 +43,14 @@ def measure(
 def images_at_once(config: StageConfig) -> int:
     """How many images one process passes through the model in training, and so has memory for."""
     return math.ceil(config.batch_size / (config.accumulate * this_process().world_size))
+
+
+def monitors_a_loss(stage: Stage) -> bool:
+    """Whether a stage that has no ``mode`` monitors a term that it minimises, by any name."""
+    if stage.mode or stage.seeks_low or not (stage.val_images and stage.load_val_batch):
+        return False
+    objective = stage.objective.to(default_device()).eval()
+    with torch.no_grad():
+        terms = objective(send_to_device(stage.load_val_batch([0]), default_device()))
+    require_terms(terms)
+    return stage.monitor in terms and terms[stage.monitor].weight > 0

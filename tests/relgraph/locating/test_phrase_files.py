@@ -29,10 +29,11 @@ def read(tmp_path, write_photos):
     [
         ("p.json", ROWS),
         ("p.JSON", [{key.upper(): value for key, value in row.items()} for row in ROWS]),
+        ("p.json", [row | {"xyxy": list(map(str, row["xyxy"]))} for row in ROWS]),
         ("p.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         (
             "p.csv",
-            'file_name;text;x1;y1;x2;y2\n00.png;the left cup;0;3;20;15\n'
+            "file_name;text;x1;y1;x2;y2\n00.png;the left cup;0;3;20;15\n"
             '00.png;"cup, far right";20;15;40;30',
         ),
     ],
@@ -55,7 +56,7 @@ def test_null_says_that_nothing_fits_and_a_lost_photo_is_named(read, caplog):
     [
         ({"text": " "}, "record 1: ' ' has 0 words"),
         ({"xyxy": [20, 3, 10, 15]}, "not x1, y1, x2, y2"),
-        ({"xyxy": "0,3,20,15"}, "record 1"),
+        ({"xyxy": "0,3,20,15"}, "four numbers"),
         ({"xyxy": [0, 0.1, 0.5, 0.5]}, "shares of the photo"),
         ({"xyxy": [50, 50, 60, 60]}, "outside"),
         ({"xyxy": None}, "no phrase with a box"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_geometric.nn import MessagePassing
 
-from relgraph import EDGE, AddDirections
+from relgraph import EDGE, AddDirections, InputError
 from relgraph.nn import GatedGCN, GatedGCNConv
 
 
@@ -71,3 +71,9 @@ def test_reset_parameters_reaches_every_weight():
     fresh = copy.deepcopy(stack)
     fresh.reset_parameters()
     assert not any((parameter == 7).any() for parameter in fresh.parameters())
+
+
+@pytest.mark.parametrize("layer", [GatedGCN, GatedGCNConv])
+def test_graphs_without_features_are_refused(layer):
+    with pytest.raises(InputError, match="have no features"):
+        layer(0, 6, 4)
