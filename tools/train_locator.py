@@ -19,7 +19,7 @@ from relgraph.locating.train import centre_on, fit_locator
 from relgraph.runs.folder import Run
 from relgraph.runs.settings import override
 
-SETTINGS = {"init": None, "xe": {"epochs": 7, "batch_size": 12, "weight_decay": 0.6}}
+SETTINGS = {"init": None, "xe": {"epochs": 7, "batch_size": 12, "lr": 1e-3, "weight_decay": 0.6}}
 # An epoch has all of RefCOCO's examples, and so many of the others.
 ENTITIES_EXAMPLES, MADE_UP_EXAMPLES = 1200, 400
 

@@ -12,9 +12,9 @@ from captioning.steering.wording import attribute_rank, inflected, with_actions_
 from relgraph import selection
 from relgraph.errors import InputError
 from relgraph.graph import EDGE, Direction, with_edits_marked
-from relgraph.language.english import NUMBERS, Words, countable, is_plural, plural, says
+from relgraph.language.english import ARTICLES, NUMBERS, Words, countable, is_plural, plural, says
 from relgraph.language.names import ACTORS, WORN, Match, kind_of, listed_number, match, may_mean
-from relgraph.language.parsing import said_names
+from relgraph.language.parsing import is_description, said_names
 from relgraph.selection import (
     MAX_SHOWN,
     THRESHOLDS,
@@ -30,6 +30,7 @@ Phrases = str | Sequence[str]  # one string has commas between them
 Objects = str | int | Sequence[str | int]
 
 MAX_RELATIONS, MAX_ALONE = 2, 3  # in one sentence; the second is of objects in none
+SURE_LOCATION = 0.7  # the score from which "the left pigeon" may mean a box called "bird"
 FEW_RELATIONS = 4  # a graph with no more has all of them said
 MAX_GRAPH_SHARE = 0.65  # of a sentence's words, which leaves room for "a" and "is"
 MIN_ADDED_RELATION, MIN_ADDED_BOX = 0.8, 0.6  # the scores of what is said without being asked for
@@ -122,6 +123,7 @@ def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:
     objects, chosen = Outline.of_graph(graph).objects if texts else (), dict[int, Words]()
     for text in texts:
         name = words_of(text)
+        name = name[1:] if len(name) == 2 and name[0] in ARTICLES else name
         fits = [(match(" ".join(name), obj.label), obj.score) for obj in objects]
         fitting = [box for box, (fit, _) in enumerate(fits) if fit >= Match.BROADER]
         if text.isdecimal() and len(text) < 10 and int(text) < len(objects):
@@ -141,15 +143,18 @@ def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:
 
 
 def _located(graph: HeteroData, phrase: Words) -> int | None:
-    """Find the box that a phrase means. A name that no box has is no phrase, and means none."""
-    if len(phrase) < 2 or listed_number(text := " ".join(phrase)) is not None:
+    """Find the box that a phrase means. "person 9", "a wombat" and other names are no phrases."""
+    subject, words = next(iter(said_names(phrase)), ""), [w for w in phrase if w not in ARTICLES]
+    if len(words) < 2 or words[-1].isdecimal() or listed_number(" ".join(words)) is not None:
+        return None
+    if not (subject or is_description(phrase)):
         return None
     from relgraph.locating.locator import locate  # other captions do without it
 
-    subject = next(iter(said_names(phrase)), "")
-    for best in locate(text, graph, new_boxes=False)[:1]:
-        if not subject or kind_of(subject) in WORN or may_mean(subject, best.name.lower()):
-            return best.box
+    for box, _, score, name in locate(" ".join(phrase), graph, new_boxes=False)[:1]:
+        named = not subject or kind_of(subject) in WORN or may_mean(subject, name.lower())
+        if named or (score >= SURE_LOCATION and kind_of(subject) == kind_of(name.lower())):
+            return box
     return None
 
 

@@ -26,7 +26,7 @@ class NetworkConfig:
 @dataclass
 class LocatorStageConfig(StageConfig):
     batch_size: int = 8
-    lr: float = 1e-3
+    lr: float = 3e-4
     weight_decay: float = 0.1
 
 

@@ -9,10 +9,17 @@ from torch_geometric.data import HeteroData
 
 from relgraph.devices import PhotoPrecision
 from relgraph.errors import InputError, printable
-from relgraph.files import Paths, as_paths
+from relgraph.files import Paths, as_paths, walk_files
 from relgraph.io.fingerprint import origin_of
-from relgraph.io.graph_files import load_graph, names_graph_file
-from relgraph.io.outputs import output_path, require_free, without_pictures, write_output
+from relgraph.io.graph_files import graph_files_in, names_graph_file, read_graphs
+from relgraph.io.ids import SUFFIXES
+from relgraph.io.outputs import (
+    is_picture,
+    output_path,
+    require_free,
+    without_pictures,
+    write_output,
+)
 from relgraph.io.photos import find_photos, photo_path, photos_for
 from relgraph.locating.locator import Location, Locator
 from relgraph.runtime import progress
@@ -36,6 +43,8 @@ def locate_in_files(
 ) -> dict[str, str]:
     """Show each image's id with its locations, and return a message for each that was skipped."""
     words_of(text)
+    if Path(text).suffix.lower() in SUFFIXES:
+        raise InputError(f"{text}: is a photo's name; the phrase comes first, in quotes")
     given = _sources(as_paths(sources), as_paths(photos))
     pictures = {key: output_path(Path(draw), key, "png") for key in given} if draw else {}
     inputs = (source if isinstance(source, Path) else source.photo for source in given.values())
@@ -72,12 +81,25 @@ def described(found: list[Location]) -> list[str]:
 
 
 def _sources(paths: list[Path], photos: list[Path]) -> dict[str, Path | HeteroData]:
-    """Return each photo's file, and each graph file's graph with its photo, by id."""
-    files = [path for path in paths if not names_graph_file(path)]
+    """Return each photo's file, and each graph file's graph with its photo, by id.
+
+    A folder stands for its graph files if ``photos`` are given, or if it has no photo itself.
+    """
+    files, graphs = [], []
+    for path in paths:
+        lacks_photos = path.is_dir() and all(
+            is_picture(file) for _, file in walk_files(path) if file.suffix.lower() in SUFFIXES
+        )
+        listed = path.is_dir() and (photos or lacks_photos) and list(graph_files_in(path))
+        if listed or names_graph_file(path):
+            graphs += [graph for file in listed or [path] for graph in read_graphs(file)]
+        else:
+            files.append(path)
     given = dict[str, Path | HeteroData](without_pictures(find_photos(files)) if files else {})
-    graphs = [load_graph(path) for path in paths if names_graph_file(path)]
     if photos and not graphs:
         raise InputError("--photos is for graph files; give photos themselves after the phrase")
+    if graphs and not photos:
+        log.warning("without --photos, graphs are searched by their names and boxes alone")
     ids = [str(graph.image_id) for graph in graphs]
     found = photos_for(ids, without_pictures(find_photos(photos))) if photos else {}
     for image_id, graph in zip(ids, graphs, strict=True):

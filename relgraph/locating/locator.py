@@ -98,22 +98,34 @@ class Locator:
         return SceneGraphGenerator(precision=self._precision, device=self.device)
 
     def locate(
-        self, text: str, source: Photo | HeteroData, *, new_boxes: bool | None = None
+        self,
+        text: str,
+        source: Photo | HeteroData,
+        *,
+        photo: Photo | None = None,
+        new_boxes: bool | None = None,
     ) -> list[Location]:
         """Return what :func:`relgraph.locate` does."""
-        return self.locate_each([text], source, new_boxes=new_boxes)[0]
+        return self.locate_each([text], source, photo=photo, new_boxes=new_boxes)[0]
 
     def locate_each(
-        self, texts: Sequence[str], source: Photo | HeteroData, *, new_boxes: bool | None = None
+        self,
+        texts: Sequence[str],
+        source: Photo | HeteroData,
+        *,
+        photo: Photo | None = None,
+        new_boxes: bool | None = None,
     ) -> list[list[Location]]:
         """Locate several phrases in one photo or graph, which is looked at once."""
         if isinstance(texts, str):
             raise InputError("locate_each takes a list of phrases; for one, use locate")
         for text in texts:
             words_of(text)  # so that a mistake is refused before the models load
-        return self.in_photo(texts, *self.opened(source), new_boxes)
+        return self.in_photo(texts, *self.opened(source, photo), new_boxes)
 
-    def opened(self, source: Photo | HeteroData) -> tuple[HeteroData, Image.Image | None]:
+    def opened(
+        self, source: Photo | HeteroData, photo: Photo | None = None
+    ) -> tuple[HeteroData, Image.Image | None]:
         """Return a photo's graph with it, or a graph with its photo, if that can be found.
 
         :meta private:
@@ -121,14 +133,19 @@ class Locator:
         if isinstance(source, str | Path) and names_graph_file(source):
             source = load_graph(source)
         if not isinstance(source, HeteroData):
+            if photo is not None:
+                raise InputError(
+                    "photo= goes with a graph; give a photo alone in the graph's place"
+                )
             return self.generator.predict(image := open_photo(source)), image
         if not is_whole(source):
             raise InputError("give a photo or one scene graph; a batch must be taken apart")
-        if not (photo := getattr(source, "photo", "")):
-            return source, None
-        if not as_path(photo).exists():
-            log.warning("%s: no such file, so %s is searched without it", photo, source.image_id)
-            return source, None
+        if photo is None:
+            if not (photo := str(getattr(source, "photo", ""))):
+                return source, None
+            if not as_path(photo).exists():
+                log.warning("%s: no such file, so its graph is searched without it", photo)
+                return source, None
         require_photo(source, image := open_photo(photo))
         return source, image
 
@@ -210,6 +227,7 @@ def locate(
     text: str,
     photo_or_graph: Photo | HeteroData,
     *,
+    photo: Photo | None = None,
     model: str | Path | None = None,
     new_boxes: bool | None = None,
 ) -> list[Location]:
@@ -219,11 +237,12 @@ def locate(
         text: An English phrase for one object, such as "the man holding the umbrella".
         photo_or_graph: A file, a Pillow image, a scene graph or a graph file. A graph is read with
             ``graph.photo``, if it has one.
+        photo: A graph's photo, in place of that: for one that was made from a Pillow image, say.
         model: A run of ``relgraph train --config locator``; by default, the starter locator.
         new_boxes: Whether it may take a box that the graph left out. By default it may, unless
             a person has stated all of the graph's boxes or reviewed it, or there is no photo.
     """
-    return shared_locator(model).locate(text, photo_or_graph, new_boxes=new_boxes)
+    return shared_locator(model).locate(text, photo_or_graph, photo=photo, new_boxes=new_boxes)
 
 
 def shared_locator(model: str | Path | None = None) -> Locator:

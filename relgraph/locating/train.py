@@ -93,10 +93,6 @@ def train_locator(
         examples, held_out = main_first(lambda: [_examples(locator, p) for p in (train, val)])
         if init:
             locator.network.load_state_dict(init.network.state_dict())
-            if held_out:
-                locator.network.eval()
-                before = 100 * validate(locator, held_out)["accuracy"]
-                log.info("before training: validation accuracy %.4g", before)
         else:
             centre_on(locator.network, examples)
         draw = random.Random(chosen.seed)
@@ -171,7 +167,8 @@ def fit_locator(
         images=len(groups),
         load_batch=partial(load_batch, groups, config.model.edges),
         validate=partial(validate, locator, val),
-        monitor="accuracy",
+        monitor="loss" if config.init else "accuracy",  # a few photos' accuracies mostly tie
+        validate_first=bool(config.init and val),
         val_images=len(val),
         load_val_batch=lambda numbers: with_targets([val[n] for n in numbers], config.model.edges),
     )

@@ -37,7 +37,7 @@ def score(
     *,
     split: str | None = None,
     train: str | Path | None = None,
-    k: Sequence[int] = (20, 50, 100),
+    k: int | Sequence[int] = (20, 50, 100),
     photos: str | Path | None = None,
     resized: Sequence[int] = RESIZED,
     exclude: str | Path | None = None,
@@ -61,6 +61,7 @@ def score(
         exclude: A file that lists true images to leave out.
         skip_corrupt: Warn of corrupt records, and leave them out.
     """
+    k = [k] if isinstance(k, int) else k
     if min(k, default=0) < 1:
         raise InputError("--k must be above 0")
     scaler = BoxScaler(PhotoFolder(as_path(photos)) if photos else None, resized)

@@ -150,20 +150,24 @@ class Run:
 
     def _extend(self, epochs: Mapping[str, tuple[int, int]]) -> None:
         """Check each stage's old and new epochs, and record those of the stage in progress."""
-        current = read_position(self.checkpoint).stage
+        position = read_position(self.checkpoint)
+        current = position.stage
         ended = {entry["stage"] for entry in self.read_log()} - {current}
         for stage, (old, new) in epochs.items():
             change = f"{self.path}: {stage}.epochs was {old}, now {new}"
-            if new < old:
+            [*_, before] = old, *(self.earlier_epochs(stage, old) if stage == current else ())
+            # Added epochs may be taken back until they begin, as after a command that was refused.
+            least = before if (position.epoch, position.step) <= (before, 0) else old
+            if new < least:
                 raise InputError(
-                    f"{change}, and can only be raised; give {old} or more, or choose another --out"
+                    f"{change}, and can only be raised; give {least} or more, or another --out"
                 )
             if stage in ended:
                 raise InputError(
                     f"{change}, but {current} has already begun; raise {current}.epochs instead, "
                     f"or start a new run from the weights in {self.path / 'stages' / stage}"
                 )
-        if current in epochs:
+        if current in epochs and epochs[current][0] < epochs[current][1]:
             old = epochs[current][0]
             record = self.read("extended") if self.has("extended") else {}
             self.write("extended", record | {current: [*self.earlier_epochs(current, old), old]})

@@ -193,6 +193,8 @@ class _Training:
     def finish(self) -> bool:
         """Train to the stage's end, unless a signal to any process comes first."""
         config, position, name = self.stage.config, self.position, self.stage.name
+        if self.stage.validate_first and not (position.epoch or position.step):
+            self._keep_first_weights()
         while position.epoch < config.epochs:
             if config.patience and position.stale >= config.patience:
                 gain = f"gain above {config.min_gain:g}" if config.min_gain else "gain"
@@ -202,7 +204,13 @@ class _Training:
                 log.info("saved after %s; the same command carries on", self._done())
                 return False
             on_main(partial(self.history.after_epoch, self._end_epoch()))
-        log.info("%s holds the weights of %s epoch %d", self.run.path, name, position.best_epoch)
+        if position.best_epoch:
+            log.info(
+                "%s holds the weights of %s epoch %d", self.run.path, name, position.best_epoch
+            )
+        else:
+            message = "%s holds the weights that it began with, since every epoch validated worse"
+            log.warning(message, self.run.path)
         return True
 
     def _done(self) -> str:
@@ -287,20 +295,34 @@ class _Training:
             raise InputError(f'{stage.name}: samples must return a list of {{"name": "text"}}')
         return scores, [{str(key): str(value) for key, value in row.items()} for row in rows]
 
+    def _judged(self, scores: Mapping[str, float]) -> tuple[float, str]:
+        """Return the score that is to be high, and the words for the log."""
+        stage = self.stage
+        if not scores:
+            return -math.inf, "no validation"
+        if (value := scores.get(stage.monitor)) is None:
+            raise InputError(f"{stage.name}: monitor must be one of {', '.join(scores)}")
+        if not math.isfinite(value):
+            raise self._not_finite(f"the validation {stage.monitor}")
+        score, shown = (-value, value) if stage.seeks_low else (value, 100 * value)
+        verdict = f"validation {stage.monitor} {shown:.4g}"
+        if "loss" in scores and stage.monitor != "loss":
+            verdict += f", loss {scores['loss']:.4g}"
+        if "accuracy" in scores and stage.monitor != "accuracy":
+            verdict += f", accuracy {100 * scores['accuracy']:.4g}"
+        return score, verdict
+
+    def _keep_first_weights(self) -> None:
+        self.position.best_score, verdict = self._judged(self._validate()[0])
+        self.save()
+        on_main(lambda: save_tensors(self.run.weights, self.stage.model.state_dict()))
+        log.info("before training: %s", verdict)
+
     def _end_epoch(self) -> Record:
         """Validate, keep the weights if they are the best, log and save. Return the log's line."""
         stage, position, started = self.stage, self.position, time.monotonic()
         scores, samples = self._validate()
-        score, verdict = -math.inf, "no validation"
-        if scores:
-            if (value := scores.get(stage.monitor)) is None:
-                raise InputError(f"{stage.name}: monitor must be one of {', '.join(scores)}")
-            if not math.isfinite(value):
-                raise self._not_finite(f"the validation {stage.monitor}")
-            score, shown = (-value, value) if stage.seeks_low else (value, 100 * value)
-            verdict = f"validation {stage.monitor} {shown:.4g}"
-            if "loss" in scores and stage.monitor != "loss":
-                verdict += f", loss {scores['loss']:.4g}"
+        score, verdict = self._judged(scores)
         position.epoch += 1
         if position.epoch <= stage.config.min_epochs:
             position.best_score = -math.inf

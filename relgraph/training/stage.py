@@ -155,6 +155,8 @@ class Stage:
     """Maps their numbers to a batch, as ``load_batch`` does."""
     samples: Callable[[int], Sequence[Mapping[str, object]]] | None = None
     """Returns so many examples of the model's output, as named texts, to log after each epoch."""
+    validate_first: bool = False
+    """Validate before training too, and keep those weights unless an epoch does as well."""
 
     def __post_init__(self) -> None:
         if self.val_images and not self.load_val_batch:

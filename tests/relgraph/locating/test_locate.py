@@ -54,6 +54,9 @@ class TestWithTheRealNetworks:
         assert best.box is None and iou(torch.tensor(best.xyxy), tripod) > 0.5
         yours = relgraph.graph_from_boxes(graph["box"].xyxy, box_names(graph), photo=DEMO_PHOTO)
         assert None not in [place.box for place in locate("the tripod", yours)]
+        given, yours.photo = locate("the man", yours), ""
+        assert locate("the man", yours, photo=Image.open(DEMO_PHOTO)) == given
+        yours.photo = str(DEMO_PHOTO)
         assert locate("the tripod", yours, new_boxes=True)[0].box is None
 
     def test_without_a_photo_it_goes_by_names_and_places(self):
@@ -78,6 +81,9 @@ class TestWithTheRealNetworks:
         assert (graphs / "two.jpg.png").read_bytes() == picture
         in_file = cli(*arguments[:3], graphs / "two.jpg.json", "--photos", two_men).out
         assert f"box {best.box}" in in_file.splitlines()[1]
+        assert cli(*arguments[:3], graphs, "--photos", two_men).out == in_file
+        alone = cli(*arguments[:3], graphs)  # and not the picture that lies beside the graph
+        assert alone.out.startswith("two.jpg\n") and "without --photos" in alone.err
 
     def test_a_caption_can_be_about_a_phrase(self, two_men):
         captioner = Captioner.load()
@@ -88,7 +94,14 @@ class TestWithTheRealNetworks:
             assert caption == captioner.caption(graph, about=box)
             said = captioner.mentions(graph, caption, about=text)
             assert box in [mention["box"] for mention in said]
-        for text in "giraffe", "the dog on the left", "tennis ball":
+        for text in (
+            "giraffe",
+            "the dog on the left",
+            "tennis ball",
+            "man 9",
+            "a wombat",
+            "asdf qwer",
+        ):
             with pytest.raises(InputError, match="has no object"):
                 captioner.caption(graph, about=text)
 
@@ -133,6 +146,7 @@ def test_mistakes_are_named(random_graph, cli, tmp_path):
         locate("a dog", graph, new_boxes=True)
     with pytest.raises(InputError, match="holds a relations model"):
         Locator.load(Path(relgraph.__file__).parent / "starter")
+    assert "comes first" in cli("relgraph", "locate", "a.jpg", DEMO_PHOTO, status=1).err
     train = "relgraph", "train", "--config", "locator", "--out", tmp_path / "run"
     assert "give --phrases" in cli(*train, status=1).err
     assert "not --relations" in cli(*train, "--relations", tmp_path, status=1).err

@@ -39,3 +39,23 @@ def test_a_run_goes_on_only_by_the_same_score_and_with_the_same_model(tmp_path):
     with pytest.raises(InputError, match="size mismatch for value"):
         kept(tmp_path, 4, size=2, monitor="size")
     assert kept(tmp_path, 4, monitor="size") == pytest.approx(0.9)
+
+
+def test_the_first_weights_stay_unless_an_epoch_does_as_well(tmp_path, caplog):
+    assert kept(tmp_path / "a", validate_first=True) == kept(tmp_path / "b")
+    assert "began with" not in caplog.text
+    for epochs in (3, 4):
+        assert kept(tmp_path / "c", epochs, monitor="size", validate_first=True) == 1
+    assert "began with" in caplog.text
+
+
+def test_epochs_of_a_refused_command_can_be_taken_back(tmp_path):
+    before = kept(tmp_path / "a")
+    with pytest.raises(InputError, match="cannot go on"):
+        kept(tmp_path / "a", 1000, monitor="size")
+    with pytest.raises(InputError, match="give 3 or more"):
+        kept(tmp_path / "a", 2)
+    assert kept(tmp_path / "a") == before == kept(tmp_path / "b")
+    assert kept(tmp_path / "a", 5) == kept(tmp_path / "b", 5) < before
+    with pytest.raises(InputError, match="give 5 or more"):
+        kept(tmp_path / "a", 4)
