@@ -37,7 +37,8 @@ class LocatorNetwork(nn.Module):
 
     A box is read twice: through learnt weights, and through *cues*, which compare each word's
     vector with the detector's embedding of the box and with its name. The cues need no training,
-    and so carry over to words that no training phrase had.
+    and so carry over to words that no training phrase had. The constant factors bring each input
+    to about unit size, and are part of what the weights mean.
     """
 
     def __init__(self, width: int, layers: int, dropout: float) -> None:
@@ -79,9 +80,8 @@ class LocatorNetwork(nn.Module):
         compared = self.cues(torch.cat([cues, 2 * (cues - best)], -1))
 
         looks, place = (x[phrases.scene] for x in (self._looks(boxes), self.place(boxes.place)))
-        for_looks, for_colours, for_place, for_cues, shift = self.gains(phrase)[:, None].chunk(
-            5, -1
-        )
+        gains = self.gains(phrase)[:, None]
+        for_looks, for_colours, for_place, for_cues, shift = gains.chunk(5, -1)
         x = looks * for_looks + place * (1 + for_place) + compared * (1 + for_cues) + shift
         x = x + self.colours(4 * boxes.colours)[phrases.scene] * for_colours
         labels = torch.cat([self.spatial.weight, self.predicate(self._centred(links.predicates))])

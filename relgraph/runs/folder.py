@@ -155,7 +155,7 @@ class Run:
         ended = {entry["stage"] for entry in self.read_log()} - {current}
         for stage, (old, new) in epochs.items():
             change = f"{self.path}: {stage}.epochs was {old}, now {new}"
-            [*_, before] = old, *(self.earlier_epochs(stage, old) if stage == current else ())
+            before = max(self.earlier_epochs(stage, old), default=old) if stage == current else old
             # Added epochs may be taken back until they begin, as after a command that was refused.
             least = before if (position.epoch, position.step) <= (before, 0) else old
             if new < least:

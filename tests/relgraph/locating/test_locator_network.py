@@ -1,10 +1,14 @@
 """The locator's inputs, network, loss and augmentation, on made-up scenes."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 
+from relgraph import Locator
 from relgraph.locating.batches import SPATIAL, Query, collate
 from relgraph.locating.examples import (
     Example,
@@ -111,3 +115,20 @@ def test_a_scene_is_read_as_it_was_saved(random_scene, tmp_path):
     save_scene(tmp_path / "scene", scene := random_scene(3, 2, 2))
     for saved, read in zip(scene, load_scene(tmp_path / "scene"), strict=True):
         assert saved.equal(read) if torch.is_tensor(saved) else saved == read
+
+
+def test_a_step_stays_on_its_device_and_reads_no_value_back(network, random_scene):
+    scene = random_scene(3, 2, 4)
+    batch = with_targets([Example(scene, ["the left dog"], scene.xyxy[:1])], "all")
+    terms = LocatorObjective(network).to("meta")(send_to_device(batch, "meta"))
+    (terms["box"].total + terms["present"].total).backward()
+    assert all(weight.grad.is_meta for weight in network.parameters())
+
+
+def test_a_stored_locator_means_what_it_did():
+    folder = Path(__file__).parents[2] / "fixtures" / "locator"
+    expected, locator = json.loads((folder / "expected.json").read_text()), Locator.load(folder)
+    query = Query(load_scene(folder / "scene.safetensors"), expected["texts"])
+    logits, present = locator.network(collate([query], locator.config.model.edges))
+    for found, key in (logits, "logits"), (present, "present"):
+        torch.testing.assert_close(found, torch.tensor(expected[key]), atol=2e-3, rtol=0)
