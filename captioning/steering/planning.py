@@ -123,7 +123,8 @@ def chosen_boxes(graph: HeteroData, texts: Sequence[str]) -> dict[int, Words]:
     objects, chosen = Outline.of_graph(graph).objects if texts else (), dict[int, Words]()
     for text in texts:
         name = words_of(text)
-        name = name[1:] if len(name) == 2 and name[0] in ARTICLES else name
+        if len(name) == 2 and name[0] in ARTICLES and name not in (o.name for o in objects):
+            name = name[1:]  # "the dog", but not a class that is called "a frame"
         fits = [(match(" ".join(name), obj.label), obj.score) for obj in objects]
         fitting = [box for box, (fit, _) in enumerate(fits) if fit >= Match.BROADER]
         if text.isdecimal() and len(text) < 10 and int(text) < len(objects):

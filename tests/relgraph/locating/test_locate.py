@@ -12,6 +12,7 @@ from torch_geometric.data import Batch
 import relgraph
 from captioning import Captioner
 from captioning.caption_job import DEMO_PHOTO
+from captioning.steering.planning import chosen_boxes
 from relgraph import InputError, Locator, locate
 from relgraph.geometry import iou
 from relgraph.graph import box_names
@@ -130,6 +131,11 @@ class TestWithTheRealNetworks:
         shared = b"".join(file.read_bytes() for file in Path("shared").glob("[!.]*"))
         assert b"non-commercial" in shared and b"zorp" not in shared
         assert str(tmp_path).encode() not in shared
+
+
+def test_about_drops_an_article_that_is_no_part_of_a_name():
+    graph = relgraph.graph_from_boxes([[0, 0, 5, 5], [4, 4, 9, 9]], ["dog", "a frame"], (9, 9))
+    assert chosen_boxes(graph, ["the dog", "a frame"]) == {0: ("dog",), 1: ("a", "frame")}
 
 
 def test_a_graph_without_boxes_has_no_location(random_graph):
