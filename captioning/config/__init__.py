@@ -26,7 +26,7 @@ from captioning.config.stages import (
 )
 from relgraph.errors import InputError, require_positive, require_share
 from relgraph.regions.config import RegionConfig
-from relgraph.runs.hub import find_run
+from relgraph.runs.hub import find_model
 from relgraph.training.stage import RuntimeConfig
 
 STAGES = ("pretrain", "sentences", "xe", "scst")
@@ -236,10 +236,8 @@ Runs = str | Path | Sequence[str | Path] | None
 
 
 def locate(run: str | Path | None) -> Path:
-    """Find a run by its folder or hub name. ``"starter"``, unless a run, is the shipped model."""
-    if run is None or (run == "starter" and not Path(run, "run.json").exists()):
-        return STARTER
-    return find_run(run)
+    """Find a captioner's or a retriever's run; by default, the starter's."""
+    return find_model(run, STARTER)
 
 
 def locate_all(runs: Runs) -> list[Path]:

@@ -14,6 +14,7 @@ from statistics import fmean
 import numpy as np
 
 from captioning.data.tokenizer import tokenize
+from relgraph.intervals import RESAMPLES
 from relgraph.language.english import word_set
 
 Words = Sequence[str]
@@ -22,7 +23,6 @@ Gram = tuple[str, ...]
 ORDERS = range(1, 5)  # of the n-grams in BLEU and CIDEr-D
 SIGMA = 6  # CIDEr-D's tolerance of unequal lengths, in words
 BETA = 1.2  # how much more ROUGE-L weighs recall than precision
-RESAMPLES = 2000
 
 
 def bleu(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> dict[str, float]:

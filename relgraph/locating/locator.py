@@ -27,7 +27,7 @@ from relgraph.pipeline import SceneGraphGenerator
 from relgraph.recipe import Recipe
 from relgraph.regions.config import SIGLIP
 from relgraph.runs.folder import Run
-from relgraph.runs.hub import find_model
+from relgraph.runs.hub import find_model, find_model_once
 from relgraph.runs.settings import load_config
 from relgraph.runtime import chunks
 from relgraph.text import words_of
@@ -191,7 +191,7 @@ class Locator:
         return [[located(*place) for place in places] for places in found]
 
     @torch.no_grad()
-    def rank(self, query: Query, min_present: float = MIN_PRESENT) -> list[list[tuple[int, float]]]:
+    def rank(self, query: Query) -> list[list[tuple[int, float]]]:
         """List, for each phrase, the scene's rows that it may mean with their scores, best first.
 
         :meta private:
@@ -204,7 +204,7 @@ class Locator:
             inputs = collate([query._replace(texts=texts)], self.config.model.edges)
             logits, present = (part.cpu() for part in self.network(inputs.to(self.device)))
             for chances, chance in zip(logits.softmax(-1), present.sigmoid().tolist(), strict=True):
-                places = _places(scene, chances, graph_only) if chance >= min_present else []
+                places = _places(scene, chances, graph_only) if chance >= MIN_PRESENT else []
                 scored = [(row, score * chance) for row, score in places]
                 found.append(scored[:1] + [place for place in scored[1:] if place[1] >= MIN_SCORE])
         return found
@@ -247,7 +247,7 @@ def locate(
 
 def shared_locator(model: str | Path | None = None) -> Locator:
     """Keep a locator loaded from one call to the next, until its weights change."""
-    weights = (path := find_model(model, STARTER)) / "weights.safetensors"
+    weights = (path := find_model_once(model, STARTER)) / "weights.safetensors"
     return _loaded(
         path.resolve(), default_device(), weights.exists() and weights.stat().st_mtime_ns
     )

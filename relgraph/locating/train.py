@@ -44,6 +44,8 @@ from relgraph.training.trackers import require_trackers
 
 log = logging.getLogger(__name__)
 
+ByPhoto = dict[Path, PhotoPhrases]
+
 
 def train_locator(
     config: str | Path,
@@ -76,8 +78,11 @@ def train_locator(
             f"{init.run.path}: has {init.config.model}; "
             "give the same `model` settings, or --init null"
         )
-    train, val = _split(chosen, find_photos([chosen.photos]), Path(chosen.phrases))
-    hashes = {path: content_hash(path) for path in train | val}
+    photos = find_photos([chosen.photos])
+    every = read_phrases(Path(chosen.phrases), photos)
+    val = read_phrases(Path(chosen.val), photos) if chosen.val else {}
+    hashes = {path: content_hash(path) for path in every | val}
+    train, val = _split(chosen, every, val, hashes)
     data = [
         [(hashes[p], t, xyxy.tolist()) for p, (t, xyxy) in part.items()] for part in (train, val)
     ]
@@ -90,7 +95,9 @@ def train_locator(
         torch.manual_seed(chosen.seed)
         locator = Locator(run, chosen)
         locator.network.to(default_device())
-        examples, held_out = main_first(lambda: [_examples(locator, p) for p in (train, val)])
+        examples, held_out = main_first(
+            lambda: [_examples(locator, p, hashes) for p in (train, val)]
+        )
         if init:
             locator.network.load_state_dict(init.network.state_dict())
         else:
@@ -100,28 +107,25 @@ def train_locator(
 
 
 def _split(
-    config: LocatorConfig, photos: Mapping[str, Path], phrases: Path
-) -> tuple[dict[Path, PhotoPhrases], dict[Path, PhotoPhrases]]:
+    config: LocatorConfig, every: ByPhoto, val: ByPhoto, hashes: Mapping[Path, str]
+) -> tuple[ByPhoto, ByPhoto]:
     """Return the training and validation photos. A copy of a held-out photo is not trained on."""
-    every = read_phrases(phrases, photos)
-    if config.val:
-        val = read_phrases(Path(config.val), photos)
-    else:
-        order = sorted(every, key=content_hash)
+    if not val:
+        order = sorted(every, key=hashes.__getitem__)
         val = {path: every[path] for path in order[: round(config.val_share * len(order))]}
-    held_out = set(map(content_hash, val))
-    if not (train := {p: rows for p, rows in every.items() if content_hash(p) not in held_out}):
-        raise InputError(f"{phrases}: all of its photos are held out for validation")
+    held_out = {hashes[path] for path in val}
+    if not (train := {p: rows for p, rows in every.items() if hashes[p] not in held_out}):
+        raise InputError(f"{config.phrases}: all of its photos are held out for validation")
     count = sum(len(rows.texts) for rows in train.values())
     log.info("%d phrases of %d training photos; %d validation photos", count, len(train), len(val))
     return train, val
 
 
-def _examples(locator: Locator, phrases: Mapping[Path, PhotoPhrases]) -> list[Example]:
+def _examples(locator: Locator, phrases: ByPhoto, hashes: Mapping[Path, str]) -> list[Example]:
     """Look at each photo, unless the run has kept what it shows."""
     examples, folder = [], locator.run.path / "stores" / "scenes"
     for path, (texts, xyxy) in progress(phrases.items(), "looking", "photo"):
-        if not (file := folder / f"{content_hash(path)}.safetensors").exists():
+        if not (file := folder / f"{hashes[path]}.safetensors").exists():
             save_scene(file, locator.scene(*locator.opened(path)))
         examples.append(Example(load_scene(file), texts, xyxy))
     overlaps = [iou(x, e.scene.xyxy).max() for e in examples for x in e.xyxy if x.any()]

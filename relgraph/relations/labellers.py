@@ -17,8 +17,8 @@ from relgraph.errors import InputError, quoted_list
 from relgraph.geometry import centres, intersection, iou, prune_edges, sides
 from relgraph.graph import is_finite_graph, set_edges
 from relgraph.recipe import Recipe
-from relgraph.relations.model import Prediction, RelationModel, locate
-from relgraph.runs.hub import is_hub_name
+from relgraph.relations.model import STARTER, Prediction, RelationModel
+from relgraph.runs.hub import find_model_once
 from relgraph.runs.terms import joined_terms, run_terms
 from relgraph.runtime import chunks
 from relgraph.snapshot import NO_SALIENCE
@@ -245,13 +245,10 @@ def load_labeller(spec: str | Path | None = None) -> Labeller:
 
 def shared_labeller(model: str | Path | None, device: torch.device) -> MotifsLabeller:
     """Keep a relation model loaded from one call to the next, until its run changes."""
-    path = _located_once(model) if model and is_hub_name(model) else locate(model)
+    path = find_model_once(model, STARTER)
     files = (path / name for name in ("weights.safetensors", "config.yaml"))
     stamps = tuple(file.exists() and file.stat().st_mtime_ns for file in files)
     return _loaded(path, device, (path.resolve(), stamps))
-
-
-_located_once = lru_cache(locate)
 
 
 @lru_cache(maxsize=3)

@@ -6,6 +6,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 from relgraph.digests import content_hash
@@ -38,6 +39,16 @@ def find_model(model: str | Path | None, starter: Path) -> Path:
     if model is None or (model == "starter" and not Path(model, "run.json").exists()):
         return starter
     return find_run(model)
+
+
+def find_model_once(model: str | Path | None, starter: Path) -> Path:
+    """Find a run as :func:`find_model` does, but ask the hub only once in a process."""
+    return _downloaded(model) if model and is_hub_name(model) else find_model(model, starter)
+
+
+@lru_cache
+def _downloaded(name: str | Path) -> Path:
+    return find_run(name)
 
 
 def find_run(name: str | Path) -> Path:

@@ -115,11 +115,6 @@ def read_position(path: Path) -> Position:
         return Position(**migrate.position_of_version_1(file.get_tensor))
 
 
-def misfit(error: Exception) -> str:
-    """Return the first fault that ``load_state_dict`` names, to end a message."""
-    return "".join(f": {line.strip():.200}" for line in str(error).splitlines()[1:2])
-
-
 def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
     """Restore the model's weights and the optimiser's state."""
     with open_tensors(path) as file, expecting(path, "a checkpoint"):
@@ -135,5 +130,6 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
         try:
             model.load_state_dict(weights)
         except RuntimeError as error:
-            raise InputError(f"{path}: does not fit this model{misfit(error)}") from error
+            first = "".join(f": {line.strip():.200}" for line in str(error).splitlines()[1:2])
+            raise InputError(f"{path}: does not fit this model{first}") from error
         optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})

@@ -15,9 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from captioning.config import Split
-from captioning.evaluation.metrics import RESAMPLES
 from experimenting.plan import Plan
 from experimenting.summary import PLATEAU_EPOCHS, PLATEAU_GAIN, summarise
+from relgraph.intervals import RESAMPLES
 from relgraph.io.outputs import MARK, require_free, write_output
 
 COLUMNS = (
